@@ -1,0 +1,107 @@
+//! The kernel programs. They only read: no packet is changed, and every hook accepts.
+
+#![no_std]
+#![no_main]
+#![feature(asm_experimental_arch)]
+
+mod follow;
+mod kernel;
+mod parse;
+mod record;
+
+use aya_ebpf::{EbpfContext, macros::btf_tracepoint, programs::BtfTracePointContext};
+use kptrace_ebpf::event::point;
+
+use crate::{
+    kernel::{Buffer, Device, field, offset},
+    record::Place,
+};
+
+const NF_ACCEPT: i32 = 1;
+
+#[btf_tracepoint(function = "netif_receive_skb")]
+pub fn kpt_received(context: BtfTracePointContext) -> i32 {
+    let buffer = Buffer(context.arg(0));
+    if let Some(headers) = buffer.headers_on_arrival() {
+        record::if_followed(buffer, headers, || Place {
+            input: buffer.device(),
+            ..Place::new(point::RECEIVED, buffer.namespace())
+        });
+    }
+    0
+}
+
+#[btf_tracepoint(function = "net_dev_queue")]
+pub fn kpt_sent(context: BtfTracePointContext) -> i32 {
+    let buffer = Buffer(context.arg(0));
+    if let Some(headers) = buffer.headers() {
+        record::if_followed(buffer, headers, || Place {
+            output: buffer.device(),
+            ..Place::new(point::SENT, buffer.namespace())
+        });
+    }
+    0
+}
+
+#[btf_tracepoint(function = "kfree_skb")]
+pub fn kpt_dropped(context: BtfTracePointContext) -> i32 {
+    let buffer = Buffer(context.arg(0));
+    let drop_location = context.arg(1);
+    // The verifier skips the branch, and so the missing argument, on kernels that lack it.
+    let drop_reason = if offset!(has_drop_reason) == 1 {
+        // SAFETY: The context is the tracepoint's arguments, each widened to 64 bits.
+        unsafe { context.as_ptr().cast::<u64>().add(2).read_volatile() as u32 }
+    } else {
+        0
+    };
+    if let Some(headers) = buffer.headers() {
+        record::if_followed(buffer, headers, || Place {
+            input: buffer.device(),
+            drop_location,
+            drop_reason,
+            ..Place::new(point::DROPPED, buffer.namespace())
+        });
+    }
+    0
+}
+
+// aya has no netfilter program type. These two sit in a section that it can parse, and user space
+// loads them itself.
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "socket")]
+pub extern "C" fn kpt_hook_enter(context: u64) -> i32 {
+    in_hook(context, point::HOOK_ENTERED)
+}
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "socket")]
+pub extern "C" fn kpt_hook_pass(context: u64) -> i32 {
+    in_hook(context, point::HOOK_PASSED)
+}
+
+#[inline(always)]
+fn in_hook(context: u64, point: u8) -> i32 {
+    let buffer = Buffer(field(context, offset!(context_skb)));
+    record::if_followed(buffer, buffer.network_headers(), || {
+        let state: u64 = field(context, offset!(context_state));
+        Place {
+            hook: field(state, offset!(state_hook)),
+            input: Device(kernel::read(state, offset!(state_input))),
+            output: Device(kernel::read(state, offset!(state_output))),
+            // A netfilter link runs only in the namespace that made it.
+            ..Place::new(point, follow::node_namespace())
+        }
+    });
+    NF_ACCEPT
+}
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "license")]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses a program that can get here.
+    loop {}
+}

@@ -1,0 +1,124 @@
+//! The record that a probe writes for each sighting of a handshake packet.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::Address;
+
+/// Room for a packet's headers: enough for IPv6 and TCP with options inside VXLAN over IPv4.
+pub const HEADER_ROOM: usize = 144;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Event {
+    /// `CLOCK_MONOTONIC`, in nanoseconds.
+    pub time: u64,
+    /// The address of the packet's buffer. The kernel reuses it as soon as the packet is freed.
+    pub buffer: u64,
+    /// For a drop, the address of the code that freed the packet.
+    pub drop_location: u64,
+    /// For a SYN-ACK still tied to its listening socket, that socket's inode.
+    pub listener: u64,
+    /// The inode of the network namespace, or 0 when the packet has neither device nor socket.
+    pub namespace: u32,
+    pub mark: u32,
+    /// The sequence number of the SYN that this packet is, answers or quotes.
+    pub sequence: u32,
+    pub drop_reason: u32,
+    pub input: Device,
+    pub output: Device,
+    pub packet: Packet,
+    /// The connection's tuple before any NAT, from conntrack. Its `version` is 0 if there is none.
+    pub origin: Flow,
+    /// One of [`point`].
+    pub point: u8,
+    /// The netfilter hook's number, at [`point::HOOK_ENTERED`] and [`point::HOOK_PASSED`].
+    pub hook: u8,
+    /// One of [`conntrack`].
+    pub conntrack: u8,
+    /// 1 if this is a SYN that the selection asks for, and so may open an attempt.
+    pub selected: u8,
+    pub headers_length: u32,
+    /// The packet from its first IP header to the end of its TCP header. Never payload.
+    pub headers: [u8; HEADER_ROOM],
+}
+
+/// What the headers of a handshake packet say.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Packet {
+    /// The TCP tuple. For an ICMP error, the tuple of the SYN that it quotes.
+    pub flow: Flow,
+    /// The outer header of a tunnel packet.
+    pub outer: Flow,
+    /// Who sent an ICMP error.
+    pub icmp_sender: Address,
+    /// The outer header's IPv4 identification, in network order.
+    pub outer_id: u16,
+    /// Where the TCP header starts, counted from the first IP header.
+    pub tcp_offset: u16,
+    /// One of [`kind`].
+    pub kind: u8,
+    /// One of [`tunnel`].
+    pub tunnel: u8,
+    pub icmp_type: u8,
+    pub icmp_code: u8,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Flow {
+    pub source: Address,
+    pub destination: Address,
+    pub source_port: u16,
+    pub destination_port: u16,
+    /// The IP version: 4 or 6.
+    pub version: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Device {
+    /// 0 if there is no device.
+    pub index: u32,
+    pub mtu: u32,
+    pub name: [u8; 16],
+}
+
+/// Where a packet was seen.
+pub mod point {
+    pub const RECEIVED: u8 = 1;
+    pub const HOOK_ENTERED: u8 = 2;
+    pub const HOOK_PASSED: u8 = 3;
+    pub const SENT: u8 = 4;
+    pub const DROPPED: u8 = 5;
+}
+
+/// A packet's part in the handshake.
+pub mod kind {
+    pub const SYN: u8 = 1;
+    pub const SYN_ACK: u8 = 2;
+    /// The server's reset, which acknowledges the SYN.
+    pub const RESET: u8 = 3;
+    pub const ICMP_ERROR: u8 = 4;
+    /// The client's reset in answer to a SYN-ACK, as from a half-open scan.
+    pub const CLIENT_RESET: u8 = 5;
+}
+
+pub mod tunnel {
+    pub const NONE: u8 = 0;
+    pub const VXLAN: u8 = 1;
+    pub const GENEVE: u8 = 2;
+    pub const IPIP: u8 = 3;
+}
+
+/// What conntrack had attached to a packet.
+pub mod conntrack {
+    pub const NONE: u8 = 0;
+    pub const UNTRACKED: u8 = 1;
+    /// An entry that this packet is creating, so the nat chains run for it.
+    pub const NEW: u8 = 2;
+    /// An entry that was already in the table, so the nat chains are skipped.
+    pub const CONFIRMED: u8 = 3;
+    /// An entry that cannot be read, because the kernel has no BTF for conntrack.
+    pub const OPAQUE: u8 = 4;
+}

@@ -1,0 +1,46 @@
+//! Where the running kernel keeps the fields that the probes read.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Marks a field that this kernel lacks, or that its BTF does not describe.
+pub const ABSENT: u32 = u32::MAX;
+
+/// Byte offsets, read from the kernel's BTF and frozen into the programs before they are verified.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Layout {
+    pub skb_head: u32,
+    pub skb_data: u32,
+    pub skb_tail: u32,
+    pub skb_network_header: u32,
+    pub skb_protocol: u32,
+    pub skb_device: u32,
+    pub skb_socket: u32,
+    pub skb_mark: u32,
+    pub skb_input_index: u32,
+    pub skb_conntrack: u32,
+    pub device_name: u32,
+    pub device_index: u32,
+    pub device_mtu: u32,
+    pub device_namespace: u32,
+    pub namespace_inode: u32,
+    pub sock_namespace: u32,
+    pub sock_state: u32,
+    pub sock_listener: u32,
+    pub sock_socket: u32,
+    pub socket_file: u32,
+    pub file_inode: u32,
+    pub inode_number: u32,
+    pub conntrack_status: u32,
+    pub conntrack_source: u32,
+    pub conntrack_source_port: u32,
+    pub conntrack_destination: u32,
+    pub conntrack_destination_port: u32,
+    pub context_state: u32,
+    pub context_skb: u32,
+    pub state_hook: u32,
+    pub state_input: u32,
+    pub state_output: u32,
+    /// Not an offset: 1 if `kfree_skb` has a third argument, the drop's reason (Linux 5.17).
+    pub has_drop_reason: u32,
+}

@@ -1,0 +1,98 @@
+//! Decides which SYNs are followed, and remembers them so that their replies are too.
+
+use aya_ebpf::{
+    bindings::BPF_F_NO_PREALLOC,
+    macros::map,
+    maps::{Array, HashMap, LpmTrie, LruHashMap, lpm_trie::Key},
+};
+use kptrace_ebpf::{
+    Address,
+    event::{Flow, tunnel},
+    selection::{
+        FOLLOWED_SYNS, MAX_NETWORKS, MAX_TARGETS, Network, PORT_WORDS, Scope, Target, list,
+    },
+};
+
+use crate::kernel::frozen;
+
+#[unsafe(no_mangle)]
+// SAFETY: `Scope` is plain integers.
+static SCOPE: Scope = unsafe { core::mem::zeroed() };
+
+#[map]
+static PORTS: Array<u64> = Array::with_max_entries(PORT_WORDS, 0);
+
+#[map]
+static TARGETS: HashMap<Target, u8> = HashMap::with_max_entries(MAX_TARGETS, BPF_F_NO_PREALLOC);
+
+#[map]
+static NETWORKS: LpmTrie<Network, u8> = LpmTrie::with_max_entries(MAX_NETWORKS, BPF_F_NO_PREALLOC);
+
+/// From a number that a packet may carry to the sequence number of its SYN. That number survives
+/// NAT, clones, namespaces and tunnels, which the packet's address and tuple do not.
+#[map]
+static FOLLOWED: LruHashMap<u32, u32> = LruHashMap::with_max_entries(FOLLOWED_SYNS, 0);
+
+#[inline(always)]
+pub fn node_namespace() -> u32 {
+    frozen(&SCOPE.namespace)
+}
+
+#[inline(always)]
+pub fn tunnel_on_port(port: u16) -> u8 {
+    let carries = |known: &'static u16| frozen(known) == port;
+    if port == 0 {
+        tunnel::NONE
+    } else if SCOPE.vxlan_ports.iter().any(carries) {
+        tunnel::VXLAN
+    } else if SCOPE.geneve_ports.iter().any(carries) {
+        tunnel::GENEVE
+    } else {
+        tunnel::NONE
+    }
+}
+
+#[inline(always)]
+pub fn is_selected(flow: &Flow) -> bool {
+    let port = flow.destination_port;
+    let word = PORTS.get(u32::from(port / 64)).copied().unwrap_or(0);
+    let target = Target {
+        address: flow.destination,
+        port,
+        version: flow.version as u16,
+    };
+    ((word >> (port % 64)) & 1 == 1 || TARGETS.get_ptr(target).is_some())
+        && is_listed(list::FROM, flow.version, &flow.source).unwrap_or(true)
+        && !is_listed(list::NOT_FROM, flow.version, &flow.source).unwrap_or(false)
+        && is_listed(list::TO, flow.version, &flow.destination).unwrap_or(true)
+}
+
+/// `None` if the list is empty.
+#[inline(always)]
+fn is_listed(list: u16, version: u32, address: &Address) -> Option<bool> {
+    (frozen(&SCOPE.lists) & u32::from(list) != 0).then(|| {
+        let network = Network {
+            list,
+            version: version as u16,
+            address: *address,
+        };
+        NETWORKS
+            .get(Key::new(Network::TAG_BITS + 128, network))
+            .is_some()
+    })
+}
+
+/// Starts to follow a SYN. Returns false if the kernel could not store it.
+#[inline(always)]
+pub fn remember(sequence: u32, data_length: u32) -> bool {
+    let stored = |number: u32| {
+        syn_of(number) == Some(sequence) || FOLLOWED.insert(number, sequence, 0).is_ok()
+    };
+    stored(sequence) && (data_length == 0 || stored(sequence.wrapping_add(data_length)))
+}
+
+#[inline(always)]
+pub fn syn_of(number: u32) -> Option<u32> {
+    // SAFETY: The value is a plain integer, copied at once.
+    unsafe { FOLLOWED.get(number) }.copied()
+}

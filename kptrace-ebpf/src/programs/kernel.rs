@@ -1,0 +1,201 @@
+//! Reads kernel structures at the offsets that user space found in BTF.
+
+use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
+use bytemuck::Pod;
+use kptrace_ebpf::{
+    event::{self, Flow, conntrack},
+    layout::{ABSENT, Layout},
+};
+
+use crate::parse::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Headers};
+
+#[unsafe(no_mangle)]
+// SAFETY: `Layout` is plain integers.
+pub static LAYOUT: Layout = unsafe { core::mem::zeroed() };
+
+/// One field of [`LAYOUT`]. The read is volatile because the loader replaces the value.
+macro_rules! offset {
+    ($name:ident) => {
+        $crate::kernel::frozen(&$crate::kernel::LAYOUT.$name)
+    };
+}
+pub(crate) use offset;
+
+#[inline(always)]
+pub fn frozen<T: Copy>(global: &'static T) -> T {
+    // SAFETY: A reference is valid and aligned.
+    unsafe { core::ptr::read_volatile(global) }
+}
+
+/// A plain load, for the hot path. `base` must be a pointer whose type the verifier knows.
+#[inline(always)]
+pub fn field<T: Pod>(base: u64, offset: u32) -> T {
+    // SAFETY: The verifier checks the access against the structure's BTF.
+    unsafe { ((base + u64::from(offset)) as *const T).read_volatile() }
+}
+
+/// A load from anywhere. It gives zeros if the address is not readable.
+#[inline(always)]
+pub fn read<T: Pod>(base: u64, offset: u32) -> T {
+    let mut value = core::mem::MaybeUninit::<T>::uninit();
+    let from = (base + u64::from(offset)) as *const _;
+    // SAFETY: The helper fills all of `value`, with zeros on a fault, and any bytes are a `T`.
+    unsafe {
+        bpf_probe_read_kernel(value.as_mut_ptr().cast(), size_of::<T>() as u32, from);
+        value.assume_init()
+    }
+}
+
+/// Like [`read`], straight into its destination.
+#[inline(always)]
+pub fn copy(to: &mut [u8], from: u64) {
+    // SAFETY: The helper writes exactly the slice, and handles a fault in the source.
+    unsafe { bpf_probe_read_kernel(to.as_mut_ptr().cast(), to.len() as u32, from as *const _) };
+}
+
+/// A `struct sk_buff`.
+#[derive(Clone, Copy)]
+pub struct Buffer(pub u64);
+
+impl Buffer {
+    /// On arrival the network header is not set yet, and VLAN tags are still in the packet.
+    #[inline(always)]
+    pub fn headers_on_arrival(self) -> Option<Headers> {
+        let head: u64 = field(self.0, offset!(skb_head));
+        let mut start: u64 = field(self.0, offset!(skb_data));
+        let mut ethertype = self.ethertype();
+        for _ in 0..2 {
+            if matches!(ethertype, 0x8100 | 0x88a8) {
+                ethertype = u16::from_be(read(start, 2));
+                start += 4;
+            }
+        }
+        let tail: u32 = field(self.0, offset!(skb_tail));
+        matches!(ethertype, ETHERTYPE_IPV4 | ETHERTYPE_IPV6).then(|| Headers {
+            start,
+            length: u64::from(tail).saturating_sub(start.wrapping_sub(head)) as u32,
+        })
+    }
+
+    #[inline(always)]
+    pub fn headers(self) -> Option<Headers> {
+        matches!(
+            self.ethertype(),
+            ETHERTYPE_IPV4 | ETHERTYPE_IPV6 | 0x8100 | 0x88a8
+        )
+        .then(|| self.network_headers())
+    }
+
+    #[inline(always)]
+    pub fn network_headers(self) -> Headers {
+        let head: u64 = field(self.0, offset!(skb_head));
+        let network = u32::from(field::<u16>(self.0, offset!(skb_network_header)));
+        let tail: u32 = field(self.0, offset!(skb_tail));
+        Headers {
+            start: head + u64::from(network),
+            length: tail.saturating_sub(network),
+        }
+    }
+
+    #[inline(always)]
+    fn ethertype(self) -> u16 {
+        u16::from_be(field(self.0, offset!(skb_protocol)))
+    }
+
+    #[inline(always)]
+    pub fn device(self) -> Device {
+        Device(read(self.0, offset!(skb_device)))
+    }
+
+    #[inline(always)]
+    pub fn mark(self) -> u32 {
+        read(self.0, offset!(skb_mark))
+    }
+
+    /// Whether this machine made the packet, rather than received it.
+    #[inline(always)]
+    pub fn is_locally_made(self) -> bool {
+        read::<u32>(self.0, offset!(skb_input_index)) == 0
+    }
+
+    /// The packet has no device in OUTPUT and in TCP. With no socket either, this gives 0.
+    #[inline(always)]
+    pub fn namespace(self) -> u32 {
+        let namespace: u64 = match self.device().0 {
+            0 => read(read(self.0, offset!(skb_socket)), offset!(sock_namespace)),
+            device => read(device, offset!(device_namespace)),
+        };
+        read(namespace, offset!(namespace_inode))
+    }
+
+    /// The inode of the listening socket behind a SYN-ACK, or 0, as with a SYN cookie.
+    #[inline(always)]
+    pub fn listener(self) -> u64 {
+        const TCP_NEW_SYN_RECV: u8 = 12;
+        let request: u64 = read(self.0, offset!(skb_socket));
+        if read::<u8>(request, offset!(sock_state)) != TCP_NEW_SYN_RECV {
+            return 0;
+        }
+        let listener = read(request, offset!(sock_listener));
+        let socket = read(listener, offset!(sock_socket));
+        let file = read(socket, offset!(socket_file));
+        read(read(file, offset!(file_inode)), offset!(inode_number))
+    }
+
+    /// The packet's [`conntrack`] state. Fills `origin` if the entry can be read and the packet
+    /// travels in the direction that `is_reply` expects.
+    #[inline(always)]
+    pub fn conntrack(self, version: u32, is_reply: bool, origin: &mut Flow) -> u8 {
+        const INFO_BITS: u64 = 7;
+        const IP_CT_IS_REPLY: u64 = 3;
+        const IP_CT_UNTRACKED: u64 = 7;
+        const IPS_CONFIRMED: u64 = 1 << 3;
+        const IPS_TEMPLATE: u64 = 1 << 11;
+
+        if offset!(skb_conntrack) == ABSENT {
+            return conntrack::NONE;
+        }
+        let word: u64 = read(self.0, offset!(skb_conntrack));
+        let (entry, info) = (word & !INFO_BITS, word & INFO_BITS);
+        if entry == 0 {
+            return if info == IP_CT_UNTRACKED {
+                conntrack::UNTRACKED
+            } else {
+                conntrack::NONE
+            };
+        }
+        if offset!(conntrack_status) == ABSENT {
+            return conntrack::OPAQUE;
+        }
+        let status: u64 = read(entry, offset!(conntrack_status));
+        if status & IPS_TEMPLATE != 0 {
+            return conntrack::NONE;
+        }
+        if (info >= IP_CT_IS_REPLY) == is_reply {
+            origin.version = version;
+            origin.source = read(entry, offset!(conntrack_source));
+            origin.destination = read(entry, offset!(conntrack_destination));
+            origin.source_port = u16::from_be(read(entry, offset!(conntrack_source_port)));
+            origin.destination_port =
+                u16::from_be(read(entry, offset!(conntrack_destination_port)));
+        }
+        if status & IPS_CONFIRMED != 0 {
+            conntrack::CONFIRMED
+        } else {
+            conntrack::NEW
+        }
+    }
+}
+
+/// A `struct net_device`, or null.
+#[derive(Clone, Copy)]
+pub struct Device(pub u64);
+
+impl Device {
+    #[inline(always)]
+    pub fn describe(self, to: &mut event::Device) {
+        to.index = read(self.0, offset!(device_index));
+        to.mtu = read(self.0, offset!(device_mtu));
+        copy(&mut to.name, self.0 + u64::from(offset!(device_name)));
+    }
+}

@@ -1,0 +1,153 @@
+//! Writes an event for each sighting of a followed packet, and counts those that do not fit.
+
+use aya_ebpf::{
+    helpers::generated::bpf_ktime_get_ns,
+    macros::map,
+    maps::{Array, RingBuf},
+};
+use aya_log_ebpf::debug;
+use bytemuck::Zeroable;
+use kptrace_ebpf::event::{Event, Flow, HEADER_ROOM, conntrack, kind, point, tunnel};
+
+use crate::{
+    follow,
+    kernel::{self, Buffer, Device},
+    parse::{Headers, Parsed},
+};
+
+#[map]
+static EVENTS: RingBuf = RingBuf::with_byte_size(8 << 20, 0);
+
+#[map]
+static LOST: Array<u64> = Array::with_max_entries(1, 0);
+
+const NF_INET_PRE_ROUTING: u8 = 0;
+
+/// What a probe knows of its own position.
+pub struct Place {
+    pub point: u8,
+    pub hook: u8,
+    pub namespace: u32,
+    pub input: Device,
+    pub output: Device,
+    pub drop_location: u64,
+    pub drop_reason: u32,
+}
+
+impl Place {
+    #[inline(always)]
+    pub fn new(point: u8, namespace: u32) -> Self {
+        Self {
+            point,
+            hook: 0,
+            namespace,
+            input: Device(0),
+            output: Device(0),
+            drop_location: 0,
+            drop_reason: 0,
+        }
+    }
+}
+
+#[inline(always)]
+pub fn if_followed(buffer: Buffer, headers: Headers, place: impl FnOnce() -> Place) {
+    if !headers.may_be_handshake() {
+        return;
+    }
+    let mut parsed = Parsed::zeroed();
+    if parse(headers.start, headers.length, &mut parsed) {
+        record(buffer, headers.start, headers.length, &parsed, &place());
+    }
+}
+
+#[inline(never)]
+fn parse(start: u64, length: u32, parsed: &mut Parsed) -> bool {
+    Headers { start, length }.parse(parsed).is_some()
+}
+
+#[inline(never)]
+fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Place) {
+    let packet = &parsed.packet;
+    let is_reply = !matches!(packet.kind, kind::SYN | kind::CLIENT_RESET);
+    let mut origin = Flow::zeroed();
+    let state = buffer.conntrack(packet.flow.version, is_reply, &mut origin);
+    if packet.tunnel != tunnel::NONE {
+        // The entry is the outer packet's.
+        origin.version = 0;
+    }
+
+    let selected = packet.kind == kind::SYN
+        && place.namespace == follow::node_namespace()
+        && (origin.version != 0 || is_as_the_client_sent_it(buffer, parsed, place, state))
+        && follow::is_selected(if origin.version != 0 {
+            &origin
+        } else {
+            &packet.flow
+        });
+    if selected && !follow::remember(parsed.sequence, parsed.data_length) {
+        count_lost();
+    }
+    let Some(sequence) = follow::syn_of(parsed.sequence) else {
+        return;
+    };
+    debug!(
+        &(),
+        "SYN {}: kind {} at point {} in namespace {}",
+        sequence,
+        packet.kind,
+        place.point,
+        place.namespace
+    );
+
+    let Some(mut entry) = EVENTS.reserve::<Event>(0) else {
+        return count_lost();
+    };
+    // SAFETY: Any bytes are an `Event`, and the reader ignores `headers` past `headers_length`.
+    let event = unsafe { entry.assume_init_mut() };
+    // SAFETY: The helper has no preconditions.
+    event.time = unsafe { bpf_ktime_get_ns() };
+    event.buffer = buffer.0;
+    event.drop_location = place.drop_location;
+    event.listener = if packet.kind == kind::SYN_ACK {
+        buffer.listener()
+    } else {
+        0
+    };
+    event.namespace = place.namespace;
+    event.mark = buffer.mark();
+    event.sequence = sequence;
+    event.drop_reason = place.drop_reason;
+    place.input.describe(&mut event.input);
+    place.output.describe(&mut event.output);
+    event.packet = *packet;
+    event.origin = origin;
+    event.point = place.point;
+    event.hook = place.hook;
+    event.conntrack = state;
+    event.selected = selected.into();
+    // Without the barrier the compiler checks one register and passes the helper another.
+    let wanted = core::hint::black_box(parsed.end.min(length) as usize).min(HEADER_ROOM);
+    event.headers_length = wanted as u32;
+    kernel::copy(&mut event.headers[..wanted], start);
+    entry.submit(0);
+}
+
+/// Whether the packet's own tuple is the one that the client asked for, with no NAT applied yet.
+#[inline(always)]
+fn is_as_the_client_sent_it(buffer: Buffer, parsed: &Parsed, place: &Place, state: u8) -> bool {
+    let is_bare = parsed.packet.tunnel == tunnel::NONE;
+    matches!(state, conntrack::NONE | conntrack::UNTRACKED)
+        && match place.point {
+            point::RECEIVED => true,
+            point::HOOK_ENTERED if place.hook == NF_INET_PRE_ROUTING => is_bare,
+            _ => is_bare && buffer.is_locally_made(),
+        }
+}
+
+#[inline(always)]
+fn count_lost() {
+    if let Some(count) = LOST.get_ptr_mut(0) {
+        // SAFETY: The map's value is an aligned `u64`. `core` has no atomic add for this target.
+        unsafe { core::arch::asm!("lock *(u64 *)({} + 0) += {}", in(reg) count, in(reg) 1u64) };
+    }
+}
