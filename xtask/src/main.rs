@@ -1,1 +1,88 @@
-fn main() {}
+//! `cargo xtask`: builds, tests and demonstrates kptrace. Each command installs what it lacks.
+
+#[path = "../../tests/src/cache.rs"]
+mod cache;
+mod checks;
+mod ebpf;
+mod install;
+mod lab;
+mod product;
+mod reproducible;
+
+use std::{path::Path, process::ExitCode};
+
+use anyhow::{Context, Result};
+use flags::{Xtask, XtaskCmd};
+use xshell::Shell;
+
+mod flags {
+    xflags::xflags! {
+        /// Builds, tests and demonstrates kptrace.
+        cmd xtask {
+            /// Watch kptrace explain a broken node. Needs root, and no Kubernetes.
+            cmd demo {}
+            /// Record the demo's rules again, from real kube-proxy.
+            cmd demo-rules {}
+            /// Run every test, or those whose name contains the filter. Needs root.
+            cmd test {
+                optional filter: String
+            }
+            /// Check formatting and run clippy, on the kernel programs too.
+            cmd lint {}
+            /// Rebuild the committed eBPF object.
+            cmd ebpf {
+                /// Only check that the committed object matches the source.
+                optional --check
+            }
+            /// Bring up a three-node cluster and keep it until Ctrl-C. Needs root.
+            cmd lab {
+                /// iptables-nft (the default), iptables-legacy or nftables.
+                optional --mode mode: String
+                /// Set up this scenario's fault.
+                optional --scenario name: String
+            }
+            /// Check, without kptrace, that each scenario's client sees what the scenario says.
+            cmd faults {
+                optional filter: String
+            }
+            /// Measure how soon kptrace is tracing, and how soon it reports a drop. Needs root.
+            cmd bench {
+                optional filter: String
+            }
+            /// Build one static binary to copy onto a node.
+            cmd dist {}
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let result = if reproducible::is_wrapping_rustc() {
+        reproducible::run_rustc()
+    } else {
+        run(Xtask::from_env_or_exit().subcommand)
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: XtaskCmd) -> Result<()> {
+    let sh = &Shell::new()?;
+    sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("no workspace")?);
+    match command {
+        XtaskCmd::Demo(_) => lab::demo(sh),
+        XtaskCmd::DemoRules(_) => lab::record_demo_rules(sh),
+        XtaskCmd::Test(test) => checks::test(sh, test.filter.as_deref()),
+        XtaskCmd::Lint(_) => checks::lint(sh),
+        XtaskCmd::Ebpf(ebpf) if ebpf.check => ebpf::check(sh),
+        XtaskCmd::Ebpf(_) => ebpf::update(sh),
+        XtaskCmd::Lab(lab) => lab::up(sh, lab.mode.as_deref(), lab.scenario.as_deref()),
+        XtaskCmd::Faults(faults) => lab::faults(sh, faults.filter.as_deref()),
+        XtaskCmd::Bench(bench) => lab::bench(sh, bench.filter.as_deref()),
+        XtaskCmd::Dist(_) => product::dist(sh),
+    }
+}

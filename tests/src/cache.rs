@@ -1,0 +1,24 @@
+//! Where downloaded tools live. xtask, which installs them, compiles this file too.
+
+use std::{env, path::PathBuf};
+
+use anyhow::{Context, Result};
+
+pub const KUBERNETES_VERSION: &str = "1.34.3";
+
+/// This kube-proxy still holds a listening socket on each NodePort.
+pub const OLD_KUBE_PROXY_VERSION: &str = "1.23.6";
+
+/// The prefix that holds etcd, kube-apiserver, kube-proxy and kubectl.
+pub fn kubernetes() -> Result<PathBuf> {
+    prefix("kubernetes", KUBERNETES_VERSION)
+}
+
+pub fn old_kube_proxy() -> Result<PathBuf> {
+    prefix("kube-proxy", OLD_KUBE_PROXY_VERSION)
+}
+
+pub fn prefix(tool: &str, version: &str) -> Result<PathBuf> {
+    let home = env::home_dir().context("cannot find the home directory: set HOME")?;
+    Ok(home.join(format!(".cache/kptrace/{tool}-{version}")))
+}

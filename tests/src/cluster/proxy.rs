@@ -1,0 +1,122 @@
+//! kube-proxy on one node.
+
+use std::fmt;
+
+use anyhow::{Context, Result};
+use rustix::process::Signal;
+use serde::Deserialize;
+
+use crate::{
+    cache,
+    host::{self, FILES, Host, Process},
+    network::plan::POD_CIDRS,
+    wait,
+};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    #[default]
+    IptablesNft,
+    IptablesLegacy,
+    Nftables,
+}
+
+impl Mode {
+    pub const ALL: [Self; 3] = [Self::IptablesNft, Self::IptablesLegacy, Self::Nftables];
+
+    /// The backend of the nodes' `iptables` command.
+    pub fn iptables_backend(self) -> &'static str {
+        if self == Self::IptablesLegacy { "legacy" } else { "nft" }
+    }
+
+    /// A script that prints a node's IPv4 and IPv6 rules.
+    pub fn list_rules(self) -> &'static str {
+        match self {
+            Self::Nftables => "nft list ruleset",
+            _ => "iptables-save; ip6tables-save",
+        }
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::IptablesNft => "iptables-nft",
+            Self::IptablesLegacy => "iptables-legacy",
+            Self::Nftables => "nftables",
+        })
+    }
+}
+
+/// How one node's kube-proxy differs from the usual.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Run [`cache::OLD_KUBE_PROXY_VERSION`].
+    pub old: bool,
+    pub args: Vec<String>,
+}
+
+/// Before 1.24 the kubelet made these chains, and kube-proxy relied on them.
+const KUBELET_CHAINS: &str = r#"
+for iptables in iptables ip6tables; do
+    $iptables -t nat -N KUBE-MARK-DROP
+    $iptables -t nat -A KUBE-MARK-DROP -j MARK --or-mark 0x8000
+    $iptables -N KUBE-FIREWALL
+    $iptables -A KUBE-FIREWALL -m mark --mark 0x8000/0x8000 \
+        -m comment --comment "kubernetes firewall for dropping marked packets" -j DROP
+    $iptables -A INPUT -j KUBE-FIREWALL
+    $iptables -A OUTPUT -j KUBE-FIREWALL
+done"#;
+
+pub struct KubeProxy {
+    host: Host,
+    mode: Mode,
+    process: Process,
+    frozen: bool,
+}
+
+impl KubeProxy {
+    pub fn start(host: &Host, mode: Mode, settings: &Settings) -> Result<Self> {
+        let prefix = if settings.old {
+            host.sh(KUBELET_CHAINS)?;
+            cache::old_kube_proxy()?
+        } else {
+            cache::kubernetes()?
+        };
+        let mut command = host::command(prefix.join("bin/kube-proxy"))?;
+        command.args([
+            format!("--kubeconfig={FILES}/kubeconfig").as_str(),
+            &format!("--cluster-cidr={POD_CIDRS}"),
+            if mode == Mode::Nftables { "--proxy-mode=nftables" } else { "--proxy-mode=iptables" },
+            "--iptables-min-sync-period=0s",
+            // With these, kube-proxy leaves machine-wide settings alone.
+            "--conntrack-max-per-core=0",
+            "--conntrack-tcp-timeout-established=0s",
+            "--conntrack-tcp-timeout-close-wait=0s",
+            "--oom-score-adj=0",
+        ]);
+        let process = host.spawn(command.args(&settings.args))?;
+        Ok(Self { host: host.clone(), mode, process, frozen: false })
+    }
+
+    /// Stops the process, so that it neither repairs nor updates its rules.
+    pub fn freeze(&mut self) -> Result<()> {
+        self.frozen = true;
+        self.process.signal(Signal::STOP)
+    }
+
+    /// Waits until the node's rules contain all of `texts`, unless kube-proxy is frozen.
+    pub fn wait_for_rules(&mut self, texts: &[String]) -> Result<()> {
+        if self.frozen {
+            return Ok(());
+        }
+        wait::until(&format!("kube-proxy on {} to write {texts:?}", self.host.name()), || {
+            self.process.ensure_running()?;
+            let rules = self.host.sh(self.mode.list_rules())?;
+            Ok(texts.iter().all(|text| rules.contains(text)).then_some(()))
+        })
+        .with_context(|| self.process.log())
+    }
+}

@@ -1,0 +1,85 @@
+//! What kptrace must say about a scenario's connection.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::pattern;
+use crate::cluster::Mode;
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Expectation {
+    /// For a dotted path into the record, words that the text under it must have, in any case.
+    #[serde(default)]
+    contains: BTreeMap<String, Vec<String>>,
+    /// Whose rule it is, which the cause must say if it knows the rule.
+    rule_owner: Option<String>,
+    #[serde(default)]
+    notes: Vec<String>,
+    #[serde(default)]
+    forbidden_notes: Vec<String>,
+    /// Every scenario has to say what the cause is, or that there is none.
+    cause: Value,
+    /// The other fields of the record, as a [`pattern`].
+    #[serde(flatten)]
+    record: Value,
+}
+
+impl Expectation {
+    /// What can be expected of a watch in this mode.
+    pub fn resolve(&self, mode: Mode, read_only: bool) -> Self {
+        let mut expectation = self.clone();
+        if let Some(backend) = expectation.record.pointer_mut("/rule/backend").filter(|name| *name == "iptables") {
+            *backend = format!("iptables-{}", mode.iptables_backend()).into();
+        }
+        let is_legacy = mode == Mode::IptablesLegacy || expectation.record["rule"]["backend"] == "iptables-legacy";
+        if is_legacy || read_only {
+            expectation.forgo_rule();
+        }
+        expectation
+    }
+
+    /// Only the kernel's nft trace names rules. It is off with `--read-only` and beside legacy
+    /// tables, where the hook is all that kptrace knows of a verdict.
+    fn forgo_rule(&mut self) {
+        self.record["rule"] = Value::Null;
+        self.rule_owner = None;
+        self.contains.retain(|path, _| !path.starts_with("rule"));
+        if self.cause["code"] == "network-policy" {
+            let is_refused = self.record["outcome"] == "refused";
+            self.cause["code"] = if is_refused { "firewall-reject" } else { "firewall-drop" }.into();
+            self.contains.clear();
+        }
+    }
+
+    pub fn check(&self, attempt: &Value) -> Result<()> {
+        let mut record = self.record.clone();
+        record["cause"] = self.cause.clone();
+        let mut problems = pattern::differences(&record, attempt);
+
+        let words = self.contains.iter().flat_map(|(path, words)| words.iter().map(move |word| (path.as_str(), word)));
+        for (path, word) in words.chain(self.rule_owner.iter().map(|owner| ("cause", owner))) {
+            let text = pattern::text(path.split('.').fold(attempt, |value, field| &value[field]));
+            if !text.to_lowercase().contains(&word.to_lowercase()) {
+                problems.push(format!(".{path}: does not mention `{word}`"));
+            }
+        }
+
+        let has_note =
+            |code: &&String| attempt["notes"].as_array().into_iter().flatten().any(|note| note["code"] == **code);
+        problems.extend(self.notes.iter().filter(|code| !has_note(code)).map(|code| format!(".notes: lacks {code}")));
+        problems.extend(self.forbidden_notes.iter().filter(has_note).map(|code| format!(".notes: has {code}")));
+
+        if attempt["cause"].is_object() {
+            for field in ["/summary", "/evidence/0", "/fix/summary"] {
+                if attempt["cause"].pointer(field).and_then(Value::as_str).is_none_or(str::is_empty) {
+                    problems.push(format!(".cause: has no {field}"));
+                }
+            }
+        }
+        ensure!(problems.is_empty(), "the attempt is not as expected:\n{}", problems.join("\n"));
+        Ok(())
+    }
+}

@@ -1,0 +1,87 @@
+//! The steps by which a scenario breaks a working lab.
+
+use std::{collections::BTreeMap, fs};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use super::Connect;
+use crate::{
+    Lab,
+    client::Connection,
+    cluster::objects::{Pod, Service},
+    network::plan::Node,
+    server::Server,
+};
+
+const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/rules");
+
+/// A map is keyed by the name of the host to act on.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    Freeze(Node),
+    Sh(BTreeMap<String, String>),
+    /// Adds the rules of a file in `tests/rules`, named without `.save`.
+    Rules(BTreeMap<String, String>),
+    Pod(Pod),
+    Service(Service),
+    Serve(BTreeMap<String, Server>),
+    /// Makes the host `container` behind this node's `docker0`.
+    Container(Node),
+    DeadEnd(Node),
+    Connect(Connect),
+}
+
+/// A lab with its fault in place.
+pub struct Stage {
+    pub lab: Lab,
+    /// Held open, since some faults are made of earlier connections.
+    _connections: Vec<Connection>,
+}
+
+impl Stage {
+    pub(super) fn build(mut lab: Lab, steps: &[Step]) -> Result<Self> {
+        let mut connections = Vec::new();
+        // kube-proxy needs to catch up only after the last of several changes to the cluster.
+        for batch in steps.chunk_by(|first, second| first.changes_cluster() && second.changes_cluster()) {
+            for step in batch {
+                step.apply(&mut lab, &mut connections)?;
+            }
+            if batch.iter().any(Step::changes_cluster) {
+                lab.sync()?;
+            }
+        }
+        Ok(Self { lab, _connections: connections })
+    }
+}
+
+impl Step {
+    fn changes_cluster(&self) -> bool {
+        matches!(self, Self::Pod(_) | Self::Service(_))
+    }
+
+    fn apply(&self, lab: &mut Lab, connections: &mut Vec<Connection>) -> Result<()> {
+        match self {
+            Self::Freeze(node) => lab.freeze(*node),
+            Self::Sh(scripts) => {
+                scripts.iter().try_for_each(|(host, script)| lab.network.host(host)?.sh(script).map(drop))
+            }
+            Self::Rules(files) => files.iter().try_for_each(|(host, name)| {
+                let host = lab.network.host(host)?;
+                let path = format!("{RULES}/{name}.save");
+                fs::copy(&path, host.file("rules.save")).with_context(|| format!("cannot copy {path}"))?;
+                host.sh("iptables-restore --noflush ~/rules.save").map(drop)
+            }),
+            Self::Pod(pod) => lab.apply_pod(pod.clone()),
+            Self::Service(service) => lab.apply_service(service.clone()),
+            Self::Serve(servers) => servers.iter().try_for_each(|(host, server)| {
+                let host = lab.network.host(host)?.clone();
+                lab.serve(&host, server)
+            }),
+            Self::Container(node) => lab.network.add_container("container", *node).map(drop),
+            Self::DeadEnd(node) => lab.network.add_dead_end(*node),
+            Self::Connect(connect) => connect.run(lab).map(|connection| connections.push(connection)),
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! `kptrace watch` on a host. Every test starts it, and reads its records, through this module.
+
+use std::{
+    env,
+    path::{self, PathBuf},
+    process::Command,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::{
+    host::{self, Host, Process},
+    wait,
+};
+
+pub const READY: &str = "kptrace: watching";
+const WARNING: &str = "kptrace: warning:";
+
+/// Several times the slowest verdict, which follows three seconds of unanswered ARP.
+const VERDICT_PATIENCE: Duration = Duration::from_secs(15);
+
+/// The binary under test.
+pub fn binary() -> Result<PathBuf> {
+    let chosen = env::var_os("KPTRACE").context("set KPTRACE to the binary to test, or use `cargo xtask`")?;
+    let path = path::absolute(chosen)?;
+    ensure!(path.exists(), "KPTRACE names {}, which does not exist", path.display());
+    Ok(path)
+}
+
+pub fn kptrace() -> Result<Command> {
+    host::command(binary()?)
+}
+
+/// Starts `kptrace watch` with this `--output`, and returns once it is tracing.
+pub fn spawn(host: &Host, output: &str, args: &[impl AsRef<str>]) -> Result<Process> {
+    let mut command = kptrace()?;
+    command.args(["watch", "--output", output]).args(args.iter().map(AsRef::as_ref));
+    let mut process = host.spawn(&mut command)?;
+    process.wait_for_stderr(READY)?;
+    Ok(process)
+}
+
+/// A watch that writes JSON.
+pub struct Watch {
+    pub process: Process,
+}
+
+/// What a watch has written.
+pub struct Output {
+    pub records: Vec<Value>,
+    pub stderr: String,
+}
+
+impl Watch {
+    pub fn start(host: &Host, args: &[impl AsRef<str>]) -> Result<Self> {
+        Ok(Self { process: spawn(host, "json", args)? })
+    }
+
+    /// Waits until `check` passes, since a later record may revise an earlier one.
+    pub fn wait_until(&mut self, check: impl Fn(&Output) -> Result<()>) -> Result<()> {
+        let mut verdict = Ok(());
+        let waited = wait::within(VERDICT_PATIENCE, "kptrace", || {
+            self.process.ensure_running()?;
+            verdict = check(&self.output()?);
+            Ok(verdict.is_ok().then_some(()))
+        });
+        waited.map_err(|error| self.explain(verdict.err().unwrap_or(error)))
+    }
+
+    /// Waits until `check` passes, ends the watch, and requires `check` of its last word too.
+    pub fn conclude(mut self, check: impl Fn(&Output) -> Result<()>) -> Result<Output> {
+        self.wait_until(&check)?;
+        self.stop(Signal::TERM, check)
+    }
+
+    pub fn stop(mut self, signal: Signal, check: impl Fn(&Output) -> Result<()>) -> Result<Output> {
+        self.process.signal(signal)?;
+        self.finish(check)
+    }
+
+    /// Waits for the watch to exit, which it must do with status 0 and with output that passes `check`.
+    pub fn finish(mut self, check: impl Fn(&Output) -> Result<()>) -> Result<Output> {
+        let finished = self.process.wait().and_then(|status| {
+            ensure!(status.success(), "kptrace ended with {status}");
+            let output = self.output()?;
+            ensure!(output.status("end").is_some(), "there is no `end` record");
+            check(&output).context("after kptrace's exit")?;
+            Ok(output)
+        });
+        finished.map_err(|error| self.explain(error))
+    }
+
+    pub fn output(&self) -> Result<Output> {
+        let records = self.process.stdout().into_iter().map(|line| parse(&line.text)).collect::<Result<_>>()?;
+        Ok(Output { records, stderr: self.process.stderr_text() })
+    }
+
+    fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        anyhow::anyhow!("{error:#}\n{}", self.process.log())
+    }
+}
+
+pub fn parse(line: &str) -> Result<Value> {
+    let record: Value = serde_json::from_str(line).with_context(|| format!("not JSON: {line}"))?;
+    ensure!(record["schema"] == 1, "not schema 1: {line}");
+    let is_attempt = record["type"] == "attempt" && record["id"].is_string();
+    ensure!(is_attempt || record["type"] == "status", "neither an attempt nor a status: {line}");
+    Ok(record)
+}
+
+impl Output {
+    /// The latest record of each attempt, in the order in which the attempts were first reported.
+    pub fn attempts(&self) -> Vec<&Value> {
+        let mut latest: Vec<&Value> = Vec::new();
+        for record in self.records.iter().filter(|record| record["type"] == "attempt") {
+            match latest.iter_mut().find(|known| known["id"] == record["id"]) {
+                Some(known) => *known = record,
+                None => latest.push(record),
+            }
+        }
+        latest
+    }
+
+    pub fn only_attempt(&self) -> Result<&Value> {
+        let attempts = self.attempts();
+        ensure!(attempts.len() == 1, "expected one attempt, and there are {}", attempts.len());
+        Ok(attempts[0])
+    }
+
+    pub fn status(&self, event: &str) -> Option<&Value> {
+        self.records.iter().find(|record| record["type"] == "status" && record["event"] == event)
+    }
+
+    pub fn warnings(&self) -> Vec<&str> {
+        self.stderr.lines().filter(|line| line.starts_with(WARNING)).collect()
+    }
+}

@@ -1,0 +1,31 @@
+//! What CI runs.
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::{
+    ebpf, install, lab,
+    product::{self, Profile},
+};
+
+pub fn lint(sh: &Shell) -> Result<()> {
+    cmd!(sh, "cargo fmt --all --check").run()?;
+    cmd!(sh, "cargo clippy --workspace --all-targets -- -D warnings").run()?;
+    ebpf::clippy(sh)
+}
+
+/// Runs every stage even after one has failed, so that one run shows all that is wrong.
+pub fn test(sh: &Shell, filter: Option<&str>) -> Result<()> {
+    lab::ensure_root("the lab's tests")?;
+    install::lab_tools(sh)?;
+    let object = if filter.is_none_or(|filter| "ebpf".contains(filter)) { ebpf::check(sh) } else { Ok(()) };
+    // Cargo unifies features across the packages of one command. The lab has its own, so that
+    // kptrace's dependencies are compiled once for its tests and its binary.
+    let units = cmd!(sh, "cargo test --no-fail-fast --package kptrace --package kptrace-ebpf {filter...}").run();
+    let lab = cmd!(sh, "cargo test --no-fail-fast --package kptrace-lab --package xtask {filter...}")
+        .env("KPTRACE", product::binary(sh, Profile::Debug)?)
+        .run();
+    object?;
+    units?;
+    Ok(lab?)
+}

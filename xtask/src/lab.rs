@@ -1,0 +1,66 @@
+//! The commands that install what the `lab` binary needs, and then become it.
+
+use std::{
+    fs,
+    os::unix::{fs::MetadataExt, process::CommandExt},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Cmd, Shell, cmd};
+
+use crate::{
+    install,
+    product::{self, Profile},
+};
+
+pub fn up(sh: &Shell, mode: Option<&str>, scenario: Option<&str>) -> Result<()> {
+    ensure_root("the lab")?;
+    install::lab_tools(sh)?;
+    let mode = mode.map(|mode| format!("--mode={mode}"));
+    let scenario = scenario.map(|name| format!("--scenario={name}"));
+    become_process(lab(sh, "up").args(mode).args(scenario))
+}
+
+pub fn faults(sh: &Shell, filter: Option<&str>) -> Result<()> {
+    ensure_root("the lab")?;
+    install::lab_tools(sh)?;
+    become_process(lab(sh, "faults").args(filter))
+}
+
+pub fn demo(sh: &Shell) -> Result<()> {
+    ensure_root("the demo")?;
+    install::network_tools(sh)?;
+    become_process(lab(sh, "demo").env("KPTRACE", product::binary(sh, Profile::Debug)?))
+}
+
+pub fn record_demo_rules(sh: &Shell) -> Result<()> {
+    ensure_root("the lab")?;
+    install::lab_tools(sh)?;
+    Ok(sh.write_file("tests/rules/kube-proxy.save", lab(sh, "rules").read()? + "\n")?)
+}
+
+pub fn bench(sh: &Shell, filter: Option<&str>) -> Result<()> {
+    ensure_root("the benchmark")?;
+    install::lab_tools(sh)?;
+    become_process(lab(sh, "bench").args(filter).env("KPTRACE", product::binary(sh, Profile::Release)?))
+}
+
+/// Fails before minutes of installing and compiling, instead of after them.
+pub fn ensure_root(what: &str) -> Result<()> {
+    ensure!(
+        fs::metadata("/proc/self")?.uid() == 0,
+        "root is needed for {what}, to make network namespaces and load eBPF programs. \
+         Run this again as root, for example behind `sudo -E env \"PATH=$PATH\"`"
+    );
+    Ok(())
+}
+
+fn lab<'a>(sh: &'a Shell, subcommand: &str) -> Cmd<'a> {
+    cmd!(sh, "cargo run --quiet --package kptrace-lab --bin lab -- {subcommand}")
+}
+
+/// Replaces xtask, so that a signal to this process ID ends the lab itself.
+fn become_process(command: Cmd) -> Result<()> {
+    Err(Command::from(command).exec()).context("cannot run cargo")
+}
