@@ -36,6 +36,7 @@ pub struct Scenario {
     setup: Vec<Step>,
     #[serde(default)]
     pub watch: Watching,
+    #[serde(default)]
     pub connect: Connect,
     expect: Expectation,
     /// Run the printed command on the watched node, after which the dashboard must answer.
