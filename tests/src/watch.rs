@@ -43,6 +43,19 @@ pub fn spawn(host: &Host, output: &str, args: &[impl AsRef<str>]) -> Result<Proc
     Ok(process)
 }
 
+/// Ends a text watch once it has printed `word`, and returns all that it printed.
+pub fn conclude_text(process: &mut Process, word: &str) -> Result<String> {
+    wait::within(VERDICT_PATIENCE, &format!("`{word}` in the report"), || {
+        process.ensure_running()?;
+        Ok(process.stdout_text().contains(word).then_some(()))
+    })
+    .with_context(|| process.log())?;
+    process.signal(Signal::TERM)?;
+    let status = process.wait()?;
+    ensure!(status.success(), "kptrace ended with {status}\n{}", process.log());
+    Ok(process.stdout_text())
+}
+
 /// A watch that writes JSON.
 pub struct Watch {
     pub process: Process,

@@ -2,6 +2,7 @@
 
 mod overlay;
 pub mod plan;
+pub mod tcx;
 
 use std::{collections::BTreeMap, os::unix::fs::symlink, path::Path};
 

@@ -10,7 +10,7 @@ use crate::{
     Lab,
     client::Connection,
     cluster::objects::{Pod, Service},
-    network::plan::Node,
+    network::{plan::Node, tcx},
     server::Server,
 };
 
@@ -30,6 +30,7 @@ pub enum Step {
     /// Makes the host `container` behind this node's `docker0`.
     Container(Node),
     DeadEnd(Node),
+    TcxDrop(Node),
     Connect(Connect),
 }
 
@@ -81,6 +82,7 @@ impl Step {
             }),
             Self::Container(node) => lab.network.add_container("container", *node).map(drop),
             Self::DeadEnd(node) => lab.network.add_dead_end(*node),
+            Self::TcxDrop(node) => tcx::drop_node_port(lab.node(*node)),
             Self::Connect(connect) => connect.run(lab).map(|connection| connections.push(connection)),
         }
     }

@@ -9,6 +9,7 @@ mod selection;
 mod silence;
 mod stopping;
 mod support;
+mod text_output;
 mod untrusted_text;
 
 use std::process::ExitCode;
@@ -30,6 +31,7 @@ fn main() -> Result<ExitCode> {
         selection::tests(),
         silence::tests(),
         stopping::tests(),
+        text_output::tests(),
         untrusted_text::tests(),
     ];
     let trials = modules.into_iter().flatten().chain(scenario::trials(Scenario::check_diagnosis)?).collect();

@@ -1,13 +1,23 @@
 //! That no SYN arrives is a finding too.
 
+use std::net::UdpSocket;
+
 use anyhow::{Context, Result, ensure};
-use kptrace_lab::{Lab, client::Sees, cluster::Mode, network::plan::Node, scenario::pattern, watch::Watch};
+use kptrace_lab::{
+    Lab, client::Sees, cluster::Mode, network::plan::Node, scenario::pattern, server::Server, watch::Watch,
+};
 use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::*;
 
-tests![is_reported_while_watching, is_reported_at_exit, is_not_reported_after_a_syn];
+tests![
+    is_reported_while_watching,
+    is_reported_at_exit,
+    is_not_reported_after_a_syn,
+    udp_only_port,
+    only_established_connections
+];
 
 const SILENCE: &str = "no SYN";
 
@@ -44,6 +54,28 @@ fn is_not_reported_after_a_syn() -> Result<()> {
         let mut since = output.records.iter().skip_while(|record| record["type"] != "attempt");
         ensure!(since.all(|record| record["event"] != "silence"), "silence is reported after an attempt");
         require_attempts(output, &[visit.source_port], &answered())
+    });
+    output.map(drop)
+}
+
+fn udp_only_port() -> Result<()> {
+    let lab = Lab::start(Mode::IptablesNft)?;
+    let _socket = lab.master1().in_network(|| Ok(UdpSocket::bind("0.0.0.0:5353")?))?;
+    require_hint(&lab, "5353", "UDP")
+}
+
+fn only_established_connections() -> Result<()> {
+    let lab = Lab::start(Mode::IptablesNft)?;
+    let _server = Server { stuck: true, ..Server::on_port("database", 5432) }.start(lab.master1())?;
+    let _connection = lab.connect(Node::Master1.port(5432), &Sees::Hang)?;
+    require_hint(&lab, "5432", "established")
+}
+
+fn require_hint(lab: &Lab, port: &str, word: &str) -> Result<()> {
+    let output = Watch::start(lab.master1(), &["--port", port])?.conclude(|output| {
+        let said = pattern::text(output.status("silence").context("there is no `silence` record")?);
+        ensure!(said.contains(word), "the record does not say `{word}`");
+        Ok(())
     });
     output.map(drop)
 }

@@ -11,10 +11,8 @@ use kptrace_lab::{
     network::plan::Node,
     scenario::pattern,
     server::Server,
-    wait,
     watch::{self, Watch},
 };
-use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::*;
@@ -73,10 +71,7 @@ fn process_name() -> Result<()> {
 
 /// Ends a text watch once it has printed `word`, and checks all that it printed.
 fn require_inert_report(mut text: Process, word: &str) -> Result<()> {
-    wait::until(&format!("`{word}` in the text report"), || Ok(text.stdout_text().contains(word).then_some(())))
-        .with_context(|| text.log())?;
-    text.signal(Signal::TERM)?;
-    ensure!(text.wait()?.success(), "{}", text.log());
+    watch::conclude_text(&mut text, word)?;
     require_inert(&text.log())
 }
 

@@ -14,9 +14,8 @@ use kptrace_lab::{
         plan::{DASHBOARD, NODE_PORT, Node, POD_PORT},
     },
     server::Server,
-    wait, watch,
+    watch,
 };
-use rustix::process::Signal;
 
 const RULES: &str = include_str!("../../../rules/kube-proxy.save");
 const FAULT: &str = "iptables -P FORWARD DROP; iptables -F FORWARD";
@@ -47,13 +46,7 @@ fn trace(network: &Network, node: Node, sees: &Sees, in_words: &str) -> Result<(
     let mut kptrace = watch::spawn(network.node(node), "text", &args)?;
     print!("{}", kptrace.stderr_text());
     Dial::to(node.node_port()).expect(&network.client, sees)?;
-    wait::until("kptrace's report", || {
-        kptrace.ensure_running()?;
-        Ok(kptrace.stdout().pop())
-    })?;
-    kptrace.signal(Signal::INT)?;
-    kptrace.wait()?;
-    print!("{}", kptrace.stdout_text());
+    print!("{}", watch::conclude_text(&mut kptrace, &node.node_port().to_string())?);
     Ok(())
 }
 
