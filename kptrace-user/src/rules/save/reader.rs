@@ -93,7 +93,11 @@ impl<'a> Reader<'a> {
     fn close(&mut self, is_committed: bool) -> Result<(), ParseError> {
         let Some(section) = self.section.take() else { return Ok(()) };
         let (number, line) = section.start;
-        let table = section.finish(is_committed);
+        let mut table = section.finish(is_committed);
+        // Until a table's name comes again, this is still the output of one command.
+        if self.dump.tables.iter().all(|other| other.name != table.name) {
+            table.family = table.family.or(self.dump.tables.last().and_then(|last| last.family));
+        }
         let is_rival = |other: &Table| {
             let families_differ = other.family.zip(table.family).is_some_and(|(one, other)| one != other);
             other.name == table.name && other.extent.max(table.extent) <= Extent::CutOff && !families_differ

@@ -77,8 +77,11 @@ impl<'a> Section<'a> {
             0
         } else if self.has_header && !is_committed {
             self.table.extent = Extent::CutOff;
-            // Rules are printed chain by chain, so only the chains before the latest are finished.
-            self.latest.inspect(|&latest| _ = self.table.chains[latest].rules.pop()).unwrap_or(0)
+            if let Some(latest) = self.latest {
+                self.table.chains[latest].rules.pop();
+            }
+            // Rules are printed chain by chain, so only the chains before the last with a rule are finished.
+            self.table.chains.iter().rposition(|chain| !chain.rules.is_empty()).unwrap_or(0)
         } else {
             self.table.chains.len()
         };
