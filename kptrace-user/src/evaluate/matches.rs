@@ -14,7 +14,7 @@ use crate::{
 /// An nfacct match fails while its counter is under a quota, and these two of kube-proxy's have none.
 const PLAIN_COUNTERS: [&str; 2] = ["ct_state_invalid_dropped_pkts", "localhost_nps_accepted_pkts"];
 
-/// An option that belongs to no module. `None` if it is not one of those.
+/// An option that needs no `-m`, and so may stand anywhere in a rule. `None` if it is not one of those.
 pub fn basic(option: &RuleOption, packet: &Packet) -> Option<Truth> {
     let value = option.value;
     let truth = match option.name {
@@ -23,6 +23,10 @@ pub fn basic(option: &RuleOption, packet: &Packet) -> Option<Truth> {
         "-p" | "--protocol" => protocol(value).map(|number| number == 0 || number == packet.kind.protocol()).into(),
         "-i" | "--in-interface" => packet.input.matches(value),
         "-o" | "--out-interface" => packet.output.matches(value),
+        "--sport" | "--source-port" => ports(packet.source, value),
+        "--dport" | "--destination-port" => ports(packet.destination, value),
+        "--syn" => (packet.kind == Kind::Syn).into(),
+        "--tcp-flags" => tcp_flags(packet.kind, value, option.second_value).into(),
         "-f" | "--fragment" => Truth::No,
         // `iptables -S -v` prints counters so.
         "-c" => Truth::Yes,
@@ -87,11 +91,9 @@ fn plain(option: &RuleOption, packet: &Packet) -> Truth {
     let value = option.value;
     match option.name {
         "--comment" => Truth::Yes,
-        "--sport" | "--sports" | "--source-port" | "--source-ports" => ports(packet.source, value),
-        "--dport" | "--dports" | "--destination-port" | "--destination-ports" => ports(packet.destination, value),
+        "--sports" | "--source-ports" => ports(packet.source, value),
+        "--dports" | "--destination-ports" => ports(packet.destination, value),
         "--ports" => ports(packet.source, value).max(ports(packet.destination, value)),
-        "--syn" => (packet.kind == Kind::Syn).into(),
-        "--tcp-flags" => tcp_flags(packet.kind, value, option.second_value).into(),
         "--src-range" => address_range(packet.source, value).into(),
         "--dst-range" => address_range(packet.destination, value).into(),
         "--mark" => Masked::parse(value).map(|pattern| packet.mark.matches(pattern)).into(),

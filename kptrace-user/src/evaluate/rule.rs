@@ -18,7 +18,7 @@ pub struct Applicable<'d> {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Question<'d> {
-    /// About an address or a device, so asking again gets the same answer.
+    /// About an address, a port or a device, so asking again gets the same answer.
     Basic(RuleOption<'d>),
     Module(&'d str),
 }

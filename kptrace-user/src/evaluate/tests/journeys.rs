@@ -43,6 +43,12 @@ fn an_untranslated_syn_goes_to_input() {
 }
 
 #[test]
+fn a_port_may_follow_the_target() {
+    let dump = node_with("-A INPUT -p tcp -j DROP --dport 23");
+    assert_eq!([22, 23].map(|port| endings(&travel(&dump, syn(port))).concat()), ["Passed", "Dropped filter/INPUT/1"]);
+}
+
+#[test]
 fn an_undecided_match_gives_both_ways_and_says_what_each_assumes() {
     let dump = node_with("-A INPUT -p tcp -m geoip --source-country AQ -j DROP");
     let branches = travel(&dump, syn(22));

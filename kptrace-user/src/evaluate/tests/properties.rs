@@ -16,6 +16,7 @@ const MATCHES: &[&str] = &[
     "-m addrtype --src-type LOCAL",
     "-m physdev ! --physdev-is-in",
 ];
+const CHANCES: &[&str] = &["", "-m statistic --probability 0.3", "-m statistic ! --every 4"];
 const TARGETS: &[&str] = &[
     "-j ACCEPT",
     "-j DROP",
@@ -53,7 +54,7 @@ proptest! {
     }
 
     #[test]
-    fn chances_add_up_to_one(text in rules(select(&["", "-m statistic --probability 0.3", "-m statistic ! --every 4"]))) {
+    fn chances_add_up_to_one(text in rules(select(CHANCES))) {
         let total: f64 = travel(&parse(&text), syn(22)).iter().map(|branch| branch.probability).sum();
         prop_assert!((total - 1.0).abs() < 1e-9);
     }

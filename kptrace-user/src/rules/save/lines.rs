@@ -103,7 +103,8 @@ fn classify(line: &str) -> Line<'_> {
             Line::Declaration { chain: &first[1..], policy }
         }
         _ if is_list_command(line) => Line::Command,
-        (first, ..) if first.starts_with('#') => Line::Comment,
+        // With bare carriage returns for line ends, a whole dump would pass for one comment.
+        (first, ..) if first.starts_with('#') && !line.contains('\r') => Line::Comment,
         _ => Line::Other,
     }
 }

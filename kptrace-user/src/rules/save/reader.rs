@@ -71,6 +71,10 @@ impl<'a> Reader<'a> {
                 self.first_stray.get_or_insert((number, line));
             }
             Line::Comment => self.comment(number, line),
+            // Nothing follows the last rule of `iptables -S` to show that it was wrapped.
+            Line::Other if is_rest_of_rule(line) && self.section.as_ref().is_some_and(Section::shows_a_table) => {
+                return Err(unexpected(Expected::Rule));
+            }
             Line::Commit | Line::Set | Line::Other => {
                 self.first_stray.get_or_insert((number, line));
                 self.interruption.get_or_insert((number, line));
@@ -126,6 +130,10 @@ impl<'a> Reader<'a> {
             self.first_stray.get_or_insert((number, line));
         }
     }
+}
+
+fn is_rest_of_rule(line: &str) -> bool {
+    Words::new(line).any(|word| ["-j", "-g", "--to-destination"].contains(&word)) && !line.contains("tables")
 }
 
 /// From a prompt such as `$ sudo ip6tables -t nat -S`.

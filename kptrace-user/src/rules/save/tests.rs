@@ -127,6 +127,8 @@ fn errors_name_the_line_and_what_was_expected() {
     );
     assert!(message(&LISTED.replace("-N mine", "...")).starts_with("line 4: found `...`"));
     assert!(message("*filter\n:INPUT MAYBE [0:0]").contains("ACCEPT or DROP"));
+    assert!(message(&LISTED.replace("31000 ", "310\n00 ")).starts_with("line 12: found `00 -j DNAT"));
+    assert!(message(&SAVED.replace('\n', "\r")).starts_with("line 1: "));
     assert!(message("*filtre").contains("one of the tables"));
     assert_eq!(parse("$ nft list ruleset\ntable ip kube-proxy {\n}").unwrap_err(), ParseError::Nftables { line: 2 });
 }
@@ -190,11 +192,11 @@ proptest! {
         words in vec((select(SAVED.split_whitespace().collect::<Vec<_>>()), r#"[ \n"é\[*-]{0,2}"#), 0..30),
     ) {
         let text: String = words.iter().map(|(word, gap)| format!("{word}{gap}")).collect();
+        let count = text.lines().count();
         match parse(&text) {
-            Ok(dump) => prop_assert!(dump.chains().map(|(.., it)| it.rules.len()).sum::<usize>() <= text.lines().count()),
-            Err(ParseError::Unexpected { line, .. } | ParseError::Listing { line, .. } | ParseError::Nftables { line }) => {
-                prop_assert!((1..=text.lines().count()).contains(&line));
-            }
+            Ok(dump) => prop_assert!(dump.chains().map(|(.., chain)| chain.rules.len()).sum::<usize>() <= count),
+            Err(ParseError::Unexpected { line, .. }) => prop_assert!((1..=count).contains(&line)),
+            Err(other) => prop_assert!(false, "taken for something else: {other}"),
         }
     }
 }

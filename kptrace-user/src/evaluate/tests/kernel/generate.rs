@@ -169,6 +169,9 @@ impl Generator {
         if table == "raw" {
             parts.retain(|part| !part.contains("-m conn") && !part.contains("-m state"));
         }
+        if self.has_doubts && hook == "POSTROUTING" && self.one_in(8) {
+            parts.push("-m addrtype ? --src-type LOCAL --limit-iface-out");
+        }
         if self.has_doubts && self.one_in(15) {
             parts.push(self.pick(&UNDECIDABLE));
         }
