@@ -8,9 +8,7 @@ use aya_ebpf::{
 use kptrace_ebpf::{
     Address,
     event::{Flow, tunnel},
-    selection::{
-        FOLLOWED_SYNS, MAX_NETWORKS, MAX_TARGETS, Network, PORT_WORDS, Scope, Target, list,
-    },
+    selection::{FOLLOWED_SYNS, MAX_NETWORKS, MAX_TARGETS, Network, PORT_WORDS, Scope, Target, list},
 };
 
 use crate::kernel::frozen;
@@ -56,11 +54,7 @@ pub fn tunnel_on_port(port: u16) -> u8 {
 pub fn is_selected(flow: &Flow) -> bool {
     let port = flow.destination_port;
     let word = PORTS.get(u32::from(port / 64)).copied().unwrap_or(0);
-    let target = Target {
-        address: flow.destination,
-        port,
-        version: flow.version as u16,
-    };
+    let target = Target { address: flow.destination, port, version: flow.version as u16 };
     ((word >> (port % 64)) & 1 == 1 || TARGETS.get_ptr(target).is_some())
         && is_listed(list::FROM, flow.version, &flow.source).unwrap_or(true)
         && !is_listed(list::NOT_FROM, flow.version, &flow.source).unwrap_or(false)
@@ -71,23 +65,15 @@ pub fn is_selected(flow: &Flow) -> bool {
 #[inline(always)]
 fn is_listed(list: u16, version: u32, address: &Address) -> Option<bool> {
     (frozen(&SCOPE.lists) & u32::from(list) != 0).then(|| {
-        let network = Network {
-            list,
-            version: version as u16,
-            address: *address,
-        };
-        NETWORKS
-            .get(Key::new(Network::TAG_BITS + 128, network))
-            .is_some()
+        let network = Network { list, version: version as u16, address: *address };
+        NETWORKS.get(Key::new(Network::TAG_BITS + 128, network)).is_some()
     })
 }
 
 /// Starts to follow a SYN. Returns false if the kernel could not store it.
 #[inline(always)]
 pub fn remember(sequence: u32, data_length: u32) -> bool {
-    let stored = |number: u32| {
-        syn_of(number) == Some(sequence) || FOLLOWED.insert(number, sequence, 0).is_ok()
-    };
+    let stored = |number: u32| syn_of(number) == Some(sequence) || FOLLOWED.insert(number, sequence, 0).is_ok();
     stored(sequence) && (data_length == 0 || stored(sequence.wrapping_add(data_length)))
 }
 

@@ -71,19 +71,13 @@ impl Buffer {
             }
         }
         let tail: u32 = field(self.0, offset!(skb_tail));
-        matches!(ethertype, ETHERTYPE_IPV4 | ETHERTYPE_IPV6).then(|| Headers {
-            start,
-            length: u64::from(tail).saturating_sub(start.wrapping_sub(head)) as u32,
-        })
+        matches!(ethertype, ETHERTYPE_IPV4 | ETHERTYPE_IPV6)
+            .then(|| Headers { start, length: u64::from(tail).saturating_sub(start.wrapping_sub(head)) as u32 })
     }
 
     #[inline(always)]
     pub fn headers(self) -> Option<Headers> {
-        matches!(
-            self.ethertype(),
-            ETHERTYPE_IPV4 | ETHERTYPE_IPV6 | 0x8100 | 0x88a8
-        )
-        .then(|| self.network_headers())
+        matches!(self.ethertype(), ETHERTYPE_IPV4 | ETHERTYPE_IPV6 | 0x8100 | 0x88a8).then(|| self.network_headers())
     }
 
     #[inline(always)]
@@ -91,10 +85,7 @@ impl Buffer {
         let head: u64 = field(self.0, offset!(skb_head));
         let network = u32::from(field::<u16>(self.0, offset!(skb_network_header)));
         let tail: u32 = field(self.0, offset!(skb_tail));
-        Headers {
-            start: head + u64::from(network),
-            length: tail.saturating_sub(network),
-        }
+        Headers { start: head + u64::from(network), length: tail.saturating_sub(network) }
     }
 
     #[inline(always)]
@@ -158,11 +149,7 @@ impl Buffer {
         let word: u64 = read(self.0, offset!(skb_conntrack));
         let (entry, info) = (word & !INFO_BITS, word & INFO_BITS);
         if entry == 0 {
-            return if info == IP_CT_UNTRACKED {
-                conntrack::UNTRACKED
-            } else {
-                conntrack::NONE
-            };
+            return if info == IP_CT_UNTRACKED { conntrack::UNTRACKED } else { conntrack::NONE };
         }
         if offset!(conntrack_status) == ABSENT {
             return conntrack::OPAQUE;
@@ -176,14 +163,9 @@ impl Buffer {
             origin.source = read(entry, offset!(conntrack_source));
             origin.destination = read(entry, offset!(conntrack_destination));
             origin.source_port = u16::from_be(read(entry, offset!(conntrack_source_port)));
-            origin.destination_port =
-                u16::from_be(read(entry, offset!(conntrack_destination_port)));
+            origin.destination_port = u16::from_be(read(entry, offset!(conntrack_destination_port)));
         }
-        if status & IPS_CONFIRMED != 0 {
-            conntrack::CONFIRMED
-        } else {
-            conntrack::NEW
-        }
+        if status & IPS_CONFIRMED != 0 { conntrack::CONFIRMED } else { conntrack::NEW }
     }
 }
 

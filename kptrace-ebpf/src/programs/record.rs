@@ -37,15 +37,7 @@ pub struct Place {
 impl Place {
     #[inline(always)]
     pub fn new(point: u8, namespace: u32) -> Self {
-        Self {
-            point,
-            hook: 0,
-            namespace,
-            input: Device(0),
-            output: Device(0),
-            drop_location: 0,
-            drop_reason: 0,
-        }
+        Self { point, hook: 0, namespace, input: Device(0), output: Device(0), drop_location: 0, drop_reason: 0 }
     }
 }
 
@@ -79,25 +71,14 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
     let selected = packet.kind == kind::SYN
         && place.namespace == follow::node_namespace()
         && (origin.version != 0 || is_as_the_client_sent_it(buffer, parsed, place, state))
-        && follow::is_selected(if origin.version != 0 {
-            &origin
-        } else {
-            &packet.flow
-        });
+        && follow::is_selected(if origin.version != 0 { &origin } else { &packet.flow });
     if selected && !follow::remember(parsed.sequence, parsed.data_length) {
         count_lost();
     }
     let Some(sequence) = follow::syn_of(parsed.sequence) else {
         return;
     };
-    debug!(
-        &(),
-        "SYN {}: kind {} at point {} in namespace {}",
-        sequence,
-        packet.kind,
-        place.point,
-        place.namespace
-    );
+    debug!(&(), "SYN {}: kind {} at point {} in namespace {}", sequence, packet.kind, place.point, place.namespace);
 
     let Some(mut entry) = EVENTS.reserve::<Event>(0) else {
         return count_lost();
@@ -108,11 +89,7 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
     event.time = unsafe { bpf_ktime_get_ns() };
     event.buffer = buffer.0;
     event.drop_location = place.drop_location;
-    event.listener = if packet.kind == kind::SYN_ACK {
-        buffer.listener()
-    } else {
-        0
-    };
+    event.listener = if packet.kind == kind::SYN_ACK { buffer.listener() } else { 0 };
     event.namespace = place.namespace;
     event.mark = buffer.mark();
     event.sequence = sequence;

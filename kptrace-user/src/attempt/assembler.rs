@@ -1,0 +1,195 @@
+//! Decides which attempt an observation belongs to.
+//!
+//! A sequence number alone is not enough, since a scanner may use one for every SYN. An attempt is
+//! known by that number together with each tuple that its SYN has had.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::{Attempt, Transmission};
+use crate::{
+    net::{Hook, Namespace, Tuple},
+    observation::{OuterHeader, Packet, Place, RuleHit, Sighting, TracedPacket},
+};
+
+const MAX_TRANSMISSIONS: usize = 3;
+const MAX_SIGHTINGS: usize = 160;
+const MAX_HITS: usize = 256;
+const MAX_KEYS: usize = 32;
+const RECENT_BUFFERS: usize = 1021;
+/// Longer than a packet takes through a node, and shorter than any TCP waits to send again.
+const PASSAGE: Duration = Duration::from_millis(50);
+
+/// Counted from 1, in the order of their first SYNs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct AttemptId(pub u64);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    Syn(u32, Tuple),
+    Outer(OuterHeader),
+}
+
+pub struct Assembler {
+    node: Namespace,
+    opened: u64,
+    attempts: HashMap<AttemptId, (Attempt, Vec<Key>)>,
+    index: HashMap<Key, AttemptId>,
+    /// The attempt that each buffer last belonged to, for a NAT that conntrack does not show.
+    recent: Vec<Option<AttemptId>>,
+    observations: usize,
+}
+
+impl Assembler {
+    pub fn new(node: Namespace) -> Self {
+        let (attempts, index) = Default::default();
+        Self { node, opened: 0, attempts, index, recent: vec![None; RECENT_BUFFERS], observations: 0 }
+    }
+
+    pub fn get(&self, id: AttemptId) -> &Attempt {
+        &self.attempts[&id].0
+    }
+
+    /// How many sightings and hits are held, which is what takes the memory.
+    pub fn observations(&self) -> usize {
+        self.observations
+    }
+
+    pub fn remove(&mut self, id: AttemptId) {
+        self.release_keys(id);
+        if let Some((attempt, _)) = self.attempts.remove(&id) {
+            self.observations -= attempt.transmissions.iter().map(size).sum::<usize>();
+        }
+    }
+
+    /// Returns the attempt that gained by it.
+    pub fn add_sighting(&mut self, mut sighting: Sighting) -> Option<AttemptId> {
+        let slot = (sighting.buffer % RECENT_BUFFERS as u64) as usize;
+        let previous = self.recent[slot].take().and_then(|id| Some((id, self.continued_in(id, &sighting)?)));
+        sighting.namespace = sighting.namespace.or(previous.and_then(|(_, namespace)| namespace));
+        let is_on_node = sighting.namespace == Some(self.node);
+        if !is_on_node && sighting.tunnel.is_some() {
+            return None;
+        }
+        let (sequence, tuple) = (sighting.sequence, sighting.request_tuple());
+        // Another namespace's conntrack describes that namespace's NAT.
+        let origin = sighting.origin.filter(|_| is_on_node);
+        let known = |tuple: Tuple| self.index.get(&Key::Syn(sequence, tuple)).copied();
+        let id = match known(origin.unwrap_or(tuple)).or(previous.map(|(id, _)| id)) {
+            Some(id) => id,
+            None if sighting.selected => self.open(&sighting, origin.unwrap_or(tuple)),
+            None => return None,
+        };
+        if sighting.packet == Packet::ClientReset {
+            // The client has had its answer, so the same SYN again would be a new probe.
+            if is_on_node && tuple == self.get(id).tuple {
+                self.release_keys(id);
+            }
+            return None;
+        }
+        self.recent[slot] = Some(id);
+        if is_on_node {
+            self.learn(id, Key::Syn(sequence, tuple));
+            if let Some(tunnel) = sighting.tunnel {
+                self.learn(id, Key::Outer(tunnel.outer));
+            }
+        }
+        self.append(id, sighting, is_on_node)
+    }
+
+    /// A hit must be added after the sightings of its packet.
+    pub fn add_hit(&mut self, hit: RuleHit) -> Option<AttemptId> {
+        let id = *self.index.get(&match hit.packet {
+            TracedPacket::Syn { sequence, tuple } | TracedPacket::Reply { sequence, tuple } => {
+                Key::Syn(sequence, tuple)
+            }
+            TracedPacket::Outer(outer) => Key::Outer(outer),
+        })?;
+        let transmissions = &mut self.attempts.get_mut(&id)?.0.transmissions;
+        let hits = &mut transmissions.iter_mut().rfind(|transmission| transmission.started <= hit.time)?.hits;
+        if hits.len() == MAX_HITS {
+            return None;
+        }
+        hits.push(hit);
+        self.observations += 1;
+        Some(id)
+    }
+
+    /// If the sighting is the next step of the attempt's last packet, the namespace of that packet.
+    fn continued_in(&self, id: AttemptId, next: &Sighting) -> Option<Option<Namespace>> {
+        let last = self.attempts.get(&id)?.0.latest().sightings.iter().rfind(|last| last.buffer == next.buffer)?;
+        let is_continued = (last.sequence, last.packet) == (next.sequence, next.packet)
+            && !matches!(last.place, Place::Sent | Place::Dropped(_))
+            && !is_first_step(next)
+            && (next.namespace.is_none() || next.namespace == last.namespace)
+            && next.time.since(last.time) < PASSAGE;
+        is_continued.then_some(last.namespace)
+    }
+
+    fn open(&mut self, first: &Sighting, tuple: Tuple) -> AttemptId {
+        self.opened += 1;
+        let id = AttemptId(self.opened);
+        let transmissions = vec![Transmission { started: first.time, ..Transmission::default() }];
+        self.attempts.insert(id, (Attempt { sequence: first.sequence, tuple, syns: 1, transmissions }, Vec::new()));
+        self.learn(id, Key::Syn(first.sequence, tuple));
+        id
+    }
+
+    fn learn(&mut self, id: AttemptId, key: Key) {
+        let Some((_, keys)) = self.attempts.get_mut(&id) else { return };
+        if keys.contains(&key) {
+            return;
+        }
+        if keys.len() == MAX_KEYS {
+            // Each tunnel packet has a header of its own, and only recent ones are still traced.
+            let Some(oldest) = keys.iter().position(|key| matches!(key, Key::Outer(_))) else { return };
+            self.index.remove(&keys.remove(oldest));
+        }
+        keys.push(key);
+        self.index.insert(key, id);
+    }
+
+    fn release_keys(&mut self, id: AttemptId) {
+        for key in self.attempts.get_mut(&id).map(|(_, keys)| std::mem::take(keys)).unwrap_or_default() {
+            // A later attempt may have been translated to the same tuple.
+            if self.index.get(&key) == Some(&id) {
+                self.index.remove(&key);
+            }
+        }
+    }
+
+    fn append(&mut self, id: AttemptId, sighting: Sighting, is_on_node: bool) -> Option<AttemptId> {
+        let attempt = &mut self.attempts.get_mut(&id)?.0;
+        if is_on_node && is_retransmission(attempt.latest(), &sighting) {
+            attempt.syns = attempt.syns.saturating_add(1);
+            if attempt.transmissions.len() == MAX_TRANSMISSIONS {
+                self.observations -= size(&attempt.transmissions.remove(1));
+            }
+            attempt.transmissions.push(Transmission { started: sighting.time, ..Transmission::default() });
+        }
+        let sightings = &mut attempt.transmissions.last_mut()?.sightings;
+        if sightings.len() == MAX_SIGHTINGS {
+            return None;
+        }
+        sightings.push(sighting);
+        self.observations += 1;
+        Some(id)
+    }
+}
+
+fn size(transmission: &Transmission) -> usize {
+    transmission.sightings.len() + transmission.hits.len()
+}
+
+/// Whether a packet's way through a namespace can start here.
+fn is_first_step(sighting: &Sighting) -> bool {
+    sighting.place == Place::Received || sighting.place == Place::Entered(Hook::Output) && sighting.tunnel.is_none()
+}
+
+fn is_retransmission(latest: &Transmission, sighting: &Sighting) -> bool {
+    let Some(first) = latest.sightings.first().filter(|_| sighting.packet == Packet::Syn) else { return false };
+    // The same SYN may come by another device, or tracing may have started in the middle of its way.
+    let is_much_later = || sighting.time.since(first.time) >= PASSAGE && sighting.tuple == first.tuple;
+    first.is_at_same_spot(sighting) || is_first_step(sighting) && is_much_later()
+}

@@ -1,0 +1,49 @@
+//! Gathers observations into connection attempts. Pure: no I/O and no clock.
+
+mod assembler;
+mod journey;
+
+pub use assembler::{Assembler, AttemptId};
+pub use journey::{Fall, Journey, Leg, Seen};
+
+use crate::{
+    net::Tuple,
+    observation::{RuleHit, Sighting},
+    time::Moment,
+};
+
+/// One SYN, with its retransmissions and whatever answered them.
+#[derive(Debug)]
+pub struct Attempt {
+    pub sequence: u32,
+    /// As the client sent it.
+    pub tuple: Tuple,
+    pub syns: u32,
+    /// The first, for which the nat chains ran, and the latest few. Never empty.
+    pub transmissions: Vec<Transmission>,
+}
+
+/// One sending of the SYN, and all that was seen until the next.
+#[derive(Debug, Default)]
+pub struct Transmission {
+    pub started: Moment,
+    /// In every namespace. Which of them count is for a [`Journey`] to say.
+    pub sightings: Vec<Sighting>,
+    pub hits: Vec<RuleHit>,
+}
+
+impl Attempt {
+    pub fn started(&self) -> Moment {
+        self.transmissions[0].started
+    }
+
+    pub fn latest(&self) -> &Transmission {
+        &self.transmissions[self.transmissions.len() - 1]
+    }
+
+    /// Whether anything was seen that could settle its fate.
+    pub fn has_reply_or_drop(&self) -> bool {
+        let mut sightings = self.transmissions.iter().flat_map(|transmission| &transmission.sightings);
+        sightings.any(|sighting| sighting.packet.is_reply() || sighting.drop().is_some())
+    }
+}

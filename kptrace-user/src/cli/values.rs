@@ -1,0 +1,49 @@
+//! Parsers for the values of flags.
+
+use std::{net::IpAddr, ops::RangeInclusive, time::Duration};
+
+use ipnet::IpNet;
+
+pub fn port(text: &str) -> Result<u16, String> {
+    text.trim().parse().ok().filter(|port| *port != 0).ok_or_else(|| "expected a port from 1 to 65535".into())
+}
+
+pub fn ports(text: &str) -> Result<RangeInclusive<u16>, String> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let range = port(first)
+        .and_then(|first| Ok(first..=port(last)?))
+        .map_err(|why| why + ", or a range such as 30000-32767")?;
+    if range.is_empty() { Err("the range ends before it starts".into()) } else { Ok(range) }
+}
+
+pub fn network(text: &str) -> Result<IpNet, String> {
+    let parsed = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    parsed.map(|network| network.trunc()).map_err(|_| "expected an address, or a network such as 192.0.2.0/24".into())
+}
+
+/// A bare number is seconds.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let span: Option<jiff::Span> = text.parse().or_else(|_| format!("{text}s").parse()).ok();
+    let signed = span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok());
+    let duration = signed.and_then(|signed| Duration::try_from(signed).ok()).filter(|duration| !duration.is_zero());
+    duration.ok_or_else(|| "expected a length of time such as 30s, 5m or 1h".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        assert_eq!(ports("30000-30010"), Ok(30000..=30010));
+        assert_eq!(network("192.0.2.7/24").unwrap().to_string(), "192.0.2.0/24");
+        assert_eq!(network("fd00::1").unwrap().to_string(), "fd00::1/128");
+        assert_eq!(["90", "1m30s", "1.5m"].map(duration), [90; 3].map(|seconds| Ok(Duration::from_secs(seconds))));
+    }
+
+    #[test]
+    fn nonsense_is_refused() {
+        assert!(["0", "65536", "9-1", "-5", "http"].iter().all(|text| ports(text).is_err()));
+        assert!(["0", "-1s", "soon"].iter().all(|text| duration(text).is_err()));
+    }
+}

@@ -1,0 +1,103 @@
+//! `kptrace watch`.
+
+use std::{ops::RangeInclusive, time::Duration};
+
+use anyhow::{Result, anyhow, ensure};
+use ipnet::IpNet;
+use kptrace_ebpf::selection::MAX_NETWORKS;
+use tokio::time::sleep;
+
+use super::{signals::Signals, values};
+use crate::{
+    cluster::Sources,
+    facts::ObjectName,
+    output::{Feed, Format, Gate},
+    probes::Networks,
+    watch::{Evidence, Options, Selection, Session},
+};
+
+/// After a signal, how long a reader of the output may take over the last records.
+const READER_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+#[command(after_help = "With no selection, every NodePort is watched. Needs root.")]
+pub struct Watch {
+    #[command(flatten)]
+    selection: SelectionFlags,
+    #[command(flatten)]
+    gate: Gate,
+    /// Stop after this long, such as 30s
+    #[arg(long, value_name = "TIME", value_parser = values::duration, help_heading = "Output")]
+    duration: Option<Duration>,
+    /// How to show attempts
+    #[arg(short, long, value_name = "FORMAT", help_heading = "Output")]
+    output: Option<Format>,
+    #[command(flatten)]
+    sources: Sources,
+    #[command(flatten)]
+    evidence: Evidence,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Selection")]
+struct SelectionFlags {
+    /// The port that the client asks for, or a range; repeatable
+    #[arg(short, long, value_name = "N", value_parser = values::ports, value_delimiter = ',')]
+    port: Vec<RangeInclusive<u16>>,
+    /// A Service's NodePorts, addresses and endpoints; repeatable
+    #[arg(short, long, value_name = "NS/NAME", value_delimiter = ',')]
+    service: Vec<ObjectName>,
+    /// Only from these clients
+    #[arg(long, value_name = "CIDR", value_parser = values::network, value_delimiter = ',')]
+    from: Vec<IpNet>,
+    /// Not from these clients, such as a load balancer's health checks
+    #[arg(long, value_name = "CIDR", value_parser = values::network, value_delimiter = ',')]
+    not_from: Vec<IpNet>,
+    /// Only to these addresses; alone, on any port
+    #[arg(long, value_name = "CIDR", value_parser = values::network, value_delimiter = ',')]
+    to: Vec<IpNet>,
+}
+
+impl SelectionFlags {
+    fn into_selection(self) -> Result<Selection> {
+        let Self { port, service, from, not_from, to } = self;
+        ensure!(
+            from.len() + not_from.len() + to.len() <= MAX_NETWORKS as usize,
+            "at most {MAX_NETWORKS} networks can be selected"
+        );
+        Ok(Selection { ports: port, services: service, networks: Networks { from, not_from, to } })
+    }
+}
+
+impl Watch {
+    pub async fn run(self) -> Result<()> {
+        let mut signals = Signals::catch()?;
+        let options =
+            Options { selection: self.selection.into_selection()?, sources: self.sources, evidence: self.evidence };
+        let session = tokio::select! {
+            session = Session::start(options) => session?,
+            () = signals.next() => return Ok(()),
+        };
+        let format = self.output.unwrap_or_else(Format::default_here);
+        let mut feed = Feed::start(self.gate, move |records| format.show(records))?;
+        let mut is_signalled = false;
+        let stop = async {
+            tokio::select! {
+                () = signals.next() => is_signalled = true,
+                () = sleep(self.duration.unwrap_or_default()), if self.duration.is_some() => {}
+            }
+        };
+        let traced = session.run(&mut feed, stop, |_| {}).await;
+        let impatience = async {
+            if !is_signalled {
+                signals.next().await;
+            }
+            sleep(READER_PATIENCE).await;
+        };
+        let shown = tokio::select! {
+            shown = feed.close() => shown,
+            () = impatience => Err(anyhow!("the reader of the output has stalled, so the last records are lost")),
+        };
+        traced.and(shown)
+    }
+}

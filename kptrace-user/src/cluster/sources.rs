@@ -1,0 +1,49 @@
+//! The flags that say where knowledge of Services comes from.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use kube::Client;
+
+use super::{Catalog, credentials::Credentials, file};
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Kubernetes")]
+pub struct Sources {
+    #[command(flatten)]
+    pub credentials: Credentials,
+    /// Without the API server, use the output of `kubectl get services,endpointslices,pods -A -o yaml`
+    #[arg(long = "services", value_name = "FILE")]
+    pub file: Option<PathBuf>,
+    /// Do not contact the API server
+    #[arg(long, conflicts_with_all = ["kubeconfig", "context"])]
+    pub no_api: bool,
+}
+
+pub struct Server {
+    pub client: Client,
+    pub url: String,
+}
+
+impl Sources {
+    /// Reads the credentials and the file, and connects to nothing. Warns if there is no server to ask.
+    pub async fn open(&self) -> Result<(Option<Server>, Option<Catalog>)> {
+        let file = self.file.as_deref().map(file::read).transpose()?;
+        if self.no_api {
+            return Ok((None, file));
+        }
+        let server = self.credentials.find().await.and_then(|config| {
+            let url = config.cluster_url.to_string().trim_end_matches('/').into();
+            Ok(Server { client: Client::try_from(config)?, url })
+        });
+        match server {
+            Ok(server) => return Ok((Some(server), file)),
+            Err(error) if self.credentials.are_explicit() => return Err(error),
+            Err(_) if file.is_some() => {}
+            Err(error) => log::warn!(
+                "{error:#}, so Services come from kube-proxy's rules alone (--kubeconfig or --services tells more)"
+            ),
+        }
+        Ok((None, file))
+    }
+}

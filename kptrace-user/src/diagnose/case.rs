@@ -1,0 +1,244 @@
+//! All that is known about one attempt, and the questions that several causes ask of it.
+
+use std::net::IpAddr;
+
+use super::{
+    CauseCode,
+    decision::Decision,
+    intent::{self, Intent},
+    telling::Telling,
+};
+use crate::{
+    attempt::{Attempt, Fall, Journey},
+    engine::Start,
+    facts::{
+        Facts,
+        node::{Link, Listener},
+        rules::{Action, Backend, ProxyEntry, ProxyRules},
+    },
+    net::{Address, Family, Hook, Namespace, SocketId},
+    observation::{Conntrack, Packet, Place, RuleHit, TracedPacket, Verdict},
+    report::{Cause, Certainty, Direction, Fix, Outcome, Pod, Scope},
+};
+
+pub struct Case<'a> {
+    pub attempt: &'a Attempt,
+    pub telling: &'a Telling<'a>,
+    pub journey: &'a Journey<'a>,
+    pub start: &'a Start,
+    pub facts: Facts<'a>,
+    pub intent: Option<Intent<'a>>,
+    /// The rule that dropped or rejected.
+    pub verdict: Option<Decision<'a>>,
+    /// The rule that made the DNAT.
+    pub translation: Option<Decision<'a>>,
+}
+
+impl<'a> Case<'a> {
+    pub fn new(attempt: &'a Attempt, telling: &'a Telling<'a>, start: &'a Start, facts: Facts<'a>) -> Self {
+        let journey = telling.journey();
+        let is_nat_verdict = |hit: &RuleHit| {
+            hit.verdict == Verdict::Accept
+                && hit.packet == TracedPacket::Syn { sequence: attempt.sequence, tuple: attempt.tuple }
+                && (hit.table.backend == Backend::Nftables || hit.table.name == "nat")
+        };
+        // The nat chains run only for the transmission that makes the conntrack entry.
+        let mut translated = telling.journeys.iter().filter(|other| other.dnat.is_some() && other.dnat == journey.dnat);
+        let translation = translated.find_map(|other| {
+            Decision::for_syn(other.hits, facts, is_nat_verdict, |action| matches!(action, Action::Dnat(_)))
+        });
+        let verdict = journey.fall().and_then(|fall| Decision::for_fall(fall, journey.hits, facts));
+        let mut case = Self { attempt, telling, journey, start, facts, intent: None, verdict, translation };
+        case.intent = Intent::find(case.destination(), case.is_for_node(), journey.dnat.is_some(), facts);
+        case
+    }
+
+    pub fn cause(&self, code: CauseCode, summary: String) -> Cause {
+        let (certainty, direction) = (Certainty::Observed, Direction::Request);
+        Cause { code, certainty, direction, hook: None, summary, evidence: Vec::new(), fix: Fix::default() }
+    }
+
+    pub fn client(&self) -> Address {
+        self.attempt.tuple.source
+    }
+
+    pub fn destination(&self) -> Address {
+        self.attempt.tuple.destination
+    }
+
+    /// Where the SYN was bound in the end.
+    pub fn target(&self) -> Address {
+        self.journey.dnat.unwrap_or(self.destination())
+    }
+
+    pub fn family(&self) -> Family {
+        self.destination().family()
+    }
+
+    pub fn is_answered(&self) -> bool {
+        self.telling.outcome == Outcome::Answered
+    }
+
+    pub fn fall(&self) -> Option<Fall<'a>> {
+        self.journey.fall()
+    }
+
+    /// A drop by a verdict of netfilter's, on the node or in a pod.
+    pub fn netfilter_fall(&self) -> Option<Fall<'a>> {
+        self.fall().filter(|fall| match fall.drop.reason {
+            Some(_) => fall.reason() == "NETFILTER_DROP" || self.verdict.is_some(),
+            None => self.facts.function(fall.drop.location).is_some_and(|function| function == "nf_hook_slow"),
+        })
+    }
+
+    /// A drop on the node that was not netfilter's.
+    pub fn plain_fall(&self) -> Option<Fall<'a>> {
+        self.fall().filter(|fall| fall.is_on_node() && self.netfilter_fall().is_none())
+    }
+
+    pub fn links(&self) -> &'a [Link] {
+        self.facts.links(()).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn link(&self, index: u32) -> Option<&'a Link> {
+        self.links().iter().find(|link| link.index == index)
+    }
+
+    pub fn is_local(&self, ip: IpAddr) -> bool {
+        ip.is_loopback() || self.links().iter().flat_map(|link| &link.addresses).any(|address| address.addr() == ip)
+    }
+
+    /// Whether the client asked for one of the node's own addresses.
+    pub fn is_for_node(&self) -> bool {
+        self.is_local(self.destination().ip) || self.journey.dnat.is_none() && self.has_passed(Hook::Input)
+    }
+
+    pub fn has_passed(&self, hook: Hook) -> bool {
+        self.journey.request.bare().any(|sighting| sighting.place == Place::Passed(hook))
+    }
+
+    /// The hook in which the SYN is translated.
+    pub fn nat_hook(&self) -> Hook {
+        if self.journey.is_client_local { Hook::Output } else { Hook::Prerouting }
+    }
+
+    /// The Service whose rules had their turn and did not translate the SYN.
+    pub fn untranslated(&self) -> Option<&Intent<'a>> {
+        let request = &self.journey.request;
+        let has_had_its_turn = if self.start.setup.hooks {
+            self.has_passed(self.nat_hook())
+        } else {
+            request.fall().is_none_or(|fall| !fall.is_on_the_way_in() && self.netfilter_fall().is_none())
+        };
+        self.intent
+            .as_ref()
+            .filter(|intent| intent.wants_translation() && self.journey.dnat.is_none() && has_had_its_turn)
+    }
+
+    /// Whether the SYN met an entry from before this attempt, so that no nat chain ran for it.
+    pub fn has_met_old_entry(&self) -> bool {
+        let states =
+            || self.telling.journeys.iter().flat_map(|journey| journey.request.bare()).map(|seen| seen.conntrack);
+        // Without hooks, the first sighting with an entry may come after the SYN's own was confirmed.
+        self.start.setup.hooks
+            && states().any(|state| state == Conntrack::Confirmed)
+            && !states().any(|state| state == Conntrack::New)
+    }
+
+    pub fn proxy(&self) -> Option<&'a ProxyRules> {
+        self.facts.proxy(self.destination())?.as_ref()
+    }
+
+    pub fn entry(&self) -> Option<&'a ProxyEntry> {
+        intent::entry(self.proxy()?, self.is_for_node())
+    }
+
+    pub fn pod(&self) -> Option<Pod> {
+        let endpoint = self.intent.as_ref()?.endpoint(self.target())?;
+        Some(Pod { name: endpoint.pod.clone()?, node: endpoint.node.clone() })
+    }
+
+    /// "10.32.2.2:8443 (pod dashboard on master2)".
+    pub fn target_name(&self) -> String {
+        match self.pod() {
+            Some(pod) => format!("{} ({pod})", self.target()),
+            None => self.target().to_string(),
+        }
+    }
+
+    /// The namespace whose TCP got the SYN, if that is the node's or its pod's.
+    pub fn server(&self) -> Option<(Scope, Namespace)> {
+        let last = self.journey.request.last()?;
+        let is_stopped =
+            self.journey.request.fall().is_some_and(|fall| fall.is_on_the_way_in() || self.netfilter_fall().is_some());
+        let has_arrived = match last.scope {
+            Scope::Node if self.start.setup.hooks => {
+                self.has_passed(Hook::Input) && last.tunnel.is_none() && last.place != Place::Sent
+            }
+            Scope::Node => last.tunnel.is_none() && last.place != Place::Sent && self.is_local(self.target().ip),
+            _ => true,
+        };
+        (has_arrived && !is_stopped).then_some((last.scope, last.namespace?))
+    }
+
+    pub fn listeners(&self, namespace: Namespace) -> &'a [Listener] {
+        self.facts.listeners(namespace).map_or(&[], Vec::as_slice)
+    }
+
+    /// The socket that TCP would give a SYN for this address: a bound one before a wildcard.
+    pub fn listener(&self, namespace: Namespace, address: Address) -> Option<&'a Listener> {
+        let takers = self.listeners(namespace).iter().filter(|listener| listener.takes(address));
+        takers.min_by_key(|listener| (listener.address.ip.is_unspecified(), !listener.is_full()))
+    }
+
+    /// The socket that took the SYN.
+    pub fn taker(&self) -> Option<SocketId> {
+        let (_, namespace) = self.server()?;
+        match self.journey.reply.first() {
+            Some(reply) if reply.packet != Packet::SynAck => None,
+            reply => {
+                reply.and_then(|reply| reply.listener).or_else(|| Some(self.listener(namespace, self.target())?.socket))
+            }
+        }
+    }
+
+    pub fn is_taken_on_node(&self) -> bool {
+        let has_answered = self.journey.has_syn_ack() && self.journey.reply.is_made_on_node();
+        has_answered || matches!(self.server(), Some((Scope::Node, _))) && self.taker().is_some()
+    }
+
+    /// "nginx (pid 7)", or "a process".
+    pub fn owner_name(&self, socket: SocketId) -> String {
+        self.facts.owner(socket).map_or_else(|| "a process".into(), ToString::to_string)
+    }
+
+    /// The command that follows this attempt on another node.
+    pub fn watch_command(&self) -> String {
+        match &self.intent {
+            Some(intent) if intent.port.is_some() => {
+                format!("kptrace watch --service {}", crate::text::word(&intent.service.name.to_string()))
+            }
+            _ => format!("kptrace watch --port {} --to {}", self.target().port, self.target().ip),
+        }
+    }
+
+    /// The node that the endpoint is on, in words.
+    pub fn far_node(&self) -> String {
+        let node = self.intent.as_ref().and_then(|intent| intent.endpoint(self.target())?.node.as_ref());
+        node.map_or_else(|| format!("the machine that has {}", self.target().ip), ToString::to_string)
+    }
+}
+
+impl Fall<'_> {
+    /// "SYN", or "VXLAN packet that carries the SYN-ACK".
+    pub(super) fn packet_name(&self) -> String {
+        match self.seen.tunnel {
+            Some(tunnel) => format!("{} packet that carries the {}", tunnel.kind, self.seen.packet),
+            None => self.seen.packet.to_string(),
+        }
+    }
+
+    pub(super) fn device_name(&self) -> &str {
+        self.seen.sighting.input.as_ref().map_or("its device", |device| &device.name)
+    }
+}

@@ -1,0 +1,24 @@
+use super::*;
+use crate::report::Scope;
+
+pub fn find(case: &Case) -> Option<Cause> {
+    let (scope, namespace) = case.server().filter(|_| case.journey.reply.is_empty())?;
+    let listener = case.listener(namespace, case.target());
+    let is_named = case.fall().is_some_and(|fall| fall.reason() == "TCP_LISTEN_OVERFLOW");
+    if !is_named && !listener?.is_full() {
+        return None;
+    }
+    let owner = listener.map_or("the server".into(), |listener| case.owner_name(listener.socket));
+    let place = if scope == Scope::Node { format!("{} on this node", case.target()) } else { case.target_name() };
+    let summary = format!(
+        "The SYN reached {place}, but {owner} is not accepting connections: its queue is full, so TCP ignores new SYNs."
+    );
+    let queue = listener.map(|listener| {
+        format!("{} connections wait for accept(), and the backlog is {}.", listener.queued, listener.backlog)
+    });
+    let fix = Fix::new(
+        "Find why the process does not accept: it may be hung, overloaded or out of file descriptors. A larger backlog helps only with bursts.",
+    );
+    let cause = case.cause(CauseCode::AcceptQueueFull, summary).also(queue);
+    Some(cause.also(case.fall().map(|fall| case.drop_evidence(fall))).fix(fix))
+}

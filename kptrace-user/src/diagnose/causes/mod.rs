@@ -1,0 +1,234 @@
+//! The causes, one to a file, each with its evidence, words and fix.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::case::Case;
+use crate::{
+    attempt::Fall,
+    report::{Cause, Certainty, Direction, Fix},
+};
+
+/// The cause is the first point where the path leaves what the Service intends, so where several
+/// fit, the earlier one wins.
+const FINDERS: &[fn(&Case) -> Option<Cause>] = &[
+    // These keep the SYN from its translation.
+    bad_checksum::find,
+    source_range::find,
+    conntrack_full::find,
+    // No translation, or the wrong one.
+    untracked::find,
+    stale_conntrack::find,
+    address_not_served::find,
+    rules_missing::find,
+    no_listener::find,
+    foreign_dnat::find,
+    stale_rule::find,
+    // Netfilter stopped it.
+    no_endpoints::find,
+    no_local_endpoints::find,
+    network_policy::find,
+    snat_exhausted::find,
+    // The rest of the stack did.
+    forwarding_disabled::find,
+    reverse_path_filter::find,
+    no_route::find,
+    firewall::find,
+    hairpin_off::find,
+    tc_drop::find,
+    reply_not_translated::find,
+    reply_misrouted::find,
+    neighbour_unreachable::find,
+    // It reached a server, or left the node.
+    accept_queue_full::find,
+    target_port_closed::find,
+    remote_error::find,
+    reply_lost::find,
+    no_reply::find,
+    kernel_drop::find,
+];
+
+mod accept_queue_full;
+mod address_not_served;
+mod bad_checksum;
+mod conntrack_full;
+mod firewall;
+mod foreign_dnat;
+mod forwarding_disabled;
+mod hairpin_off;
+mod kernel_drop;
+mod neighbour_unreachable;
+mod network_policy;
+mod no_endpoints;
+mod no_listener;
+mod no_local_endpoints;
+mod no_reply;
+mod no_route;
+mod remote_error;
+mod reply_lost;
+mod reply_misrouted;
+mod reply_not_translated;
+mod reverse_path_filter;
+mod rules_missing;
+mod snat_exhausted;
+mod source_range;
+mod stale_conntrack;
+mod stale_rule;
+mod target_port_closed;
+mod tc_drop;
+mod untracked;
+
+pub fn find(case: &Case) -> Option<Cause> {
+    FINDERS.iter().find_map(|finder| finder(case))
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, strum::EnumIter, strum::IntoStaticStr,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum CauseCode {
+    AcceptQueueFull,
+    AddressNotServed,
+    BadChecksum,
+    ConntrackFull,
+    FirewallDrop,
+    FirewallReject,
+    ForeignDnat,
+    ForwardingDisabled,
+    HairpinOff,
+    KernelDrop,
+    LoopbackBind,
+    NeighbourUnreachable,
+    NetworkPolicy,
+    NoEndpoints,
+    NoListener,
+    NoLocalEndpoints,
+    NoReply,
+    NoRoute,
+    PortTaken,
+    ReplyLost,
+    ReplyMisrouted,
+    ReplyNotTranslated,
+    ReversePathFilter,
+    RulesMissing,
+    SnatExhausted,
+    SourceRange,
+    StaleConntrack,
+    StaleRule,
+    TargetPortClosed,
+    TcDrop,
+    Untracked,
+}
+
+impl fmt::Display for CauseCode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.into())
+    }
+}
+
+impl Cause {
+    /// Places it at a drop.
+    pub(super) fn at(self, fall: Fall) -> Self {
+        Self { direction: fall.direction(), hook: fall.hook(), ..self }
+    }
+
+    pub(super) fn on_reply(self) -> Self {
+        Self { direction: Direction::Reply, ..self }
+    }
+
+    pub(super) fn inferred(self) -> Self {
+        self.observed_if(false)
+    }
+
+    pub(super) fn observed_if(self, is_observed: bool) -> Self {
+        Self { certainty: if is_observed { self.certainty } else { Certainty::Inferred }, ..self }
+    }
+
+    pub(super) fn because(self, evidence: impl Into<String>) -> Self {
+        self.also([evidence.into()])
+    }
+
+    pub(super) fn also(mut self, evidence: impl IntoIterator<Item = String>) -> Self {
+        self.evidence.extend(evidence);
+        self
+    }
+
+    pub(super) fn fix(self, fix: Fix) -> Self {
+        Self { fix, ..self }
+    }
+}
+
+impl Fix {
+    pub(super) fn new(summary: impl Into<String>) -> Self {
+        Self { summary: summary.into(), ..Self::default() }
+    }
+
+    pub(super) fn command(self, command: String, undo: impl Into<Option<String>>) -> Self {
+        Self { command: Some(command), undo: undo.into(), ..self }
+    }
+
+    pub(super) fn lasting(self, persistence: &str) -> Self {
+        Self { persistence: Some(persistence.into()), ..self }
+    }
+
+    /// Sets a sysctl, given by its path under `/proc/sys`: device names may have dots.
+    pub(super) fn sysctl(self, path: &str, value: i64, old: i64) -> Self {
+        let name = if path.contains('.') { path.into() } else { path.replace('/', ".") };
+        let set = |value| format!("sysctl -w {}={value}", crate::text::word(&name));
+        self.command(set(value), set(old)).lasting("Lasts until a reboot; put it in /etc/sysctl.d to keep it.")
+    }
+}
+
+impl Case<'_> {
+    /// The kernel's own words for a drop.
+    fn drop_evidence(&self, fall: Fall) -> String {
+        let function = self.facts.function(fall.drop.location).map(|name| format!(" in {name}")).unwrap_or_default();
+        let reason = fall.drop.reason.as_ref().map(|reason| format!(" with reason {reason}")).unwrap_or_default();
+        format!("The kernel freed the {}{function}{reason}.", fall.packet_name())
+    }
+
+    /// Which rule gave the verdict, if that is known.
+    fn verdict_evidence(&self) -> Option<String> {
+        self.verdict.as_ref().map(|verdict| format!("The verdict came from {}.", verdict.name()))
+    }
+
+    fn kube_proxy_evidence(&self) -> Option<String> {
+        let health = self.facts.kube_proxy(())?;
+        let mode = health.mode.as_ref().map(|mode| format!(" in {mode} mode")).unwrap_or_default();
+        Some(match (&health.process, health.status) {
+            (Some(process), _) if health.is_stopped => format!("{process} is stopped, so it syncs nothing."),
+            (_, Some(200)) => format!(
+                "kube-proxy runs{mode} and calls itself healthy, which says nothing of rules that others changed."
+            ),
+            (_, Some(status)) => {
+                format!("kube-proxy runs{mode}, but its /healthz answers {status}: its syncs are failing or late.")
+            }
+            (Some(process), None) => format!("{process} runs, but its /healthz on port 10256 does not answer."),
+            (None, None) => {
+                "No kube-proxy process is visible on this node, and nothing answers on its health port 10256.".into()
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::IntoEnumIterator;
+
+    use super::*;
+    use crate::report::NoteCode;
+
+    #[test]
+    fn the_manual_has_a_row_for_each_code_and_no_other() {
+        let manual = include_str!("../../../../docs/causes.md");
+        let mut documented: Vec<&str> =
+            manual.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next()).collect();
+        let mut codes: Vec<&str> =
+            CauseCode::iter().map(<&str>::from).chain(NoteCode::iter().map(<&str>::from)).collect();
+        documented.sort();
+        codes.sort();
+        assert_eq!(documented, codes);
+    }
+}

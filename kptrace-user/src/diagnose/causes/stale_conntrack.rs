@@ -1,0 +1,30 @@
+use super::*;
+use crate::facts::rules::Treatment;
+
+pub fn find(case: &Case) -> Option<Cause> {
+    let intent = case.intent.as_ref().filter(|intent| intent.wants_translation() && case.has_met_old_entry())?;
+    let effect = match case.journey.dnat {
+        // Only if a new connection would fare better is the entry to blame.
+        None if case.entry()?.treatment == Treatment::Translate && case.proxy()?.hooked.contains(&case.nat_hook()) => {
+            "has no translation".into()
+        }
+        Some(target) if intent.has_endpoint(target) == Some(false) && !*case.facts.proxy_targets(target)? => {
+            format!("still leads to {target}, which is no longer an endpoint")
+        }
+        _ => return None,
+    };
+    let (client, destination) = (case.client(), case.destination());
+    let summary = format!(
+        "The SYN met an older conntrack entry for the same addresses and ports. That entry {effect}, so the rules of {} never ran.",
+        intent.service.name
+    );
+    let delete = format!(
+        "conntrack -D -p tcp --orig-src {} --orig-dst {} --sport {} --dport {}",
+        client.ip, destination.ip, client.port, destination.port
+    );
+    let fix = Fix::new("Delete the entry, or connect from another source port.")
+        .command(delete, None)
+        .lasting("Holds: the next SYN makes a new entry from the current rules.");
+    let cause = case.cause(CauseCode::StaleConntrack, summary);
+    Some(cause.because("The packet's conntrack entry was confirmed before it arrived, and nat chains run only for new entries.").fix(fix))
+}

@@ -1,0 +1,49 @@
+use super::*;
+use crate::{facts::node::Classifier, text};
+
+pub fn find(case: &Case) -> Option<Cause> {
+    let fall = case.fall().filter(|fall| fall.reason().starts_with("TC_"))?;
+    let is_ingress = match fall.reason() {
+        "TC_INGRESS" => true,
+        "TC_EGRESS" => false,
+        _ => fall.before.is_some_and(|before| before.place == crate::observation::Place::Received),
+    };
+    let (side, device) = (if is_ingress { "ingress" } else { "egress" }, fall.device_name());
+    let attached = fall
+        .seen
+        .sighting
+        .input
+        .as_ref()
+        .filter(|_| fall.is_on_node())
+        .and_then(|device| case.facts.classifiers(device.index));
+    let suspects: Vec<&Classifier> =
+        attached.into_iter().flatten().filter(|classifier| classifier.is_ingress == is_ingress).collect();
+    let culprit = match suspects[..] {
+        [only] => format!("The {}", name(only)),
+        _ => "A tc filter or tcx program".into(),
+    };
+    let place = if fall.is_on_node() { device.into() } else { format!("the pod's {device}") };
+    let summary = format!("{culprit} on the {side} of {place} drops the {}.", fall.packet_name());
+    let is_the_cnis = |classifier: &Classifier| {
+        classifier.program.as_ref().is_some_and(|program| program.starts_with("cil_") || program.starts_with("cali"))
+    };
+    let fix = match suspects[..] {
+        _ if suspects.iter().any(|suspect| is_the_cnis(suspect)) => Fix::new("That is the CNI's own program, so look at its network policies, and leave it attached."),
+        [Classifier { preference: Some(preference), .. }] => Fix::new("Find what attached the filter, and change it there. If nothing needs it, delete it; that cannot be undone.")
+            .command(format!("tc filter del dev {} {side} pref {preference}", text::word(device)), None)
+            .lasting("Lasts until whatever attached the filter attaches it again."),
+        _ => Fix::new(format!("Find what attached it, and change it there: bpftool net show dev {0}; tc -s filter show dev {0} {side}", text::word(device))),
+    };
+    let several = (suspects.len() > 1)
+        .then(|| format!("It is one of these: {}.", text::list(suspects.iter().map(|suspect| name(suspect)))));
+    let cause = case.cause(CauseCode::TcDrop, summary).at(fall).because(case.drop_evidence(fall)).also(several);
+    Some(cause.also(is_ingress.then(|| "tcpdump sees a packet before tc does, and netfilter after.".into())).fix(fix))
+}
+
+fn name(classifier: &Classifier) -> String {
+    match (&classifier.program, classifier.preference) {
+        (Some(program), None) => format!("tcx program {program}"),
+        (Some(program), Some(preference)) => format!("tc program {program} (pref {preference})"),
+        (None, preference) => format!("tc {} filter (pref {})", classifier.kind, preference.unwrap_or(0)),
+    }
+}

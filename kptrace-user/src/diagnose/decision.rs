@@ -1,0 +1,142 @@
+//! The rule, or chain policy, that decided something for a packet.
+
+use smol_str::SmolStr;
+
+use crate::{
+    attempt::Fall,
+    facts::{
+        Facts,
+        rules::{Action, Backend, Excerpt, Rule, RuleId},
+    },
+    observation::{RuleHit, TracedPacket, Verdict},
+    report::{self, Certainty},
+};
+
+pub struct Decision<'a> {
+    pub id: RuleId,
+    /// The base chain by which the packet came, and then each chain in which a rule matched.
+    pub trail: Vec<&'a SmolStr>,
+    /// `None` if the rule could not be read, or is gone.
+    pub excerpt: Option<&'a Excerpt>,
+    pub certainty: Certainty,
+}
+
+impl<'a> Decision<'a> {
+    /// The traced rule that dropped the packet.
+    pub fn for_fall(fall: Fall, hits: &'a [RuleHit], facts: Facts<'a>) -> Option<Self> {
+        let packet = TracedPacket::of(fall.seen.sighting).filter(|_| fall.is_on_node())?;
+        let index = hits.iter().position(|hit| hit.verdict == Verdict::Drop && hit.packet == packet)?;
+        Some(Self::traced(hits, index, facts))
+    }
+
+    /// The first traced rule for the SYN that `is_candidate` admits, and whose action is the wanted one.
+    pub fn for_syn(
+        hits: &'a [RuleHit],
+        facts: Facts<'a>,
+        is_candidate: impl Fn(&RuleHit) -> bool,
+        is_wanted: impl Fn(&Action) -> bool,
+    ) -> Option<Self> {
+        let is_syn_rule = |hit: &RuleHit| hit.handle.is_some() && matches!(hit.packet, TracedPacket::Syn { .. });
+        let candidates = hits.iter().enumerate().filter(|(_, hit)| is_syn_rule(hit) && is_candidate(hit));
+        candidates.map(|(index, _)| Self::traced(hits, index, facts)).find(|decision| match decision.summary() {
+            Some(rule) => is_wanted(&rule.action),
+            // A sync may have replaced the rule since, but an endpoint's chain does nothing else.
+            None => is_wanted(&Action::Dnat(None)) && decision.is_kube_proxys(),
+        })
+    }
+
+    fn traced(hits: &'a [RuleHit], index: usize, facts: Facts<'a>) -> Self {
+        let hit = &hits[index];
+        let is_same_run = |earlier: &&RuleHit| {
+            (earlier.packet, &earlier.table, &earlier.base_chain) == (hit.packet, &hit.table, &hit.base_chain)
+        };
+        let run =
+            hits[..index].iter().rev().filter(is_same_run).take_while(|earlier| earlier.verdict == Verdict::Continue);
+        let mut trail: Vec<_> = [hit].into_iter().chain(run).map(|hit| &hit.chain).chain([&hit.base_chain]).collect();
+        trail.reverse();
+        trail.dedup();
+        let id = RuleId { chain: hit.table.chain(&hit.chain), handle: hit.handle };
+        let excerpt = facts.rule(id.clone()).and_then(Option::as_ref);
+        Self { id, trail, excerpt, certainty: Certainty::Observed }
+    }
+
+    pub fn is_policy(&self) -> bool {
+        self.id.handle.is_none()
+    }
+
+    pub fn chain(&self) -> &str {
+        &self.id.chain.name
+    }
+
+    pub fn base_chain(&self) -> &str {
+        self.trail[0]
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.id.chain.table.backend
+    }
+
+    pub fn summary(&self) -> Option<&'a Rule> {
+        self.excerpt?.rule()
+    }
+
+    pub fn comment(&self) -> &str {
+        self.summary().and_then(|rule| rule.comment.as_deref()).unwrap_or_default()
+    }
+
+    pub fn is_kube_proxys(&self) -> bool {
+        self.id.chain.table.name == "kube-proxy" || self.chain().starts_with("KUBE-SEP-")
+    }
+
+    /// Who keeps the chain, by the names that well-known programs give theirs.
+    pub fn owner(&self) -> Option<&'static str> {
+        const OWNERS: [(&str, &[&str]); 12] = [
+            ("ufw", &["ufw-", "ufw6-"]),
+            ("firewalld", &["firewalld", "FWDI_", "FWDO_", "FWD_", "IN_", "FORWARD_direct", "INPUT_direct"]),
+            ("Docker", &["DOCKER", "docker-bridges"]),
+            ("Tailscale", &["ts-"]),
+            ("Calico", &["cali-", "calico"]),
+            ("kube-router", &["KUBE-POD-FW-", "KUBE-NWPLCY-", "KUBE-ROUTER-"]),
+            ("Weave", &["WEAVE"]),
+            ("a pod's hostPort", &["CNI-HOSTPORT-", "CNI-DN-", "KUBE-HP-", "cni_hostport"]),
+            ("fail2ban", &["f2b-"]),
+            ("libvirt", &["LIBVIRT_", "libvirt"]),
+            ("Podman", &["NETAVARK", "netavark"]),
+            ("kube-proxy", &["KUBE-", "kube-proxy"]),
+        ];
+        let names = [self.id.chain.table.name.as_str(), self.chain()];
+        let is_theirs =
+            |prefixes: &[&str]| prefixes.iter().any(|prefix| names.iter().any(|name| name.starts_with(prefix)));
+        OWNERS.iter().find(|(_, prefixes)| is_theirs(prefixes)).map(|(owner, _)| *owner)
+    }
+
+    /// "rule 3 of iptables-nft filter/ufw-forward (ufw's)".
+    pub fn name(&self) -> String {
+        let what = match (self.id.handle, self.excerpt) {
+            (None, _) => "the policy".into(),
+            (Some(_), Some(excerpt)) => format!("rule {}", excerpt.position),
+            (Some(handle), None) => format!("the rule with handle {handle}"),
+        };
+        let owner = self.owner().map(|owner| format!(" (kept by {owner})")).unwrap_or_default();
+        format!("{what} of {}{owner}", self.id.chain)
+    }
+
+    pub fn rule(&self, is_translation: bool, facts: Facts) -> report::Rule {
+        let (table, is_policy) = (&self.id.chain.table, self.is_policy());
+        let neighbours = self.excerpt.and_then(|_| facts.rule_text(self.id.clone())).cloned().unwrap_or_default();
+        let position = self.excerpt.map(|excerpt| excerpt.position);
+        report::Rule {
+            backend: table.backend,
+            family: table.family,
+            table: table.name.clone(),
+            chain: self.id.chain.name.clone(),
+            policy: is_policy,
+            position: position.filter(|_| !is_policy),
+            handle: self.id.handle,
+            comment: self.summary().and_then(|rule| rule.comment.clone()),
+            text: neighbours.iter().find(|(at, _)| Some(*at) == position).map(|(_, text)| text.clone()),
+            is_translation,
+            neighbours,
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Things that limit a report, or that will bite later.
+
+use crate::{attempt::Leg, diagnose::case::Case, facts::rules::Backend, net::Family, report::Outcome, text};
+
+pub fn events_lost(case: &Case) -> Option<String> {
+    case.telling.is_lossy.then(|| {
+        let what = if case.telling.outcome == Outcome::Unknown {
+            "its fate is unknown"
+        } else {
+            "its path may have gaps, and no cause is named"
+        };
+        format!("Not every event of this attempt could be kept, so {what}. A narrower selection helps.")
+    })
+}
+
+pub fn wrong_cluster(case: &Case) -> Option<String> {
+    let server = case.facts.services(case.destination())?.wrong_cluster.as_ref()?;
+    Some(format!(
+        "The API server {server} has no Node with this node's addresses, so its Services are not used. Check --kubeconfig and --context."
+    ))
+}
+
+pub fn two_rule_sets(case: &Case) -> Option<String> {
+    let backends = case.facts.backends(case.family())?;
+    (backends.len() > 1 && backends.contains(&Backend::IptablesLegacy)).then(|| {
+        format!(
+            "This node has rules in {}. A packet must pass them all, and each tool lists only its own.",
+            text::list(backends)
+        )
+    })
+}
+
+/// Each side sends segments up to the other's MSS, and no larger than its own would be.
+pub fn mss_exceeds_mtu(case: &Case) -> Option<String> {
+    let last_mss = |leg: &Leg| leg.bare().next_back()?.mss;
+    let (request, reply) = (&case.journey.request, &case.journey.reply);
+    let mss = u32::from(last_mss(request)?.min(last_mss(reply).filter(|_| case.is_answered())?));
+    let headers = if case.family() == Family::Ipv4 { 40 } else { 60 };
+    let rooms = request.on_node().chain(reply.on_node()).filter_map(|sighting| {
+        let device = sighting.output.as_ref().filter(|_| sighting.place == crate::observation::Place::Sent)?;
+        let bare = request.bare().chain(reply.bare()).find(|bare| bare.packet == sighting.packet)?;
+        let overhead = sighting.headers.len().saturating_sub(bare.headers.len()) as u32;
+        Some((device.mtu.saturating_sub(overhead + headers), device, overhead))
+    });
+    let (room, device, overhead) = rooms.min_by_key(|(room, ..)| *room).filter(|(room, ..)| *room < mss)?;
+    let tunnel = if overhead > 0 { format!(" with the tunnel's {overhead} bytes") } else { String::new() };
+    Some(format!(
+        "The two ends agreed on an MSS of {mss}, but {} (MTU {}) carries only {room}{tunnel}. Large packets will stall if ICMP \"too big\" errors are blocked.",
+        device.name, device.mtu
+    ))
+}
+
+pub fn earlier_syn_failed(case: &Case) -> Option<String> {
+    let earlier = case.telling.earlier().iter().find(|journey| !journey.is_replied).filter(|_| case.is_answered())?;
+    let fate = match earlier.fall() {
+        Some(fall) => format!(
+            "was dropped here ({}{})",
+            fall.reason(),
+            fall.hook().map(|hook| format!(" in {hook}")).unwrap_or_default()
+        ),
+        None => "got no answer".into(),
+    };
+    Some(format!("An earlier SYN of this attempt {fate}, so the client had to wait and send it again."))
+}

@@ -1,0 +1,152 @@
+//! Chooses which transmission of an attempt tells its story, and what the outcome is.
+
+use std::time::Duration;
+
+use smol_str::SmolStr;
+
+use super::{Circumstances, PATIENCE};
+use crate::{
+    attempt::{Attempt, Journey},
+    engine::SETTLE,
+    facts::Facts,
+    net::{Address, Hook, Namespace},
+    observation::{CodeLocation, Packet, Place, Verdict},
+    report::{Direction, Outcome, Scope},
+    time::Moment,
+};
+
+/// A SYN that comes sooner than this after its SYN-ACK left may have crossed it on the wire.
+const CROSSING: Duration = Duration::from_millis(300);
+
+pub struct Telling<'a> {
+    pub journeys: Vec<Journey<'a>>,
+    chosen: usize,
+    pub outcome: Outcome,
+    pub decided_at: Moment,
+    /// Whether the SYN came again well after a SYN-ACK had left.
+    pub came_again: bool,
+    /// Whether part of the story may be missing, so that no cause can be named.
+    pub is_lossy: bool,
+}
+
+/// What an attempt has come to. While it stays the same, more SYNs change nothing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shape {
+    outcome: Outcome,
+    came_again: bool,
+    end: End,
+    rule: Option<(SmolStr, Option<u64>)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct End {
+    dnat: Option<Address>,
+    reply: Option<Packet>,
+    is_replied: bool,
+    fall: Option<(Direction, Option<Hook>, CodeLocation)>,
+}
+
+impl<'a> Telling<'a> {
+    /// Fails with the moment until which the attempt's fate is open.
+    pub fn choose(attempt: &'a Attempt, circumstances: &Circumstances, facts: Facts) -> Result<Self, Moment> {
+        let (now, deadline) = (circumstances.now, attempt.started() + PATIENCE);
+        if !attempt.has_reply_or_drop() && now < deadline && !circumstances.is_last_chance {
+            return Err(deadline);
+        }
+        let scopes = scopes(attempt, circumstances.start.namespace, facts);
+        let scope_of = |namespace| scopes.iter().find(|(known, _)| *known == namespace).and_then(|(_, scope)| *scope);
+        let journeys: Vec<_> = attempt.transmissions.iter().map(|sent| Journey::new(attempt, sent, scope_of)).collect();
+
+        // A server that has answered may ignore the same SYN again, which says nothing new.
+        let first_syn_ack = journeys.iter().position(Journey::has_syn_ack);
+        let is_telling = |index: &usize| {
+            let journey = &journeys[*index];
+            let is_stopped = journey.fall().is_some_and(|fall| fall.is_on_the_way_in());
+            first_syn_ack.is_none_or(|first| *index <= first || journey.has_syn_ack() || is_stopped)
+        };
+        let candidates: Vec<usize> = (0..journeys.len()).filter(is_telling).collect();
+        let last = candidates[candidates.len() - 1];
+        // Of the latest transmissions that ended alike, the earliest has the most rules traced.
+        let alike = candidates.iter().rev().take_while(|index| end(&journeys[**index]) == end(&journeys[last]));
+        let same_rule =
+            |index: &&usize| rule(&journeys[last]).is_none_or(|last| rule(&journeys[**index]) == Some(last));
+        let chosen = alike.take_while(same_rule).last().copied().unwrap_or(last);
+        let journey = &journeys[chosen];
+
+        let deadline = journey.started + PATIENCE;
+        let (outcome, decided_at) = match journey.last_leg().last().filter(|_| journey.is_decided()) {
+            Some(last) if !journey.is_replied => (Outcome::Dropped, last.time),
+            Some(last) if journey.has_syn_ack() => (Outcome::Answered, last.time),
+            Some(last) => (Outcome::Refused, last.time),
+            None if now >= deadline => (Outcome::Unanswered, deadline),
+            None if !circumstances.is_last_chance => return Err(deadline),
+            None if circumstances.reported.is_some() => return Err(deadline),
+            None => (Outcome::Unknown, now),
+        };
+        let is_lossy = outcome == Outcome::Unknown || (circumstances.was_lossy)(journey.started, decided_at + SETTLE);
+        let first_answer = journeys.iter().find(|journey| journey.is_replied && journey.has_syn_ack());
+        let answered_at = first_answer.and_then(|journey| journey.reply.last()).map(|seen| seen.time);
+        Ok(Self {
+            outcome: if is_lossy && !journey.is_replied { Outcome::Unknown } else { outcome },
+            came_again: answered_at.is_some_and(|time| attempt.latest().started.since(time) >= CROSSING),
+            journeys,
+            chosen,
+            decided_at,
+            is_lossy,
+        })
+    }
+
+    pub fn journey(&self) -> &Journey<'a> {
+        &self.journeys[self.chosen]
+    }
+
+    /// The transmissions before the one that tells the story.
+    pub fn earlier(&self) -> &[Journey<'a>] {
+        &self.journeys[..self.chosen]
+    }
+
+    pub fn shape(&self) -> Shape {
+        let journey = self.journey();
+        let rule = rule(journey).map(|(chain, handle)| (chain.clone(), handle));
+        Shape { outcome: self.outcome, came_again: self.came_again, end: end(journey), rule }
+    }
+}
+
+fn end(journey: &Journey) -> End {
+    End {
+        dnat: journey.dnat,
+        reply: journey.reply_packet(),
+        is_replied: journey.is_replied,
+        fall: journey.fall().map(|fall| (fall.direction(), fall.hook(), fall.drop.location)),
+    }
+}
+
+fn rule<'a>(journey: &Journey<'a>) -> Option<(&'a SmolStr, Option<u64>)> {
+    journey.hits.iter().find(|hit| hit.verdict == Verdict::Drop).map(|hit| (&hit.chain, hit.handle))
+}
+
+/// Other nodes may share this kernel. A namespace counts only as a pod: wired straight to the
+/// node, and owning the address that the SYN went to or came from.
+fn scopes(attempt: &Attempt, node: Namespace, facts: Facts) -> Vec<(Namespace, Option<Scope>)> {
+    let sightings = || attempt.transmissions.iter().flat_map(|transmission| &transmission.sightings);
+    let is_target = |ip| {
+        let mut sent = sightings().filter(|seen| seen.namespace == Some(node) && seen.place == Place::Sent);
+        sent.any(|seen| seen.packet == Packet::Syn && seen.tunnel.is_none() && seen.tuple.destination.ip == ip)
+    };
+    let mut scopes = vec![(node, Some(Scope::Node))];
+    for namespace in sightings().filter_map(|sighting| sighting.namespace) {
+        if scopes.iter().any(|(known, _)| *known == namespace) {
+            continue;
+        }
+        let wiring = facts.wiring(namespace).and_then(Option::as_ref);
+        let scope = wiring.and_then(|wiring| {
+            if wiring.addresses.iter().copied().any(is_target) {
+                Some(Scope::Pod)
+            } else {
+                (!wiring.is_uplink && wiring.addresses.contains(&attempt.tuple.source.ip)).then_some(Scope::ClientPod)
+            }
+        });
+        scopes.push((namespace, scope));
+    }
+    scopes
+}

@@ -1,0 +1,44 @@
+//! Everything that the engine is ever told. A recording is a list of these.
+
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use crate::{
+    facts::Fact,
+    net::Namespace,
+    observation::{RuleHit, Sighting},
+    report::{Loss, Setup},
+    time::{Clock, Moment},
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Start {
+    pub node: SmolStr,
+    /// Tells this run's attempts from those of any other.
+    pub run: SmolStr,
+    pub namespace: Namespace,
+    pub clock: Clock,
+    pub setup: Setup,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Input {
+    Sighting(Sighting),
+    Hit(RuleHit),
+    Fact(Fact),
+    /// Something was lost between these moments.
+    Lost {
+        loss: Loss,
+        from: Moment,
+        to: Moment,
+    },
+    ApiBack,
+    ApiLost(String),
+    /// The wall clock has stepped.
+    Clock(Clock),
+    /// Every observation from before this moment has been given.
+    Tick(Moment),
+    /// No new attempt is wanted. Those that are open may still be decided.
+    Stop,
+}

@@ -1,0 +1,112 @@
+//! Facts about what Kubernetes intends.
+
+use std::collections::BTreeMap;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use super::ObjectName;
+use crate::{
+    net::{Address, Family},
+    time::Moment,
+};
+
+/// Where knowledge of a Service comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Source {
+    Api,
+    File,
+    Rules,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ServiceLookup {
+    /// `Rules` when there is neither an API server nor a file, and so no matches.
+    pub source: Source,
+    /// Whether this is what the API server says now, rather than a copy that may be outdated.
+    pub is_live: bool,
+    /// The API server's address, if it is not used because this node is not one of its Nodes.
+    pub wrong_cluster: Option<String>,
+    /// The most specific first.
+    pub matches: Vec<ServicePort>,
+    /// This node's name in the cluster, if its Node could be read.
+    pub node: Option<SmolStr>,
+    /// When a Service was last deleted, if one was while kptrace ran.
+    pub deleted_at: Option<Moment>,
+}
+
+/// One TCP port of a Service, and what a destination is to it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ServicePort {
+    pub name: ObjectName,
+    pub port_name: Option<SmolStr>,
+    pub role: Role,
+    pub families: Vec<Family>,
+    pub selector: BTreeMap<String, String>,
+    pub is_external_policy_local: bool,
+    pub is_internal_policy_local: bool,
+    pub source_ranges: Vec<IpNet>,
+    /// Those of the destination's family; `None` if they could not be read.
+    pub endpoints: Option<Vec<Endpoint>>,
+    /// When it or its endpoints last changed, if they did while kptrace ran.
+    pub changed_at: Option<Moment>,
+}
+
+impl ServicePort {
+    pub fn endpoint(&self, address: Address) -> Option<&Endpoint> {
+        self.endpoints.iter().flatten().find(|endpoint| endpoint.address == address)
+    }
+
+    pub fn usable_endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        self.endpoints.iter().flatten().filter(|endpoint| endpoint.is_usable)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    /// The destination needs no translation: it is an endpoint already.
+    Endpoint,
+    ClusterIp,
+    ExternalIp,
+    LoadBalancer,
+    /// By its number alone: whether the address is the node's is for the diagnosis to say.
+    NodePort,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub address: Address,
+    /// Ready, or terminating but still serving.
+    pub is_usable: bool,
+    pub pod: Option<ObjectName>,
+    pub node: Option<SmolStr>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PortUse {
+    pub service: ObjectName,
+    pub kind: PortKind,
+    pub protocol: SmolStr,
+    pub node_port: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PortKind {
+    NodePort,
+    Port,
+    TargetPort,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pod {
+    pub name: ObjectName,
+    pub is_ready: bool,
+    /// Its phase, or why a container waits, such as `CrashLoopBackOff`.
+    pub state: String,
+    /// The TCP ports that its containers declare.
+    pub ports: Vec<u16>,
+}

@@ -1,0 +1,246 @@
+//! Facts about firewall and NAT rules, whichever backend holds them.
+
+use std::{fmt, net::IpAddr, ops::RangeInclusive};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use super::ObjectName;
+use crate::net::{Address, Family, Hook};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Backend {
+    Nftables,
+    IptablesNft,
+    IptablesLegacy,
+}
+
+impl Backend {
+    /// The program that is sure to use this backend.
+    pub fn program(self, family: Family) -> String {
+        let iptables = if family == Family::Ipv4 { "iptables" } else { "ip6tables" };
+        match self {
+            Self::Nftables => "nft".into(),
+            Self::IptablesNft => format!("{iptables}-nft"),
+            Self::IptablesLegacy => format!("{iptables}-legacy"),
+        }
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Nftables => "nftables",
+            Self::IptablesNft => "iptables-nft",
+            Self::IptablesLegacy => "iptables-legacy",
+        })
+    }
+}
+
+/// An nftables family, numbered as the kernel does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TableFamily {
+    Inet = 1,
+    Ip = 2,
+    Netdev = 5,
+    Bridge = 7,
+    Ip6 = 10,
+}
+
+impl TableFamily {
+    pub fn from_number(number: u8) -> Option<Self> {
+        [Self::Inet, Self::Ip, Self::Netdev, Self::Bridge, Self::Ip6].into_iter().find(|family| *family as u8 == number)
+    }
+
+    pub fn ip_family(self) -> Option<Family> {
+        Family::BOTH.into_iter().find(|family| Self::from(*family) == self)
+    }
+}
+
+impl From<Family> for TableFamily {
+    fn from(family: Family) -> Self {
+        match family {
+            Family::Ipv4 => Self::Ip,
+            Family::Ipv6 => Self::Ip6,
+        }
+    }
+}
+
+impl fmt::Display for TableFamily {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Inet => "inet",
+            Self::Ip => "ip",
+            Self::Netdev => "netdev",
+            Self::Bridge => "bridge",
+            Self::Ip6 => "ip6",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct TableId {
+    pub backend: Backend,
+    pub family: TableFamily,
+    pub name: SmolStr,
+}
+
+impl TableId {
+    pub const IPTABLES_NAMES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
+
+    pub fn new(backend: Backend, family: Family, name: &str) -> Self {
+        Self { backend, family: family.into(), name: name.into() }
+    }
+
+    /// The kernel does not record which tool made a table. It is iptables' if both it and its
+    /// base chain have iptables' names.
+    pub fn in_kernel(family: TableFamily, name: &str, base_chain: &str) -> Self {
+        let is_iptables = family.ip_family().is_some()
+            && Self::IPTABLES_NAMES.contains(&name)
+            && Hook::ALL.iter().any(|hook| hook.name() == base_chain);
+        let backend = if is_iptables { Backend::IptablesNft } else { Backend::Nftables };
+        Self { backend, family, name: name.into() }
+    }
+
+    pub fn chain(&self, name: &str) -> ChainId {
+        ChainId { table: self.clone(), name: name.into() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ChainId {
+    pub table: TableId,
+    pub name: SmolStr,
+}
+
+impl fmt::Display for ChainId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}/{}", self.table.backend, self.table.name, self.name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RuleId {
+    pub chain: ChainId,
+    /// `None` for the chain's policy, which comes after its last rule.
+    pub handle: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Chain {
+    /// Whether it is a base chain whose policy is to drop.
+    pub drops_by_policy: bool,
+    pub rules: Vec<Rule>,
+}
+
+impl Chain {
+    /// The index of the first rule that jumps to `target`.
+    pub fn jump_to(&self, target: &str) -> Option<usize> {
+        self.rules.iter().position(|rule| rule.target() == Some(target))
+    }
+}
+
+/// The parts of a rule that say what it is for. Its other matches are not kept, so this never
+/// tells whether a packet matches it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rule {
+    /// Legacy rules have none.
+    pub handle: Option<u64>,
+    pub comment: Option<String>,
+    pub protocol: Option<u8>,
+    pub destination: Option<IpNet>,
+    pub ports: Vec<RangeInclusive<u16>>,
+    pub action: Action,
+}
+
+impl Rule {
+    pub const TCP: u8 = 6;
+
+    pub fn target(&self) -> Option<&str> {
+        match &self.action {
+            Action::Jump(target) => Some(target),
+            _ => None,
+        }
+    }
+
+    /// The destination ports that it names, if it can apply to TCP.
+    pub fn tcp_ports(&self) -> &[RangeInclusive<u16>] {
+        if self.protocol.is_none_or(|protocol| protocol == Self::TCP) { &self.ports } else { &[] }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Action {
+    Accept,
+    Drop,
+    Reject,
+    Return,
+    /// Or a goto.
+    Jump(SmolStr),
+    /// With its target, if that is one fixed address and port.
+    Dnat(Option<Address>),
+    Snat,
+    NoTrack,
+    #[default]
+    Other,
+}
+
+/// A rule with those around it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Excerpt {
+    pub chain: ChainId,
+    /// Counted from 1. The policy's is one past the last rule's.
+    pub position: usize,
+    /// By position.
+    pub rules: Vec<(usize, Rule)>,
+}
+
+impl Excerpt {
+    const NEIGHBOURS: usize = 3;
+
+    pub fn new(id: &ChainId, chain: &Chain, index: usize) -> Self {
+        let numbered = (1..).zip(chain.rules.iter().cloned());
+        let first = index.saturating_sub(Self::NEIGHBOURS);
+        let rules = numbered.take(index + Self::NEIGHBOURS + 1).skip(first).collect();
+        Self { chain: id.clone(), position: index + 1, rules }
+    }
+
+    /// `None` for the policy.
+    pub fn rule(&self) -> Option<&Rule> {
+        self.rules.iter().find(|(position, _)| *position == self.position).map(|(_, rule)| rule)
+    }
+}
+
+/// kube-proxy's rules of one family in one backend.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProxyRules {
+    pub backend: Backend,
+    /// The hooks whose nat chain leads to the Service rules.
+    pub hooked: Vec<Hook>,
+    /// Where NodePorts are served: every local address if `None`, nowhere if empty.
+    pub node_port_addresses: Option<Vec<IpNet>>,
+    pub entries: Vec<ProxyEntry>,
+}
+
+/// What the rules do for one TCP port of a Service.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProxyEntry {
+    pub service: ObjectName,
+    pub port_name: Option<SmolStr>,
+    /// `None` for a NodePort.
+    pub ip: Option<IpAddr>,
+    pub port: u16,
+    pub treatment: Treatment,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Treatment {
+    Translate,
+    NoEndpoints,
+    NoLocalEndpoints,
+}

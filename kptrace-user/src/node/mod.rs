@@ -1,0 +1,24 @@
+//! Reads facts about the node from netlink and `/proc`. Nothing here changes anything.
+
+pub mod classifiers;
+pub mod kube_proxy;
+pub mod links;
+pub mod namespaces;
+pub mod processes;
+pub mod routes;
+pub mod sockets;
+pub mod symbols;
+
+use std::{fs, io};
+
+use smol_str::SmolStr;
+
+/// The name by which Kubernetes would know this machine, unless told otherwise.
+pub fn name() -> SmolStr {
+    rustix::system::uname().nodename().to_string_lossy().to_lowercase().into()
+}
+
+/// A number under `/proc/sys`.
+pub fn sysctl(path: &str) -> io::Result<i64> {
+    fs::read_to_string(format!("/proc/sys/{path}"))?.trim().parse().map_err(io::Error::other)
+}

@@ -1,0 +1,70 @@
+//! The `bpf(2)` commands for which aya has no safe call.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+};
+
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_insn, bpf_prog_info, bpf_prog_type};
+
+use crate::net::{Family, Hook};
+
+pub fn load_netfilter_program(name: &str, instructions: &[bpf_insn], log: &mut [u8]) -> io::Result<OwnedFd> {
+    let mut attributes = zeroed();
+    // SAFETY: Every field of the union is plain integers, and all of it is initialised.
+    let load = unsafe { &mut attributes.__bindgen_anon_3 };
+    load.prog_type = bpf_prog_type::BPF_PROG_TYPE_NETFILTER as u32;
+    load.expected_attach_type = bpf_attach_type::BPF_NETFILTER as u32;
+    load.insns = instructions.as_ptr() as u64;
+    load.insn_cnt = instructions.len() as u32;
+    load.license = c"Dual MIT/GPL".as_ptr() as u64;
+    for (to, from) in load.prog_name[..15].iter_mut().zip(name.bytes()) {
+        *to = from as _;
+    }
+    if !log.is_empty() {
+        (load.log_level, load.log_buf, load.log_size) = (1, log.as_mut_ptr() as u64, log.len() as u32);
+    }
+    // SAFETY: The pointers outlive the call, which returns a new descriptor.
+    unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &mut attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+pub fn link_netfilter_program(program: BorrowedFd, family: Family, hook: Hook, priority: i32) -> io::Result<OwnedFd> {
+    let mut attributes = zeroed();
+    // SAFETY: As above. The attributes hold no pointers, and the call returns a new descriptor.
+    unsafe {
+        let link = &mut attributes.link_create;
+        link.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+        link.attach_type = bpf_attach_type::BPF_NETFILTER as u32;
+        let netfilter = &mut link.__bindgen_anon_3.netfilter;
+        (netfilter.pf, netfilter.hooknum, netfilter.priority) = (family.number().into(), hook as u32, priority);
+        bpf(bpf_cmd::BPF_LINK_CREATE, &mut attributes).map(|fd| OwnedFd::from_raw_fd(fd))
+    }
+}
+
+/// How often the kernel skipped a program because it was already running on that CPU.
+pub fn recursion_misses(program: BorrowedFd) -> io::Result<u64> {
+    // SAFETY: `bpf_prog_info` is plain integers. It outlives the call, which is told its size.
+    unsafe {
+        let mut info: bpf_prog_info = std::mem::zeroed();
+        let mut attributes = zeroed();
+        attributes.info.bpf_fd = program.as_raw_fd() as u32;
+        attributes.info.info = &raw mut info as u64;
+        attributes.info.info_len = size_of::<bpf_prog_info>() as u32;
+        bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attributes)?;
+        Ok(info.recursion_misses)
+    }
+}
+
+fn zeroed() -> bpf_attr {
+    // SAFETY: The union is plain integers.
+    unsafe { std::mem::zeroed() }
+}
+
+/// # Safety
+///
+/// Every pointer in `attributes` must be valid for what `command` does with it.
+unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<i32> {
+    // SAFETY: The caller vouches for the pointers.
+    let result = unsafe { libc::syscall(libc::SYS_bpf, command as u32, attributes, size_of::<bpf_attr>()) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
+}

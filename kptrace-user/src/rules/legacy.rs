@@ -1,0 +1,61 @@
+//! Reads iptables-legacy's rules through its own save program.
+
+use std::{collections::HashMap, fs, io};
+
+use super::{save, tools};
+use crate::{
+    facts::rules::{Backend, Chain, ChainId},
+    net::Family,
+    time::Moment,
+};
+
+/// The file, under `/proc`, that lists the tables that exist.
+pub fn table_list(family: Family) -> &'static str {
+    match family {
+        Family::Ipv4 => "net/ip_tables_names",
+        Family::Ipv6 => "net/ip6_tables_names",
+    }
+}
+
+#[derive(Default)]
+pub struct Reader {
+    dumps: HashMap<Family, HashMap<(String, String), Chain>>,
+    /// When the oldest answer since the last forgetting was read.
+    since: Option<Moment>,
+}
+
+impl Reader {
+    /// Returns when what is kept was read.
+    pub fn forget_before(&mut self, moment: Moment) -> Option<Moment> {
+        if self.dumps.is_empty() || self.since.is_some_and(|since| since < moment) {
+            *self = Self::default();
+        }
+        self.since
+    }
+
+    pub fn tables(&self, family: Family) -> Vec<String> {
+        let list = fs::read_to_string(format!("/proc/{}", table_list(family))).unwrap_or_default();
+        list.lines().map(String::from).collect()
+    }
+
+    pub fn chain(&mut self, id: &ChainId) -> io::Result<Option<Chain>> {
+        let Some(family) = id.table.family.ip_family() else { return Ok(None) };
+        Ok(self
+            .chains(family)?
+            .and_then(|chains| chains.get(&(id.table.name.to_string(), id.name.to_string())).cloned()))
+    }
+
+    /// By table and chain. `None` if there are no tables.
+    pub fn chains(&mut self, family: Family) -> io::Result<Option<&HashMap<(String, String), Chain>>> {
+        if !self.dumps.contains_key(&family) && !self.tables(family).is_empty() {
+            self.since.get_or_insert_with(Moment::now);
+            // Naming a table with -t would create it.
+            let dump = save::parse(&tools::save(Backend::IptablesLegacy, family, &[])?).map_err(io::Error::other)?;
+            self.dumps.insert(
+                family,
+                dump.chains().map(|(table, name, chain)| ((table.into(), name.into()), chain)).collect(),
+            );
+        }
+        Ok(self.dumps.get(&family))
+    }
+}

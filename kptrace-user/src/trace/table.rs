@@ -1,0 +1,141 @@
+//! Creates the trace table. It is owned by a netlink socket, so the kernel deletes it when this
+//! process ends, even by `kill -9`, and `nft flush ruleset` leaves it alone.
+
+use std::{
+    collections::BTreeSet,
+    ffi::CString,
+    hash::{BuildHasher, RandomState},
+    io,
+    ops::RangeInclusive,
+};
+
+use netlink_bindings::{
+    nftables::{Chained, Nfgenmsg, Request},
+    traits::Pusher,
+};
+
+use super::{
+    TABLE_PREFIX,
+    program::{self, Expression},
+};
+use crate::{
+    facts::rules::TableFamily,
+    netlink::{self, Attributes, Socket, Writer},
+    probes::TunnelPorts,
+    rules::nft::header,
+};
+
+/// Ahead of any chain that a firewall would use, and just after the netfilter programs.
+const PRIORITY: i32 = i32::MIN + 1024;
+const OWNER: u32 = 2;
+const INET_INGRESS: u32 = 5;
+/// With more devices than this, ingress chains go untraced.
+const MAX_INGRESS_DEVICES: usize = 32;
+
+pub struct Table {
+    socket: Socket,
+    name: CString,
+    tunnels: TunnelPorts,
+}
+
+impl Table {
+    /// Registers the hooks, once. No packet is traced until ports are selected.
+    pub fn create(tunnels: TunnelPorts) -> io::Result<Self> {
+        // A process id alone could repeat, in another PID namespace.
+        let name = format!("{TABLE_PREFIX}{}-{:04x}", std::process::id(), RandomState::new().hash_one(()) as u16);
+        let mut table = Self { socket: Socket::new(), name: CString::new(name)?, tunnels };
+        table.commit(|batch, name| {
+            batch.request().set_create().set_excl().op_newtable_do(&inet()).encode().push_name(name).push_flags(OWNER);
+            for chain in program::CHAINS {
+                add_chain(batch, name, chain, None);
+            }
+            add_chain(batch, name, "prerouting", Some((libc::NF_INET_PRE_ROUTING as u32, None)));
+            add_chain(batch, name, "output", Some((libc::NF_INET_LOCAL_OUT as u32, None)));
+        })?;
+        for (number, device) in
+            devices_filtered_on_ingress(&mut table.socket)?.iter().take(MAX_INGRESS_DEVICES).enumerate()
+        {
+            let chain = format!("ingress-{number}");
+            if let Err(error) =
+                table.commit(|batch, name| add_chain(batch, name, &chain, Some((INET_INGRESS, Some(device)))))
+            {
+                log::info!("ingress chains on {device} will not be traced: {error}");
+            }
+        }
+        Ok(table)
+    }
+
+    /// Replaces the rules at once. With no ports nothing is traced, but the hooks stay.
+    pub fn select(&mut self, ports: &[RangeInclusive<u16>]) -> io::Result<()> {
+        let rules = if ports.is_empty() { Vec::new() } else { program::rules(ports, &self.tunnels) };
+        self.commit(|batch, name| {
+            for chain in program::CHAINS {
+                let mut flush = batch.request().op_delrule_do(&inet());
+                Writer(flush.encode().push_table(name).as_vec_mut()).text(2, chain);
+            }
+            for (chain, expressions) in &rules {
+                add_rule(batch, name, chain, expressions);
+            }
+        })
+    }
+
+    fn commit(&mut self, fill: impl FnOnce(&mut Chained<'static>, &CString)) -> io::Result<()> {
+        let mut subsystem = Nfgenmsg::new();
+        subsystem.set_res_id(libc::NFNL_SUBSYS_NFTABLES as u16);
+        let mut batch = Chained::new(self.socket.reserve_seq(256));
+        batch.request().op_batch_begin_do(&subsystem);
+        fill(&mut batch, &self.name);
+        batch.request().op_batch_end_do(&subsystem);
+        Ok(self.socket.request_chained(&batch.finalize())?.recv_all()?)
+    }
+}
+
+fn inet() -> Nfgenmsg {
+    header(TableFamily::Inet)
+}
+
+fn add_chain(batch: &mut Chained<'static>, table: &CString, name: &str, hook: Option<(u32, Option<&str>)>) {
+    {
+        let mut request = batch.request().set_create().op_newchain_do(&inet());
+        let mut attributes = request.encode().push_table(table);
+        let mut chain = Writer(attributes.as_vec_mut());
+        chain.text(3, name);
+        if let Some((number, device)) = hook {
+            chain.text(7, "filter").nested(4, |hook| {
+                hook.be32(1, number).be32(2, PRIORITY as u32);
+                match device {
+                    Some(device) => hook.text(3, device),
+                    None => hook,
+                }
+            });
+        }
+    }
+    if hook.is_some() {
+        add_rule(batch, table, name, &[Expression::Goto(program::CLASSIFY)]);
+    }
+}
+
+fn add_rule(batch: &mut Chained<'static>, table: &CString, chain: &str, expressions: &[Expression]) {
+    let mut request = batch.request().set_create().set_append().op_newrule_do(&inet());
+    Writer(request.encode().push_table(table).as_vec_mut()).text(2, chain).nested(4, |list| {
+        expressions.iter().for_each(|expression| expression.write(list));
+        list
+    });
+}
+
+/// The devices on which someone's chain can drop a packet before PREROUTING.
+fn devices_filtered_on_ingress(socket: &mut Socket) -> io::Result<BTreeSet<String>> {
+    let mut devices = BTreeSet::new();
+    for (family, ingress) in [(TableFamily::Netdev, 0), (TableFamily::Inet, INET_INGRESS)] {
+        netlink::dump(socket, &Request::new().op_getchain_dump(&header(family)), |(_, chain)| {
+            let chain = Attributes(chain.get_buf());
+            let hook = chain.nested(4);
+            if hook.be32(1)? == ingress && !chain.text(1)?.starts_with(TABLE_PREFIX) {
+                devices.extend(hook.text(3).map(String::from));
+                devices.extend(hook.nested(4).items().map(|name| crate::text::from_c(name.0).into_owned()));
+            }
+            None::<()>
+        })?;
+    }
+    Ok(devices)
+}

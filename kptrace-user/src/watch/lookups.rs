@@ -1,0 +1,178 @@
+//! Answers the engine's questions about the node on threads of their own, so that tracing never
+//! waits for netlink, `/proc` or another program.
+
+use std::{
+    collections::HashMap,
+    io,
+    sync::mpsc::{self, Receiver, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
+
+use super::Events;
+use crate::{
+    facts::{Answer, Fact, Need, Query},
+    netlink::Socket,
+    node::{self, classifiers, kube_proxy, links, namespaces, processes, routes, sockets, symbols},
+    probes,
+    rules::{Rulebook, tools},
+    time::Moment,
+    watch::Event,
+};
+
+/// A question that is not asked in time only makes a report less specific.
+const QUEUE: usize = 8192;
+/// After each answer, its question rests this many times as long as it took. A flood of failures
+/// must not keep a troubled node busy with reading its own rules.
+const REST: u32 = 4;
+const MIN_REST: Duration = Duration::from_millis(20);
+
+pub struct Lookups {
+    quick: mpsc::SyncSender<Need>,
+    slow: mpsc::SyncSender<Need>,
+    rules: mpsc::SyncSender<Need>,
+    printing: mpsc::SyncSender<Need>,
+}
+
+impl Lookups {
+    pub fn start(events: &Events) -> io::Result<Self> {
+        let worker = |name: &str| {
+            let (sender, needs) = mpsc::sync_channel(QUEUE);
+            let events = events.clone();
+            thread::Builder::new().name(name.into()).spawn(move || serve(&needs, &events)).map(|_| sender)
+        };
+        Ok(Self {
+            quick: worker("node")?,
+            slow: worker("processes")?,
+            rules: worker("rules")?,
+            printing: worker("rule-text")?,
+        })
+    }
+
+    pub fn ask(&self, need: Need) {
+        let worker = match need.query {
+            Query::Owner(_) | Query::Function(_) | Query::KubeProxy(_) | Query::Established(_) => &self.slow,
+            Query::RuleText(_) | Query::Iptables(_) | Query::ProxyTargets(_) => &self.printing,
+            _ if need.query.is_about_rules() => &self.rules,
+            _ => &self.quick,
+        };
+        let _ = worker.try_send(need);
+    }
+}
+
+/// The questions that wait, each once however often it was asked.
+#[derive(Default)]
+pub struct Backlog {
+    /// The earliest and the latest moment after which an answer is wanted.
+    wanted: HashMap<Query, (Moment, Moment)>,
+    /// When each recent question was answered, and until when it rests.
+    answered: HashMap<Query, (Moment, Moment)>,
+}
+
+impl Backlog {
+    pub fn add(&mut self, Need { query, not_before }: Need) {
+        if self.answered.get(&query).is_some_and(|(read_at, _)| *read_at >= not_before) {
+            return;
+        }
+        let (first, last) = self.wanted.entry(query).or_insert((not_before, not_before));
+        (*first, *last) = (not_before.min(*first), not_before.max(*last));
+    }
+
+    /// The question that is due first, and when.
+    pub fn next(&self) -> Option<(Query, Moment)> {
+        let due = |query, first: &Moment| self.answered.get(query).map_or(*first, |(_, rested)| *first.max(rested));
+        self.wanted
+            .iter()
+            .map(|(query, (first, _))| (query, due(query, first)))
+            .min_by_key(|(_, due)| *due)
+            .map(|(query, due)| (query.clone(), due))
+    }
+
+    /// Takes a question that is due. Returns the moment that its answer may not be older than.
+    pub fn take(&mut self, query: &Query, now: Moment) -> Moment {
+        let (_, last) = self.wanted.remove(query).unwrap_or_default();
+        if last > now {
+            self.wanted.insert(query.clone(), (last, last));
+        }
+        last.min(now)
+    }
+
+    pub fn rest(&mut self, fact: &Fact, started: Moment) {
+        let now = Moment::now();
+        self.answered.retain(|_, (_, rested)| *rested > now);
+        self.answered.insert(fact.query.clone(), (fact.read_at, now + (now.since(started) * REST).max(MIN_REST)));
+    }
+}
+
+fn serve(needs: &Receiver<Need>, events: &Events) {
+    let (mut backlog, mut reader) = (Backlog::default(), Reader::new());
+    loop {
+        needs.try_iter().for_each(|need| backlog.add(need));
+        let now = Moment::now();
+        let wait = match backlog.next() {
+            Some((query, due)) if due <= now => {
+                let fact = reader.read(backlog.take(&query, now), query);
+                backlog.rest(&fact, now);
+                if events.blocking_send(Event::Fact(fact)).is_err() {
+                    return;
+                }
+                continue;
+            }
+            Some((_, due)) => due.since(now),
+            None => Duration::from_secs(3600),
+        };
+        match needs.recv_timeout(wait) {
+            Ok(need) => backlog.add(need),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+    }
+}
+
+pub struct Reader {
+    socket: Socket,
+    rules: Rulebook,
+    printer: tools::Printer,
+}
+
+impl Reader {
+    pub fn new() -> Self {
+        Self { socket: Socket::new(), rules: Rulebook::new(), printer: tools::Printer::default() }
+    }
+
+    pub fn read(&mut self, not_before: Moment, query: Query) -> Fact {
+        let read_at = if query.is_about_rules() { self.rules.refresh(not_before) } else { Moment::now() };
+        let answer = self.answer(&query).inspect_err(|error| log::info!("cannot look up {query:?}: {error}")).ok();
+        Fact { query, read_at, answer }
+    }
+
+    fn answer(&mut self, query: &Query) -> io::Result<Answer> {
+        let (socket, rules) = (&mut self.socket, &mut self.rules);
+        Ok(match query {
+            Query::Links(()) => Answer::Links(links::read(socket)?.into()),
+            Query::Wiring(namespace) => Answer::Wiring(namespaces::wiring(socket, *namespace)?.into()),
+            Query::Listeners(namespace) => {
+                Answer::Listeners(namespaces::read_in(*namespace, sockets::listeners)?.into())
+            }
+            Query::Established(port) => Answer::Established(sockets::established(socket, *port)?.into()),
+            Query::Owner(id) => Answer::Owner(processes::owner(*id).ok_or(io::ErrorKind::NotFound)?.into()),
+            Query::Sysctl(path) => Answer::Sysctl(node::sysctl(path)?.into()),
+            Query::Routing(ip) => Answer::Routing(routes::covering(socket, *ip)?.into()),
+            Query::Neighbour((device, ip)) => Answer::Neighbour(routes::neighbour(socket, *device, *ip)?.into()),
+            Query::Classifiers(device) => Answer::Classifiers(classifiers::read(socket, *device)?.into()),
+            Query::Function(location) => Answer::Function(symbols::function_at(probes::disguise(location.0))?.into()),
+            Query::KubeProxy(()) => Answer::KubeProxy(kube_proxy::health(socket).into()),
+            Query::Chain(id) => Answer::Chain(rules.chain(id)?.as_deref().cloned().into()),
+            Query::Rule(id) => Answer::Rule(rules.rule(id)?.into()),
+            Query::RuleText(id) => Answer::RuleText(rules.rule_text(id, &mut self.printer)?.into()),
+            Query::Proxy(address) => Answer::Proxy(rules.proxy(*address)?.into()),
+            Query::ProxyTargets(address) => Answer::ProxyTargets(rules.is_proxy_target(*address)?.into()),
+            Query::InputRules((family, port)) => Answer::InputRules(rules.input_rules(*family, *port)?.into()),
+            Query::Backends(family) => Answer::Backends(rules.backends(*family)?.into()),
+            Query::Iptables((backend, family)) => Answer::Iptables(tools::iptables(*backend, *family).into()),
+            Query::Services(_) | Query::PortUses(_) | Query::SelectedPods(_) | Query::Pod(_) => {
+                return Err(io::ErrorKind::Unsupported.into());
+            }
+        })
+    }
+}

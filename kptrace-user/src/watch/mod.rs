@@ -1,0 +1,234 @@
+//! Live tracing: joins the kernel, the node's facts and the cluster to the engine.
+
+mod knowledge;
+mod kubernetes;
+mod lookups;
+mod selection;
+mod tracer;
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    time::Duration,
+};
+
+use anyhow::{Result, bail};
+use futures::future::select_all;
+pub use selection::Selection;
+use smol_str::format_smolstr;
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    sync::mpsc,
+    time::{sleep, timeout},
+};
+pub use tracer::Evidence;
+
+use self::{
+    lookups::Lookups,
+    tracer::{Pace, Tracer},
+};
+use crate::{
+    cluster::Sources,
+    diagnose::PATIENCE,
+    engine::{Engine, Input, Start},
+    facts::{Fact, Need},
+    node,
+    output::Feed,
+    probes::Destinations,
+    report::{Loss, Setup},
+    rules::Rulebook,
+    time::{Clock, Moment},
+};
+
+/// The pause between cycles while packets keep coming, which lets them be read in batches.
+const CYCLE: Duration = Duration::from_millis(2);
+const IDLE: Duration = Duration::from_secs(1);
+/// How long the default selection waits for the cluster's NodePorts before it starts with the usual range.
+const NODE_PORT_WAIT: Duration = Duration::from_millis(150);
+/// After a stop, open attempts get this long to be decided and explained.
+const LAST_WORDS: Duration = PATIENCE.saturating_add(Duration::from_millis(600));
+const CLOCK_STEP: jiff::SignedDuration = jiff::SignedDuration::from_millis(100);
+
+pub struct Options {
+    pub selection: Selection,
+    pub sources: Sources,
+    pub evidence: Evidence,
+}
+
+/// What the other threads tell the tracing loop.
+enum Event {
+    Fact(Fact),
+    Input(Input),
+    /// Where knowledge of Services comes from, in words.
+    Source(String),
+    Selected(Destinations),
+    Failed(anyhow::Error),
+}
+
+type Events = mpsc::Sender<Event>;
+
+/// Probes that are attached, with the selection in force.
+pub struct Session {
+    pub start: Start,
+    tracer: Tracer,
+    lookups: Lookups,
+    cluster: mpsc::Sender<Need>,
+    events: mpsc::Receiver<Event>,
+    /// What came before there was an engine to tell.
+    early: Vec<Input>,
+}
+
+impl Session {
+    pub async fn start(Options { selection, sources, evidence }: Options) -> Result<Self> {
+        crate::probes::kernel::require_privileges()?;
+        let (sender, mut events) = mpsc::channel(1024);
+        let cluster = kubernetes::start(sources, selection.clone(), sender.clone())?;
+        let node_ports_due = Moment::now() + NODE_PORT_WAIT;
+        // A bad file must be refused before anything is attached, since detaching is not free of effects.
+        let mut services = match events.recv().await {
+            Some(Event::Source(words)) => words,
+            Some(Event::Failed(error)) => return Err(error),
+            _ => bail!("the Kubernetes client has crashed"),
+        };
+        let mut tracer = Tracer::attach(&selection.networks, &evidence)?;
+        let (mut destinations, mut early) = (selection.at_first(), Vec::new());
+        while selection.follows_services() {
+            let wait = if selection.services.is_empty() { node_ports_due.since(Moment::now()) } else { Duration::MAX };
+            match timeout(wait, events.recv()).await.ok().flatten() {
+                Some(Event::Failed(error)) => return Err(error),
+                Some(Event::Input(input)) => {
+                    services = "kube-proxy's rules or the --services file, for now".into();
+                    early.push(input);
+                    continue;
+                }
+                Some(Event::Selected(selected)) => destinations = selected,
+                _ => {}
+            }
+            break;
+        }
+        let setup = Setup {
+            version: env!("CARGO_PKG_VERSION").into(),
+            kernel: tracer.kernel.release.clone(),
+            selection: selection.words(),
+            ports: selection
+                .ports
+                .iter()
+                .filter(|range| range.start() == range.end())
+                .map(|range| *range.start())
+                .collect(),
+            services,
+            hooks: tracer.has_hooks(),
+            rule_trace: tracer.has_rule_trace(),
+            proxy_mode: Rulebook::new().proxy_mode(),
+        };
+        let run = format_smolstr!("{:06x}", RandomState::new().hash_one(()) >> 40);
+        let start = Start { node: node::name(), run, namespace: tracer.namespace, clock: Clock::now(), setup };
+        tracer.select(&destinations)?;
+        Ok(Self { start, tracer, lookups: Lookups::start(&sender)?, cluster, events, early })
+    }
+
+    /// Traces until `stop` or the feed's end. `record` sees every input that the engine does.
+    pub async fn run(
+        mut self,
+        feed: &mut Feed,
+        stop: impl Future<Output = ()>,
+        mut record: impl FnMut(&Input),
+    ) -> Result<()> {
+        let mut engine = Engine::new(self.start.clone());
+        // SAFETY: The tracer owns the descriptors, and is dropped after these.
+        let register = |descriptor| unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) };
+        let descriptors = self.tracer.descriptors().into_iter().map(register);
+        let descriptors = descriptors.collect::<Result<Vec<_>, _>>()?;
+        let (mut stop, mut deadline, mut clock) = (std::pin::pin!(stop), None, self.start.clock);
+        let mut inputs = std::mem::take(&mut self.early);
+        let result = loop {
+            let mut give = |input| {
+                record(&input);
+                engine.feed(input);
+            };
+            inputs.drain(..).for_each(&mut give);
+            let pace = match self.tracer.cycle(give) {
+                Ok(pace) => pace,
+                Err(error) => break Err(error),
+            };
+            self.ask(engine.needs.drain(..));
+            let (records, now) = (feed.offer(engine.records.drain(..)), Clock::now());
+            if records > 0 {
+                inputs.push(Input::Lost {
+                    loss: Loss { records, ..Loss::default() },
+                    from: now.moment,
+                    to: now.moment,
+                });
+            }
+            if clock.timestamp(now.moment).duration_until(now.wall).abs() > CLOCK_STEP {
+                clock = now;
+                inputs.push(Input::Clock(clock));
+            }
+            if feed.is_full()
+                || deadline.is_some_and(|deadline| now.moment >= deadline || pace == Pace::Idle && engine.is_settled())
+            {
+                break Ok(());
+            }
+            let due = engine.next_due().map_or(IDLE, |due| due.since(now.moment).clamp(CYCLE / 2, IDLE));
+            let readable = select_all(descriptors.iter().map(|descriptor| Box::pin(descriptor.readable())));
+            let pause = async {
+                match pace {
+                    Pace::Behind => tokio::task::yield_now().await,
+                    Pace::Busy => sleep(CYCLE).await,
+                    Pace::Idle if deadline.is_some() => sleep(CYCLE).await,
+                    Pace::Idle => {
+                        _ = timeout(due, readable).await.map(|(guard, ..)| guard.map(|mut guard| guard.clear_ready()))
+                    }
+                }
+            };
+            let first = tokio::select! {
+                biased;
+                () = &mut stop, if deadline.is_none() => {
+                    deadline = Some(Moment::now() + LAST_WORDS);
+                    // What came before the stop is still wanted.
+                    self.tracer.cycle(|input| inputs.push(input))?;
+                    inputs.push(Input::Stop);
+                    None
+                }
+                () = feed.ended() => break Ok(()),
+                event = self.events.recv() => event,
+                () = pause => None,
+            };
+            if let Err(error) = self.take_events(first, &mut inputs) {
+                break Err(error);
+            }
+        };
+        drop(descriptors);
+        drop(self);
+        for input in inputs {
+            record(&input);
+            engine.feed(input);
+        }
+        engine.finish();
+        feed.finish_with(engine.records);
+        result
+    }
+
+    fn ask(&self, needs: impl Iterator<Item = Need>) {
+        for need in needs {
+            if need.query.is_about_cluster() {
+                let _ = self.cluster.try_send(need);
+            } else {
+                self.lookups.ask(need);
+            }
+        }
+    }
+
+    fn take_events(&mut self, mut next: Option<Event>, inputs: &mut Vec<Input>) -> Result<()> {
+        while let Some(event) = next {
+            match event {
+                Event::Fact(fact) => inputs.push(Input::Fact(fact)),
+                Event::Input(input) => inputs.push(input),
+                Event::Selected(destinations) => self.tracer.select(&destinations)?,
+                Event::Failed(error) => return Err(error),
+                Event::Source(_) => {}
+            }
+            next = self.events.try_recv().ok();
+        }
+        Ok(())
+    }
+}
