@@ -54,5 +54,6 @@ fn trace(network: &Network, node: Node, sees: &Sees, in_words: &str) -> Result<(
 pub fn record_rules() -> Result<String> {
     let lab = Lab::start(Mode::IptablesNft)?;
     // The comments hold dates and the counters hold traffic, which would differ in each recording.
-    lab.master1().sh(r"iptables-save | sed -e '/^#/d' -e 's/\[[0-9]*:[0-9]*\]$/[0:0]/'")
+    // An nfacct match only counts, and needs an object that kube-proxy makes outside its rules.
+    lab.master1().sh(r"iptables-save | sed -E '/^#/d; s/\[[0-9:]+\]$/[0:0]/; s/ -m nfacct --nfacct-name +\S+//'")
 }
