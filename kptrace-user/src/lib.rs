@@ -4,10 +4,13 @@
 //! should use `kptrace watch --output json`.
 
 mod attempt;
+mod check;
 mod cli;
 mod cluster;
 mod diagnose;
 mod engine;
+mod evaluate;
+mod explain;
 mod facts;
 mod logging;
 mod net;
@@ -15,7 +18,9 @@ mod netlink;
 mod node;
 mod observation;
 mod output;
+mod ports;
 mod probes;
+mod recording;
 mod report;
 mod rules;
 #[cfg(test)]

@@ -46,9 +46,13 @@ pub fn lab_tools(sh: &Shell) -> Result<()> {
             ("bpftool", "bpftool"),
             ("conntrack", "conntrack"),
             ("ethtool", "ethtool"),
+            ("ipset", "ipset"),
             ("openssl", "openssl"),
             ("setpriv", "util-linux"),
             ("sysctl", "procps"),
+            ("tcpdump", "tcpdump"),
+            ("tmux", "tmux"),
+            ("tshark", "tshark"),
         ],
     )?;
     let mut packages = vec![format!("etcd={ETCD_VERSION}")];

@@ -40,6 +40,13 @@ pub fn record_demo_rules(sh: &Shell) -> Result<()> {
     Ok(sh.write_file("tests/rules/kube-proxy.save", lab(sh, "rules").read()? + "\n")?)
 }
 
+pub fn draw_picture(sh: &Shell) -> Result<()> {
+    ensure_root("the lab")?;
+    install::lab_tools(sh)?;
+    let picture = lab(sh, "picture").env("KPTRACE", product::binary(sh, Profile::Debug)?).read()?;
+    Ok(sh.write_file("docs/tui.svg", picture + "\n")?)
+}
+
 pub fn bench(sh: &Shell, filter: Option<&str>) -> Result<()> {
     ensure_root("the benchmark")?;
     install::lab_tools(sh)?;

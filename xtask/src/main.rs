@@ -23,6 +23,8 @@ mod flags {
             cmd demo {}
             /// Record the demo's rules again, from real kube-proxy.
             cmd demo-rules {}
+            /// Draw the README's picture again, from the real TUI. Needs root.
+            cmd picture {}
             /// Run every test, or those whose name contains the filter. Needs root.
             cmd test {
                 optional filter: String
@@ -76,6 +78,7 @@ fn run(command: XtaskCmd) -> Result<()> {
     match command {
         XtaskCmd::Demo(_) => lab::demo(sh),
         XtaskCmd::DemoRules(_) => lab::record_demo_rules(sh),
+        XtaskCmd::Picture(_) => lab::draw_picture(sh),
         XtaskCmd::Test(test) => checks::test(sh, test.filter.as_deref()),
         XtaskCmd::Lint(_) => checks::lint(sh),
         XtaskCmd::Ebpf(ebpf) if ebpf.check => ebpf::check(sh),

@@ -1,5 +1,9 @@
 //! The command line.
 
+mod check;
+mod explain;
+mod ports;
+mod replay;
 mod signals;
 mod values;
 mod watch;
@@ -26,6 +30,14 @@ struct Cli {
 enum Command {
     /// Trace connection attempts live, and explain each that fails
     Watch(watch::Watch),
+    /// Show recordings again; needs no root and no cluster
+    Replay(replay::Replay),
+    /// Say what the rules would do to a SYN from outside, with no traffic
+    Explain(explain::Explain),
+    /// Say who owns each port on this node
+    Ports(ports::Ports),
+    /// Test whether the NodePorts work, for monitoring
+    Check(check::Check),
 }
 
 pub fn run() -> ExitCode {
@@ -40,6 +52,10 @@ pub fn run() -> ExitCode {
 fn execute(command: Command) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match command {
+        Command::Check(check) => runtime.block_on(check.run()),
+        Command::Ports(ports) => runtime.block_on(ports.run()),
+        Command::Explain(explain) => runtime.block_on(explain.run()),
+        Command::Replay(replay) => runtime.block_on(replay.run()),
         Command::Watch(watch) => runtime.block_on(watch.run()).map(|()| ExitCode::SUCCESS),
     }
 }

@@ -4,6 +4,7 @@ mod feed;
 mod json;
 pub mod story;
 mod text;
+mod tui;
 
 use std::{
     io::{self, BufWriter, IsTerminal, Write},
@@ -13,6 +14,7 @@ use std::{
 
 use anyhow::{Context, Result};
 pub use feed::{Feed, Gate};
+pub use json::{SCHEMA, write_line as write_json};
 
 use crate::report::{Record, StatusEvent};
 
@@ -20,6 +22,8 @@ const IDLE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Format {
+    /// The interactive view, which is the default on a terminal
+    Tui,
     /// A line for each attempt that worked, and the whole story of each that failed
     Text,
     /// One object a line
@@ -38,12 +42,13 @@ trait Stream {
 
 impl Format {
     pub fn default_here() -> Self {
-        Self::Text
+        if io::stdout().is_terminal() { Self::Tui } else { Self::Text }
     }
 
     /// Shows records until there are no more, or nobody is looking.
     pub fn show(self, records: &Receiver<Record>) -> Result<()> {
         match self {
+            Self::Tui => tui::show(records),
             Self::Text => write_stream(text::Text::new(story::Look::for_stdout()), records),
             Self::Json => write_stream(json::Json, records),
         }

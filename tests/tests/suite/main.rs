@@ -1,15 +1,22 @@
 //! Every test that needs the lab. They are one program so that they share its control planes.
 
 mod api_server;
+mod check;
 mod cleanup;
+mod endurance;
 mod errors;
+mod explain;
 mod guards;
 mod interference;
+mod ports;
+mod recording;
 mod selection;
 mod silence;
 mod stopping;
+mod stream;
 mod support;
 mod text_output;
+mod tui;
 mod untrusted_text;
 
 use std::process::ExitCode;
@@ -25,6 +32,13 @@ fn main() -> Result<ExitCode> {
     let modules = [
         api_server::tests(),
         cleanup::tests(),
+        check::tests(),
+        endurance::tests(),
+        explain::tests(),
+        ports::tests(),
+        recording::tests(),
+        stream::tests(),
+        tui::tests(),
         errors::tests(),
         guards::tests(),
         interference::tests(),

@@ -3,6 +3,7 @@
 mod bench;
 mod demo;
 mod exec;
+mod picture;
 mod up;
 
 use std::{net::SocketAddr, process::ExitCode, time::Duration};
@@ -32,6 +33,8 @@ enum Command {
     Demo,
     /// Print the rules that kube-proxy writes, for the demo to load.
     Rules,
+    /// Print a picture of the TUI of the kptrace named by $KPTRACE, as SVG.
+    Picture,
     /// Measure the kptrace named by $KPTRACE.
     Bench { filter: Option<String> },
     /// Connect once and say what happened. Run it on a host of the lab.
@@ -65,6 +68,7 @@ fn run(command: Command) -> Result<ExitCode> {
             return Ok(runner::run(Arguments { filter, ..Arguments::default() }, trials));
         }
         Command::Demo => demo::run()?,
+        Command::Picture => print!("{}", picture::draw()?),
         Command::Rules => print!("{}", demo::record_rules()?),
         Command::Bench { filter } => bench::run(filter.as_deref())?,
         Command::Connect { to, source_port, timeout } => {

@@ -1,6 +1,8 @@
 //! Benchmarks of the real binary in the lab. Each is one file, and one row of [`BENCHMARKS`].
 
 mod drop_report;
+mod explain;
+mod ports;
 mod start;
 
 use std::{fs, thread, time::Duration};
@@ -19,6 +21,11 @@ struct Benchmark {
 }
 
 pub fn run(filter: Option<&str>) -> Result<()> {
+    match filter {
+        Some("explain") => return explain::run(),
+        Some("ports") => return ports::run(),
+        _ => {}
+    }
     let chosen: Vec<_> = BENCHMARKS.iter().filter(|it| filter.is_none_or(|filter| it.name.contains(filter))).collect();
     ensure!(!chosen.is_empty(), "no benchmark has that in its name");
     let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;

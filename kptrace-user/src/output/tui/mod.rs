@@ -1,0 +1,11 @@
+//! The live view.
+
+use std::sync::mpsc::Receiver;
+
+use anyhow::{Result, bail};
+
+use crate::report::Record;
+
+pub fn show(_records: &Receiver<Record>) -> Result<()> {
+    bail!("not written yet")
+}

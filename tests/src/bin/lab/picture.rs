@@ -1,0 +1,3 @@
+pub fn draw() -> anyhow::Result<String> {
+    anyhow::bail!("not written yet")
+}
