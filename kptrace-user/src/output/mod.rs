@@ -48,7 +48,7 @@ impl Format {
     /// Shows records until there are no more, or nobody is looking.
     pub fn show(self, records: &Receiver<Record>) -> Result<()> {
         match self {
-            Self::Tui => tui::show(records),
+            Self::Tui => tui::show(records, false),
             Self::Text => write_stream(text::Text::new(story::Look::for_stdout()), records),
             Self::Json => write_stream(json::Json, records),
         }
