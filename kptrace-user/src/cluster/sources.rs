@@ -33,7 +33,10 @@ impl Sources {
             return Ok((None, file));
         }
         let server = self.credentials.find().await.and_then(|config| {
-            let url = config.cluster_url.to_string().trim_end_matches('/').into();
+            // The address goes into reports and recordings, so a user and password must not go with it.
+            let userinfo = config.cluster_url.authority().and_then(|authority| authority.as_str().rsplit_once('@'));
+            let secret = userinfo.map_or(String::new(), |(userinfo, _)| format!("{userinfo}@"));
+            let url = config.cluster_url.to_string().replacen(&secret, "", 1).trim_end_matches('/').into();
             Ok(Server { client: Client::try_from(config)?, url })
         });
         match server {
