@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// A handshake packet at one place in the kernel.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Sighting {
     pub time: Moment,
     pub place: Place,
@@ -230,7 +230,7 @@ pub struct Device {
 }
 
 /// A rule that matched a packet, or a chain's policy that decided for it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct RuleHit {
     /// When it was read: the kernel does not stamp traces.
     pub time: Moment,

@@ -303,6 +303,12 @@ pub enum StatusEvent {
     ApiLost {
         reason: String,
     },
+    /// A recording that is being written or replayed is not whole.
+    RecordingLost {
+        reason: String,
+        /// At the end of a watch, how many sightings and rule hits were not given to the file.
+        observations: Option<u64>,
+    },
     /// No SYN has been seen since the start.
     Silence {
         summary: String,

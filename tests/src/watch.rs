@@ -17,6 +17,8 @@ use crate::{
 };
 
 pub const READY: &str = "kptrace: watching";
+/// Where tests have a watch write its recording.
+pub const RECORDING: &str = "/run/lab/watch.kpt";
 const WARNING: &str = "kptrace: warning:";
 
 /// Several times the slowest verdict, which follows three seconds of unanswered ARP.
@@ -107,13 +109,20 @@ impl Watch {
     }
 
     pub fn output(&self) -> Result<Output> {
-        let records = self.process.stdout().into_iter().map(|line| parse(&line.text)).collect::<Result<_>>()?;
-        Ok(Output { records, stderr: self.process.stderr_text() })
+        Output::of(&self.process)
     }
 
     fn explain(&self, error: anyhow::Error) -> anyhow::Error {
         anyhow::anyhow!("{error:#}\n{}", self.process.log())
     }
+}
+
+/// Runs `kptrace replay`, which must succeed, and returns the process for its output.
+pub fn replay(host: &Host, args: &[&str]) -> Result<Process> {
+    let mut process = host.spawn(kptrace()?.arg("replay").args(args))?;
+    let status = process.wait()?;
+    ensure!(status.success(), "replay ended with {status}\n{}", process.log());
+    Ok(process)
 }
 
 pub fn parse(line: &str) -> Result<Value> {
@@ -125,6 +134,22 @@ pub fn parse(line: &str) -> Result<Value> {
 }
 
 impl Output {
+    pub fn of(process: &Process) -> Result<Self> {
+        let records = process.stdout().into_iter().map(|line| parse(&line.text)).collect::<Result<_>>()?;
+        Ok(Self { records, stderr: process.stderr_text() })
+    }
+
+    /// Requires the host's [`RECORDING`] to replay as exactly these records.
+    pub fn require_same_replay(&self, host: &Host) -> Result<()> {
+        let replayed = Self::of(&replay(host, &[RECORDING, "--output", "json"])?)?;
+        for (live, again) in self.records.iter().zip(&replayed.records) {
+            ensure!(live == again, "the replay differs\n--- live\n{live}\n--- replayed\n{again}");
+        }
+        let (live, again) = (self.records.len(), replayed.records.len());
+        ensure!(live == again, "the watch wrote {live} records, and its replay {again}\n{}", replayed.stderr);
+        Ok(())
+    }
+
     /// The latest record of each attempt, in the order in which the attempts were first reported.
     pub fn attempts(&self) -> Vec<&Value> {
         let mut latest: Vec<&Value> = Vec::new();

@@ -1,14 +1,41 @@
 //! `kptrace replay`.
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+
+use crate::{
+    output::{Feed, Format, Gate, Origin},
+    recording,
+};
 
 #[derive(clap::Args)]
-pub struct Replay {}
+pub struct Replay {
+    /// Recordings made with `watch --write`, which are merged by time; - is standard input
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    #[command(flatten)]
+    gate: Gate,
+    /// How to show attempts
+    #[arg(short, long, value_name = "FORMAT", help_heading = "Output")]
+    output: Option<Format>,
+}
 
 impl Replay {
     pub async fn run(self) -> Result<ExitCode> {
-        bail!("not written yet")
+        let format = Format::choose(self.output)?;
+        let mut replay = recording::Replay::default();
+        self.files.iter().try_for_each(|path| replay.add_file(path))?;
+        let mut feed = Feed::start(self.gate, format, Origin::Replay)?;
+        while let Some(record) = replay.next() {
+            if !feed.send(record) {
+                break;
+            }
+            if feed.is_full() {
+                replay.stop();
+            }
+        }
+        feed.close().await?;
+        replay.into_result().map(|()| ExitCode::SUCCESS)
     }
 }

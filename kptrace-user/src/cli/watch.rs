@@ -1,18 +1,23 @@
 //! `kptrace watch`.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
 
 use anyhow::{Result, anyhow, ensure};
 use ipnet::IpNet;
 use kptrace_ebpf::selection::MAX_NETWORKS;
-use tokio::time::sleep;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::sleep,
+};
 
 use super::{signals::Signals, values};
 use crate::{
     cluster::Sources,
     facts::ObjectName,
-    output::{Feed, Format, Gate},
+    output::{Feed, Format, Gate, Origin},
     probes::Networks,
+    recording::Recorder,
+    report::Status,
     watch::{Evidence, Options, Selection, Session},
 };
 
@@ -32,6 +37,9 @@ pub struct Watch {
     /// How to show attempts
     #[arg(short, long, value_name = "FORMAT", help_heading = "Output")]
     output: Option<Format>,
+    /// Also record everything to this new file, for `kptrace replay`
+    #[arg(short, long, value_name = "FILE", help_heading = "Output")]
+    write: Option<PathBuf>,
     #[command(flatten)]
     sources: Sources,
     #[command(flatten)]
@@ -71,15 +79,22 @@ impl SelectionFlags {
 
 impl Watch {
     pub async fn run(self) -> Result<()> {
+        let format = Format::choose(self.output)?;
+        // Opening a pipe waits for its reader, which Ctrl-C must be able to end.
+        let mut recorder = self.write.as_deref().map(Recorder::create).transpose()?;
         let mut signals = Signals::catch()?;
+        // A limit on the size of files then gives an error, as a full disk does, and not sudden death.
+        let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
         let options =
             Options { selection: self.selection.into_selection()?, sources: self.sources, evidence: self.evidence };
         let session = tokio::select! {
             session = Session::start(options) => session?,
             () = signals.next() => return Ok(()),
         };
-        let format = self.output.unwrap_or_else(Format::default_here);
-        let mut feed = Feed::start(self.gate, move |records| format.show(records))?;
+        let mut feed = Feed::start(self.gate, format, Origin::Live)?;
+        let (notices, node) = (feed.notices(), session.start.node.clone());
+        let tell = |event| _ = notices.send(Status { time: jiff::Timestamp::now(), node: node.clone(), event });
+        recorder.iter_mut().for_each(|recorder| recorder.begin(&session.start));
         let mut is_signalled = false;
         let stop = async {
             tokio::select! {
@@ -87,7 +102,12 @@ impl Watch {
                 () = sleep(self.duration.unwrap_or_default()), if self.duration.is_some() => {}
             }
         };
-        let traced = session.run(&mut feed, stop, |_| {}).await;
+        let record = |input: &_| recorder.iter_mut().filter_map(|recorder| recorder.record(input)).for_each(tell);
+        let traced = session.run(&mut feed, stop, record).await;
+        let recorded = recorder.map_or(Ok(()), Recorder::finish).map_err(|last_word| {
+            tell(last_word);
+            anyhow!("the recording is not whole")
+        });
         let impatience = async {
             if !is_signalled {
                 signals.next().await;
@@ -98,6 +118,6 @@ impl Watch {
             shown = feed.close() => shown,
             () = impatience => Err(anyhow!("the reader of the output has stalled, so the last records are lost")),
         };
-        traced.and(shown)
+        traced.and(shown).and(recorded)
     }
 }

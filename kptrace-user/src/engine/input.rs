@@ -21,8 +21,7 @@ pub struct Start {
     pub setup: Setup,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Debug)]
 pub enum Input {
     Sighting(Sighting),
     Hit(RuleHit),

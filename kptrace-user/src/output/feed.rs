@@ -1,21 +1,24 @@
 //! Carries records to an output on its own thread, so that a slow reader never holds up tracing.
 
 use std::{
-    collections::HashSet,
+    collections::VecDeque,
     sync::{
         Arc,
-        mpsc::{self, Receiver, SyncSender, TrySendError},
+        mpsc::{self, Receiver, Sender, SyncSender, TrySendError},
     },
     thread,
 };
 
 use anyhow::{Result, anyhow};
+use foldhash::HashSet;
 use smol_str::SmolStr;
 use tokio::sync::{Notify, oneshot};
 
-use crate::report::Record;
+use super::{Format, Origin};
+use crate::report::{Record, Status, StatusEvent};
 
 const QUEUE: usize = 4096;
+const MAX_HELD: usize = 256;
 
 /// Which attempts are shown, and how many.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -31,17 +34,29 @@ pub struct Gate {
 
 pub struct Feed {
     gate: Gate,
+    format: Format,
     /// The attempts that have been shown and are still open: their later records must be too.
     admitted: HashSet<SmolStr>,
     shown: u64,
     sender: SyncSender<Record>,
+    /// Statuses wait for room, since they are how a reader learns what it has missed.
+    held: VecDeque<Status>,
+    notices: (Sender<Status>, Receiver<Status>),
     last: Vec<Record>,
     has_ended: Arc<Notify>,
     outcome: oneshot::Receiver<Result<()>>,
 }
 
 impl Feed {
-    pub fn start(gate: Gate, show: impl FnOnce(&Receiver<Record>) -> Result<()> + Send + 'static) -> Result<Self> {
+    pub fn start(gate: Gate, format: Format, origin: Origin) -> Result<Self> {
+        Self::start_with(gate, format, move |records| format.show(records, origin))
+    }
+
+    fn start_with(
+        gate: Gate,
+        format: Format,
+        show: impl FnOnce(&Receiver<Record>) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
         let (sender, records) = mpsc::sync_channel(QUEUE);
         let (report, outcome) = oneshot::channel();
         let has_ended = Arc::new(Notify::new());
@@ -50,18 +65,41 @@ impl Feed {
             let _ = report.send(show(&records));
             notify.notify_one();
         })?;
-        Ok(Self { gate, admitted: HashSet::new(), shown: 0, sender, last: Vec::new(), has_ended, outcome })
+        let (admitted, held, last) = Default::default();
+        let notices = mpsc::channel();
+        Ok(Self { gate, format, admitted, shown: 0, sender, held, notices, last, has_ended, outcome })
     }
 
-    /// Returns how many records there was no room for.
+    /// A way in for statuses that do not come from the engine.
+    pub fn notices(&self) -> Sender<Status> {
+        self.notices.0.clone()
+    }
+
+    /// Never waits. Returns how many records there was no room for.
     pub fn offer(&mut self, records: impl Iterator<Item = Record>) -> u64 {
         let mut lost = 0;
-        for record in records {
-            if self.admits(&record) && matches!(self.sender.try_send(record), Err(TrySendError::Full(_))) {
-                lost += 1;
+        let notices: Vec<_> = self.notices.1.try_iter().map(Record::Status).collect();
+        self.release_held();
+        for record in records.chain(notices) {
+            if !self.admits(&record) {
+                continue;
+            }
+            let refused = match self.held.is_empty() {
+                true => self.sender.try_send(record).err(),
+                false => Some(TrySendError::Full(record)),
+            };
+            match refused {
+                Some(TrySendError::Full(Record::Status(status))) => lost += u64::from(!self.hold(status)),
+                Some(TrySendError::Full(_)) => lost += 1,
+                _ => {}
             }
         }
         lost
+    }
+
+    /// Waits for room, as a replay can. Returns whether anybody is still looking.
+    pub fn send(&mut self, record: Record) -> bool {
+        !self.admits(&record) || self.sender.send(record).is_ok()
     }
 
     /// Whether as many attempts have been shown as were asked for.
@@ -82,13 +120,42 @@ impl Feed {
 
     /// Waits until all has been shown.
     pub async fn close(self) -> Result<()> {
-        let Self { sender, last, outcome, .. } = self;
-        thread::spawn(move || last.into_iter().try_for_each(|record| sender.send(record)).is_ok());
+        let Self { sender, held, notices, last, outcome, .. } = self;
+        let statuses: Vec<_> = held.into_iter().chain(notices.1.try_iter()).map(Record::Status).collect();
+        thread::spawn(move || statuses.into_iter().chain(last).try_for_each(|record| sender.send(record)).is_ok());
         outcome.await.map_err(|_| anyhow!("the output has crashed"))?
     }
 
+    fn release_held(&mut self) {
+        while let Some(status) = self.held.pop_front() {
+            if let Err(TrySendError::Full(Record::Status(status))) = self.sender.try_send(Record::Status(status)) {
+                return self.held.push_front(status);
+            }
+        }
+    }
+
+    /// Losses are added up, so that a reader may stall for any length of time.
+    fn hold(&mut self, status: Status) -> bool {
+        let earlier = self.held.iter_mut().find_map(|held| match &mut held.event {
+            StatusEvent::Lost { lost } => Some(lost),
+            _ => None,
+        });
+        match (&status.event, earlier) {
+            (StatusEvent::Lost { lost }, Some(earlier)) => *earlier += *lost,
+            (StatusEvent::Lost { .. }, None) => self.held.push_back(status),
+            _ => {
+                if self.held.len() >= MAX_HELD {
+                    return false;
+                }
+                self.held.push_back(status);
+            }
+        }
+        true
+    }
+
+    /// A record that the format would not write takes no room, and cannot count as lost.
     fn admits(&mut self, record: &Record) -> bool {
-        match record {
+        let is_admitted = match record {
             Record::Status(_) => true,
             Record::Closed(report) => self.admitted.remove(&report.id),
             Record::Attempt(report) if self.admitted.contains(&report.id) => true,
@@ -97,6 +164,7 @@ impl Feed {
                 self.shown += 1;
                 self.admitted.insert(report.id.clone())
             }
-        }
+        };
+        is_admitted && self.format.uses(record)
     }
 }

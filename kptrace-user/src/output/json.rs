@@ -42,9 +42,14 @@ impl Stream for Json {
 
 pub fn write_line(value: &impl Serialize, out: &mut dyn Write) -> io::Result<()> {
     let mut line = Vec::with_capacity(4096);
-    value.serialize(&mut serde_json::Serializer::with_formatter(&mut line, Harmless))?;
-    line.push(b'\n');
+    append_line(value, &mut line)?;
     out.write_all(&line)
+}
+
+pub fn append_line(value: &impl Serialize, lines: &mut Vec<u8>) -> io::Result<()> {
+    value.serialize(&mut serde_json::Serializer::with_formatter(&mut *lines, Harmless))?;
+    lines.push(b'\n');
+    Ok(())
 }
 
 /// JSON allows some characters raw that a terminal would obey.

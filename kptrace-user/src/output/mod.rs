@@ -2,6 +2,7 @@
 
 mod feed;
 mod json;
+mod pcapng;
 pub mod story;
 mod text;
 mod tui;
@@ -12,11 +13,11 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 pub use feed::{Feed, Gate};
-pub use json::{SCHEMA, write_line as write_json};
+pub use json::{SCHEMA, append_line as append_json, write_line as write_json};
 
-use crate::report::{Record, StatusEvent};
+use crate::report::{Record, Status, StatusEvent};
 
 const IDLE: Duration = Duration::from_millis(500);
 
@@ -28,6 +29,15 @@ pub enum Format {
     Text,
     /// One object a line
     Json,
+    /// The headers at each step, for Wireshark
+    Pcapng,
+}
+
+/// Where records come from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    Live,
+    Replay,
 }
 
 /// An output that is a stream of bytes.
@@ -41,21 +51,37 @@ trait Stream {
 }
 
 impl Format {
-    pub fn default_here() -> Self {
-        if io::stdout().is_terminal() { Self::Tui } else { Self::Text }
+    /// What the user asked for, or else what suits standard output.
+    pub fn choose(asked: Option<Self>) -> Result<Self> {
+        let is_terminal = io::stdout().is_terminal();
+        ensure!(
+            !is_terminal || asked != Some(Self::Pcapng),
+            "pcapng is binary, and would garble the terminal; redirect it to a file or pipe it to tshark"
+        );
+        Ok(asked.unwrap_or(if is_terminal { Self::Tui } else { Self::Text }))
+    }
+
+    /// An output that cannot take anything back waits for an attempt's last word.
+    fn uses(self, record: &Record) -> bool {
+        match record {
+            Record::Attempt(_) => matches!(self, Self::Tui | Self::Text | Self::Json),
+            Record::Closed(_) => self != Self::Json,
+            Record::Status(_) => true,
+        }
     }
 
     /// Shows records until there are no more, or nobody is looking.
-    pub fn show(self, records: &Receiver<Record>) -> Result<()> {
+    fn show(self, records: &Receiver<Record>, origin: Origin) -> Result<()> {
         match self {
-            Self::Tui => tui::show(records, false),
-            Self::Text => write_stream(text::Text::new(story::Look::for_stdout()), records),
-            Self::Json => write_stream(json::Json, records),
+            Self::Tui => tui::show(records, origin == Origin::Replay),
+            Self::Text => write_stream(text::Text::new(story::Look::for_stdout()), records, origin),
+            Self::Json => write_stream(json::Json, records, origin),
+            Self::Pcapng => write_stream(pcapng::Pcapng::new()?, records, origin),
         }
     }
 }
 
-fn write_stream(mut stream: impl Stream, records: &Receiver<Record>) -> Result<()> {
+fn write_stream(mut stream: impl Stream, records: &Receiver<Record>, origin: Origin) -> Result<()> {
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     let mut write_all = || loop {
         match records.recv_timeout(IDLE) {
@@ -64,7 +90,7 @@ fn write_stream(mut stream: impl Stream, records: &Receiver<Record>) -> Result<(
                     stream.write(&record, &mut out)?;
                     if let Record::Status(status) = &record {
                         out.flush()?;
-                        announce(&status.event);
+                        announce(status, origin);
                     }
                 }
             }
@@ -85,16 +111,24 @@ pub fn ignore_closed_pipe(written: io::Result<()>) -> Result<()> {
 }
 
 /// Says on stderr what a status means.
-fn announce(event: &StatusEvent) {
+fn announce(status: &Status, origin: Origin) {
     let say = crate::logging::say;
-    match event {
+    match &status.event {
+        StatusEvent::Start(setup) if origin == Origin::Replay => say(&format!(
+            "replaying TCP handshakes to {} on {} from {:.0} ({}); Services came from {}",
+            setup.selection,
+            status.node,
+            status.time,
+            setup.evidence(),
+            setup.services
+        )),
         StatusEvent::Start(setup) => say(&format!(
             "watching TCP handshakes to {} ({}); Services come from {}",
             setup.selection,
             setup.evidence(),
             setup.services
         )),
-        StatusEvent::ApiLost { reason } => log::warn!("{reason}"),
+        StatusEvent::ApiLost { reason } | StatusEvent::RecordingLost { reason, .. } => log::warn!("{reason}"),
         StatusEvent::ApiBack => say("the API server answers; Services come from it"),
         StatusEvent::Lost { lost } => log::warn!("lost {lost}"),
         StatusEvent::Silence { summary, hints } => say(&format!("{summary}. {}", hints.join(" "))),

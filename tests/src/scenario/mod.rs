@@ -21,7 +21,7 @@ use crate::{
     cluster::{Mode, proxy::Settings},
     network::plan::{DASHBOARD, NODE_PORT, Node},
     runner,
-    watch::Watch,
+    watch::{RECORDING, Watch},
 };
 
 #[derive(Debug, Deserialize)]
@@ -118,12 +118,13 @@ impl Scenario {
     pub fn check_diagnosis(&self) -> Result<()> {
         let stage = self.set_up()?;
         let node = stage.lab.node(self.watch.on);
-        let watch = Watch::start(node, &self.watch.args)?;
+        let watch = Watch::start(node, &[&self.watch.args[..], &["--write".into(), RECORDING.into()]].concat())?;
         let connection = self.connect.run(&stage.lab)?;
         let read_only = self.watch.args.iter().any(|argument| argument == "--read-only");
         let expectation = self.expect.resolve(self.mode, read_only);
         let output = watch.conclude(|output| expectation.check(output.only_attempt()?))?;
         drop(connection);
+        output.require_same_replay(node)?;
         if self.apply_fix {
             let attempt = output.only_attempt()?;
             let fix = &attempt["cause"]["fix"];

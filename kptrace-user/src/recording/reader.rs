@@ -1,0 +1,138 @@
+//! Reads a recording's lines back into inputs.
+
+use std::io::{BufRead, BufReader, Read};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{FORMAT, Header, Line, MAX_LINE, VERSION};
+use crate::{
+    engine::{Input, Start},
+    facts::{Fact, Query},
+    observation::{RuleHit, Sighting},
+    time::Moment,
+};
+
+const MAX_HEADER: usize = 1 << 20;
+
+pub struct Reader {
+    source: BufReader<Box<dyn Read + Send>>,
+    line: Vec<u8>,
+    number: u64,
+    sighting: Option<Sighting>,
+    hit: Option<RuleHit>,
+    /// How many facts had a shape that this release does not know.
+    pub unknown_facts: usize,
+}
+
+pub enum Next {
+    Input(Input),
+    End,
+    /// The file stops short of its end line.
+    Cut,
+}
+
+impl Reader {
+    pub fn open(source: impl Read + Send + 'static) -> Result<(Self, Start)> {
+        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
+        let source = BufReader::with_capacity(1 << 16, Box::new(text) as _);
+        let mut reader = Self { source, line: Vec::new(), number: 0, sighting: None, hit: None, unknown_facts: 0 };
+        ensure!(reader.read_line(MAX_HEADER).context("it is not a recording")?, "it is empty");
+        let start = parse_header(&reader.line)?;
+        Ok((reader, start))
+    }
+
+    pub fn next(&mut self) -> Result<Next> {
+        loop {
+            if !self.read_line(MAX_LINE)? {
+                return Ok(Next::Cut);
+            }
+            let number = self.number;
+            let line = match parse(&self.line) {
+                Ok(line) => line,
+                Err(error) => match serde_json::from_slice(&self.line) {
+                    Ok(Unknown::Fact { query, read_at }) => {
+                        self.unknown_facts += 1;
+                        let Ok(query) = Query::deserialize(query) else { continue };
+                        Line::Fact(Fact { query, read_at, answer: None })
+                    }
+                    Err(_) if !self.read_line(MAX_LINE)? => return Ok(Next::Cut),
+                    Err(_) => bail!("line {number} is damaged: {}", without_position(&error)),
+                },
+            };
+            let incomplete = |field| anyhow!("line {number} is damaged: it has no `{field}`");
+            return Ok(Next::Input(match line {
+                Line::Seen(changes) => {
+                    let sighting = changes.apply(self.sighting.as_ref()).map_err(incomplete)?;
+                    Input::Sighting(self.sighting.insert(sighting).clone())
+                }
+                Line::Hit(changes) => {
+                    let hit = changes.apply(self.hit.as_ref()).map_err(incomplete)?;
+                    Input::Hit(self.hit.insert(hit).clone())
+                }
+                Line::Fact(fact) => Input::Fact(fact),
+                Line::Lost { loss, from, to } => Input::Lost { loss, from, to },
+                Line::ApiBack {} => Input::ApiBack,
+                Line::ApiLost { reason } => Input::ApiLost(reason),
+                Line::Clock(clock) => Input::Clock(clock),
+                Line::Tick(now) => Input::Tick(now),
+                Line::Stop {} => Input::Stop,
+                Line::End {} if self.read_line(MAX_LINE)? => {
+                    bail!("line {} comes after the end; give each recording as a file of its own", self.number)
+                }
+                Line::End {} => return Ok(Next::End),
+            }));
+        }
+    }
+
+    /// Reads the next line that is not blank, if there is one.
+    fn read_line(&mut self, limit: usize) -> Result<bool> {
+        loop {
+            self.line.clear();
+            self.number += 1;
+            let length = self.source.by_ref().take(limit as u64 + 1).read_until(b'\n', &mut self.line)?;
+            ensure!(length <= limit, "line {} is longer than {} MiB", self.number, limit >> 20);
+            if length == 0 || !self.line.trim_ascii().is_empty() {
+                return Ok(length > 0);
+            }
+        }
+    }
+}
+
+/// What must still be readable of a fact whose question or answer is not.
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Unknown {
+    Fact { query: Value, read_at: Moment },
+}
+
+/// Checking a line's UTF-8 once is quicker than letting the parser check each string.
+fn parse(line: &[u8]) -> serde_json::Result<Line> {
+    str::from_utf8(line).map_or_else(|_| serde_json::from_slice(line), serde_json::from_str)
+}
+
+fn parse_header(line: &[u8]) -> Result<Start> {
+    let first: Value = serde_json::from_slice(line).unwrap_or_default();
+    if first["format"] != FORMAT {
+        bail!(match line {
+            _ if first["schema"].is_number() => "it holds JSON reports; a recording is made with `watch --write FILE`",
+            [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => "it is compressed; unpack it, or pipe it to `replay -`",
+            _ if String::from_utf8_lossy(line).contains(FORMAT) => "its first line is cut short or damaged",
+            _ => "it is not a recording, which is made with `watch --write FILE`",
+        });
+    }
+    if let Some(version) = first["version"].as_u64().filter(|version| *version > VERSION.into()) {
+        bail!("its format is version {version}, and this kptrace reads up to {VERSION}; use a newer kptrace");
+    }
+    let header = Header::<Start>::deserialize(first).context("its first line is damaged")?;
+    ensure!(header.version == VERSION, "its first line is damaged: there is no format version {}", header.version);
+    Ok(header.start)
+}
+
+/// The parser sees one line at a time, so its "at line 1" would mislead.
+fn without_position(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    text.rsplit_once(" at line ").map_or(text.as_str(), |(words, _)| words).chars().take(200).collect()
+}
