@@ -1,12 +1,29 @@
-//! Everything that is not data: it goes to stderr, one safe line at a time.
+//! Everything that is not data: it goes to stderr, one safe line at a time, or waits while a
+//! full-screen view has the terminal.
 
-use std::io::Write;
+use std::{
+    collections::VecDeque,
+    io::{self, IsTerminal, Write},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use crate::text;
 
+const MAX_MESSAGES: usize = 200;
+
+static JOURNAL: Mutex<Journal> = Mutex::new(Journal::new());
+
 struct Logger;
+
+/// Something that was said, in words that are safe for a terminal.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Message {
+    pub text: String,
+    pub is_warning: bool,
+    pub times: u64,
+}
 
 /// `verbosity` counts the `-v`s.
 pub fn init(verbosity: u8) {
@@ -16,9 +33,89 @@ pub fn init(verbosity: u8) {
 }
 
 pub fn say(message: &str) {
-    let line = format!("kptrace: {}\n", text::printable(message));
-    // If stderr is closed there is nowhere left to complain.
-    let _ = std::io::stderr().write_all(line.as_bytes());
+    tell(message, false);
+}
+
+/// Keeps messages off the terminal until [`release`]. A stderr that is a file still gets them at once.
+pub fn hold() {
+    journal().is_holding = io::stderr().is_terminal();
+}
+
+/// Prints what was held back.
+pub fn release() {
+    journal().release(&mut io::stderr());
+}
+
+/// The latest messages, oldest first, whether or not they have been printed.
+pub fn messages() -> Vec<Message> {
+    journal().entries.iter().map(|entry| entry.message.clone()).collect()
+}
+
+fn tell(text: &str, is_warning: bool) {
+    let message = Message { text: text::printable(text).into_owned(), is_warning, times: 1 };
+    journal().add(message, &mut io::stderr());
+}
+
+/// The panic hook releases the journal, so poison must not stand in its way.
+fn journal() -> MutexGuard<'static, Journal> {
+    JOURNAL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct Journal {
+    entries: VecDeque<Entry>,
+    is_holding: bool,
+    /// Held messages for which there was no room.
+    forgotten: u64,
+}
+
+struct Entry {
+    message: Message,
+    unprinted: u64,
+}
+
+impl Journal {
+    const fn new() -> Self {
+        Self { entries: VecDeque::new(), is_holding: false, forgotten: 0 }
+    }
+
+    fn add(&mut self, message: Message, out: &mut dyn Write) {
+        if !self.is_holding {
+            message.write(1, out);
+        }
+        let mut entry = Entry { message, unprinted: self.is_holding.into() };
+        let repeated = self.entries.iter().position(|earlier| earlier.message.text == entry.message.text);
+        if let Some(earlier) = repeated.and_then(|index| self.entries.remove(index)) {
+            entry.message.times += earlier.message.times;
+            entry.unprinted += earlier.unprinted;
+        }
+        if self.entries.len() == MAX_MESSAGES {
+            // The chatter of `-v` must not push warnings out.
+            let least = self.entries.iter().position(|entry| !entry.message.is_warning).unwrap_or(0);
+            self.forgotten += self.entries.remove(least).map_or(0, |entry| entry.unprinted);
+        }
+        self.entries.push_back(entry);
+    }
+
+    fn release(&mut self, out: &mut dyn Write) {
+        self.is_holding = false;
+        if self.forgotten > 0 {
+            let lost = text::count(std::mem::take(&mut self.forgotten) as usize, "earlier message");
+            let text = format!("there was no room for {lost}; redirect stderr to a file to keep them all");
+            Message { text, is_warning: true, times: 1 }.write(1, out);
+        }
+        for entry in self.entries.iter_mut().filter(|entry| entry.unprinted > 0) {
+            entry.message.write(std::mem::take(&mut entry.unprinted), out);
+        }
+    }
+}
+
+impl Message {
+    fn write(&self, times: u64, out: &mut dyn Write) {
+        let kind = if self.is_warning { "warning: " } else { "" };
+        let repeats = if times > 1 { format!(" ({times} times)") } else { String::new() };
+        // If stderr is closed there is nowhere left to complain.
+        let _ = out.write_all(format!("kptrace: {kind}{}{repeats}\n", self.text).as_bytes());
+    }
 }
 
 impl Log for Logger {
@@ -32,10 +129,43 @@ impl Log for Logger {
             return;
         }
         match record.level() {
-            Level::Error | Level::Warn => say(&format!("warning: {}", record.args())),
+            Level::Error | Level::Warn => tell(&record.args().to_string(), true),
             _ => record.args().to_string().lines().for_each(say),
         }
     }
 
     fn flush(&self) {}
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn message(text: &str, is_warning: bool) -> Message {
+        Message { text: text.into(), is_warning, times: 1 }
+    }
+
+    #[test]
+    fn held_messages_wait_and_nothing_is_printed_twice() {
+        let (mut journal, mut out) = (Journal::new(), Vec::new());
+        journal.add(message("early", true), &mut out);
+        journal.is_holding = true;
+        (0..3).for_each(|_| journal.add(message("late", true), &mut out));
+        assert_eq!(out, b"kptrace: warning: early\n");
+        assert_eq!(journal.entries.len(), 2);
+        journal.release(&mut out);
+        journal.release(&mut out);
+        assert_eq!(out, b"kptrace: warning: early\nkptrace: warning: late (3 times)\n");
+    }
+
+    #[test]
+    fn chatter_is_forgotten_before_a_warning_is() {
+        let (mut journal, mut out) = (Journal { is_holding: true, ..Journal::new() }, Vec::new());
+        journal.add(message("important", true), &mut out);
+        (0..MAX_MESSAGES + 4).for_each(|number| journal.add(message(&number.to_string(), false), &mut out));
+        journal.release(&mut out);
+        let printed = String::from_utf8(out).unwrap();
+        assert!(printed.contains("no room for 5 earlier messages") && printed.contains("warning: important"));
+        assert_eq!(printed.lines().count(), MAX_MESSAGES + 1);
+    }
 }

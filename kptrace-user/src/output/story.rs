@@ -10,7 +10,7 @@ use jiff::{Timestamp, tz::TimeZone};
 
 use crate::{
     net::Mark,
-    report::{Certainty, HandledBy, Outcome, Report, Scope, Step, StepPacket, StepPlace, StepVerdict},
+    report::{Certainty, HandledBy, Outcome, Report, Rule, Scope, Step, StepPacket, StepPlace, StepVerdict},
     text::printable,
 };
 
@@ -107,7 +107,7 @@ fn changes(report: &Report, before: Option<&Step>, step: &Step) -> Vec<String> {
 fn drop_words(report: &Report, step: &Step, name: &str) -> String {
     let reason = step.drop_reason.as_deref().unwrap_or("no reason given");
     let is_by_rule = reason == "NETFILTER_DROP" && step.scope == Scope::Node;
-    let has_dropped = |rule: &&crate::report::Rule| is_by_rule && !rule.is_translation;
+    let has_dropped = |rule: &&Rule| is_by_rule && !rule.is_translation;
     let outer = step.tunnel.map(|tunnel| format!("{} packet of the ", tunnel.kind)).unwrap_or_default();
     let verb = if report.outcome == Outcome::Refused { "rejected" } else { "dropped" };
     match report.rule.as_ref().filter(has_dropped) {
@@ -116,6 +116,27 @@ fn drop_words(report: &Report, step: &Step, name: &str) -> String {
         None if is_by_rule => format!("{outer}{name} {verb} by netfilter"),
         None => format!("{outer}{name} dropped ({reason})"),
     }
+}
+
+/// A rule of a chain, or the chain's policy.
+pub struct RuleLine<'a> {
+    /// Empty for the policy, which has no position.
+    pub position: String,
+    pub text: &'a str,
+    pub has_decided: bool,
+}
+
+/// The rule among its neighbours. The text is not yet safe for a terminal.
+pub fn rule_lines(rule: &Rule) -> Vec<RuleLine<'_>> {
+    let lines = rule.neighbours.iter().map(|(position, text)| {
+        let is_policy = rule.policy && rule.text.as_ref() == Some(text);
+        RuleLine {
+            position: if is_policy { String::new() } else { position.to_string() },
+            text,
+            has_decided: is_policy || rule.position == Some(*position),
+        }
+    });
+    lines.collect()
 }
 
 /// Where it went, in a few words.

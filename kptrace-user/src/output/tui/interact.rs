@@ -1,0 +1,91 @@
+//! The loop that draws and answers keys.
+
+use std::{
+    io::{self, BufWriter},
+    mem::ManuallyDrop,
+    path::Path,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use ratatui::{
+    Terminal,
+    backend::CrosstermBackend,
+    crossterm::event::{self, Event, KeyEventKind},
+};
+
+use super::{
+    ledger::{Ledger, Snapshot},
+    lock, markdown,
+    scene::Scene,
+    terminal,
+    view::{Request, View},
+    widgets,
+};
+use crate::{logging, output::story::Look, report::Report};
+
+const REFRESH: Duration = Duration::from_millis(250);
+
+/// Returns when the user quits, or the terminal has been given back.
+pub fn run(ledger: &Mutex<Ledger>) -> io::Result<()> {
+    // Dropping it would write to a terminal that is no longer ours.
+    let mut screen =
+        ManuallyDrop::new(Terminal::new(CrosstermBackend::new(BufWriter::with_capacity(1 << 16, io::stdout())))?);
+    let (mut view, has_colour) = (View::default(), Look::for_stdout().has_colour);
+    let (mut snapshot, mut due) = (take_snapshot(ledger), Instant::now() + REFRESH / 5);
+    let mut scene = Scene::new(&snapshot, &view);
+    loop {
+        let messages = logging::messages();
+        let drawn = terminal::if_open(|| {
+            let draw = |frame: &mut ratatui::Frame| {
+                let context = widgets::Context { snapshot: &snapshot, scene: &scene, view: &view, messages: &messages };
+                let reach = widgets::draw(frame, context, has_colour);
+                view.limit_scroll(reach);
+            };
+            screen.draw(draw).map(drop)
+        });
+        let Some(()) = drawn.transpose()? else { return Ok(()) };
+        let was_paused = view.is_paused;
+        let mut wait = due.saturating_duration_since(Instant::now());
+        let mut has_acted = false;
+        // Keys that have piled up share one frame, so that a held key never runs on after its release.
+        while event::poll(wait)? {
+            if let Event::Key(key) = event::read()?
+                && key.kind != KeyEventKind::Release
+            {
+                match view.press(key, &scene) {
+                    Some(Request::Quit) => return Ok(()),
+                    Some(Request::Save(report)) => view.notice = Some(save(&report)),
+                    None => {}
+                }
+                scene = Scene::new(&snapshot, &view);
+            }
+            (wait, has_acted) = (Duration::ZERO, true);
+        }
+        // A key's frame does not wait for a refresh, unless keys have kept that away for long.
+        let grace = if has_acted { REFRESH } else { Duration::ZERO };
+        if Instant::now() >= due + grace || was_paused && !view.is_paused {
+            due = Instant::now() + REFRESH;
+            if !view.is_paused {
+                snapshot = take_snapshot(ledger);
+                scene = Scene::new(&snapshot, &view);
+            }
+        }
+    }
+}
+
+fn take_snapshot(ledger: &Mutex<Ledger>) -> Snapshot {
+    lock(ledger).snapshot(Timestamp::now())
+}
+
+/// Says how it went.
+fn save(report: &Report) -> String {
+    match markdown::save(report, Path::new("")) {
+        Ok(path) => {
+            logging::say(&format!("saved {}", std::path::absolute(&path).as_ref().unwrap_or(&path).display()));
+            format!("Saved {}", path.display())
+        }
+        Err(error) => format!("Cannot save in the current directory: {error}"),
+    }
+}

@@ -1,0 +1,55 @@
+//! The state of the tracing itself, from its status records.
+
+use std::collections::BTreeSet;
+
+use smol_str::SmolStr;
+
+use crate::report::{Loss, Setup, Status, StatusEvent};
+
+#[derive(Clone, Default)]
+pub struct Tracing {
+    /// A replay of several recordings has several.
+    pub nodes: BTreeSet<SmolStr>,
+    pub setup: Option<Setup>,
+    pub api: Api,
+    /// Where knowledge of Services comes from now, in words.
+    pub services: String,
+    pub lost: Loss,
+    /// What was said when no SYN came: a summary, and hints.
+    pub silence: Option<(String, Vec<String>)>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Api {
+    #[default]
+    Unused,
+    Used,
+    Lost,
+}
+
+const API_SERVER: &str = "the API server";
+
+impl Tracing {
+    pub fn add(&mut self, status: Status) {
+        self.nodes.insert(status.node);
+        match status.event {
+            StatusEvent::Start(setup) => {
+                self.api = if setup.services.starts_with(API_SERVER) { Api::Used } else { Api::Unused };
+                self.services = setup.services.clone();
+                self.setup = Some(setup);
+            }
+            StatusEvent::ApiLost { reason } => {
+                let fallback = reason.rsplit_once("Services come from ").map(|(_, fallback)| fallback);
+                (self.api, self.services) = (Api::Lost, fallback.unwrap_or("what is known without the API").into());
+            }
+            StatusEvent::ApiBack => {
+                let at_start = self.setup.as_ref().map(|setup| setup.services.as_str());
+                let server = at_start.filter(|services| services.starts_with(API_SERVER)).unwrap_or(API_SERVER);
+                (self.api, self.services) = (Api::Used, server.into());
+            }
+            StatusEvent::Lost { lost } => self.lost += lost,
+            StatusEvent::Silence { summary, hints } => self.silence = Some((summary, hints)),
+            StatusEvent::End { .. } => {}
+        }
+    }
+}
