@@ -49,7 +49,7 @@ impl Tracing {
             }
             StatusEvent::Lost { lost } => self.lost += lost,
             StatusEvent::Silence { summary, hints } => self.silence = Some((summary, hints)),
-            StatusEvent::End { .. } => {}
+            StatusEvent::RecordingLost { .. } | StatusEvent::End { .. } => {}
         }
     }
 }
