@@ -11,6 +11,28 @@ use crate::{
 
 pub const UNTIL_RELOAD: &str = "Lasts until a reboot or a reload of the firewall.";
 
+/// Gives `fix` the command that puts `rule` at the head of `chain`. `program` is the node's `iptables`.
+pub fn insert_iptables(fix: Fix, program: &str, chain: &ChainId, rule: &str) -> Fix {
+    let table = match chain.table.name.as_str() {
+        "filter" => String::new(),
+        name => format!(" -t {}", text::word(name)),
+    };
+    let chain = text::word(&chain.name);
+    fix.command(format!("{program}{table} -I {chain} {rule}"), format!("{program}{table} -D {chain} {rule}"))
+}
+
+/// How to allow `what` for good, given whose chain stopped it.
+pub fn advice(what: &str, owner: Option<&str>, is_forwarded: bool) -> String {
+    let how = match owner {
+        Some("ufw") if is_forwarded => "with ufw route allow",
+        Some("ufw") => "with ufw allow",
+        Some("firewalld") => "in firewalld's permanent configuration",
+        Some("Docker") => "in DOCKER-USER",
+        _ => "in the firewall's own configuration",
+    };
+    format!("Allow {what} {how}. Until then, this accepts only such traffic as this attempt's.")
+}
+
 impl Case<'_> {
     /// A fix that accepts, at the head of `chain`, packets such as the one in `sighting`.
     pub fn allow(&self, chain: &ChainId, sighting: &Sighting, summary: String) -> Fix {
@@ -33,13 +55,11 @@ impl Case<'_> {
     }
 
     pub fn insert_iptables(&self, fix: Fix, chain: &ChainId, rule: &str) -> Fix {
-        let table = &chain.table;
-        let mut program = self.iptables(table.backend, table.family.ip_family().unwrap_or(self.family()));
-        if table.name != "filter" {
-            program += &format!(" -t {}", text::word(&table.name));
-        }
-        let chain = text::word(&chain.name);
-        fix.command(format!("{program} -I {chain} {rule}"), format!("{program} -D {chain} {rule}"))
+        insert_iptables(fix, &self.iptables_for(chain), chain, rule)
+    }
+
+    pub fn iptables_for(&self, chain: &ChainId) -> String {
+        self.iptables(chain.table.backend, chain.table.family.ip_family().unwrap_or(self.family()))
     }
 
     pub fn iptables(&self, backend: Backend, family: Family) -> String {

@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 
 use super::{
-    CauseCode,
     decision::Decision,
     intent::{self, Intent},
     telling::Telling,
@@ -18,7 +17,7 @@ use crate::{
     },
     net::{Address, Family, Hook, Namespace, SocketId},
     observation::{Conntrack, Packet, Place, RuleHit, TracedPacket, Verdict},
-    report::{Cause, Certainty, Direction, Fix, Outcome, Pod, Scope},
+    report::{Outcome, Pod, Scope},
 };
 
 pub struct Case<'a> {
@@ -51,11 +50,6 @@ impl<'a> Case<'a> {
         let mut case = Self { attempt, telling, journey, start, facts, intent: None, verdict, translation };
         case.intent = Intent::find(case.destination(), case.is_for_node(), journey.dnat.is_some(), facts);
         case
-    }
-
-    pub fn cause(&self, code: CauseCode, summary: String) -> Cause {
-        let (certainty, direction) = (Certainty::Observed, Direction::Request);
-        Cause { code, certainty, direction, hook: None, summary, evidence: Vec::new(), fix: Fix::default() }
     }
 
     pub fn client(&self) -> Address {

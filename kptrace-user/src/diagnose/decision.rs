@@ -6,7 +6,8 @@ use crate::{
     attempt::Fall,
     facts::{
         Facts,
-        rules::{Action, Backend, Excerpt, Rule, RuleId},
+        evaluation::{Finding, NearMiss, Quote},
+        rules::{Action, Backend, ChainId, Excerpt, Rule, RuleId},
     },
     observation::{RuleHit, TracedPacket, Verdict},
     report::{self, Certainty},
@@ -18,6 +19,9 @@ pub struct Decision<'a> {
     pub trail: Vec<&'a SmolStr>,
     /// `None` if the rule could not be read, or is gone.
     pub excerpt: Option<&'a Excerpt>,
+    /// The excerpt's text, if an evaluation has read it already.
+    texts: &'a [(usize, String)],
+    pub near_miss: Option<&'a NearMiss<Quote>>,
     pub certainty: Certainty,
 }
 
@@ -57,11 +61,25 @@ impl<'a> Decision<'a> {
         trail.dedup();
         let id = RuleId { chain: hit.table.chain(&hit.chain), handle: hit.handle };
         let excerpt = facts.rule(id.clone()).and_then(Option::as_ref);
-        Self { id, trail, excerpt, certainty: Certainty::Observed }
+        Self { id, trail, excerpt, texts: &[], near_miss: None, certainty: Certainty::Observed }
+    }
+
+    /// A rule that was found by reading the rules, with no trace to show it.
+    pub fn inferred(finding: &'a Finding) -> Self {
+        let Finding { excerpt, texts, trail, near_miss } = finding;
+        Self {
+            id: RuleId { chain: excerpt.chain.clone(), handle: excerpt.rule().and_then(|rule| rule.handle) },
+            trail: trail.iter().collect(),
+            excerpt: Some(excerpt),
+            texts,
+            near_miss: near_miss.as_ref(),
+            certainty: Certainty::Inferred,
+        }
     }
 
     pub fn is_policy(&self) -> bool {
-        self.id.handle.is_none()
+        // A rule that was read from text has no handle either.
+        self.id.handle.is_none() && self.summary().is_none()
     }
 
     pub fn chain(&self) -> &str {
@@ -113,17 +131,64 @@ impl<'a> Decision<'a> {
     /// "rule 3 of iptables-nft filter/ufw-forward (ufw's)".
     pub fn name(&self) -> String {
         let what = match (self.id.handle, self.excerpt) {
+            (_, Some(excerpt)) if !self.is_policy() => format!("rule {}", excerpt.position),
+            (Some(handle), _) => format!("the rule with handle {handle}"),
             (None, _) => "the policy".into(),
-            (Some(_), Some(excerpt)) => format!("rule {}", excerpt.position),
-            (Some(handle), None) => format!("the rule with handle {handle}"),
         };
         let owner = self.owner().map(|owner| format!(" (kept by {owner})")).unwrap_or_default();
         format!("{what} of {}{owner}", self.id.chain)
     }
 
+    /// How the packet, named by `packet`, comes to this rule.
+    pub fn trail_evidence(&self, packet: &str) -> String {
+        let chains: Vec<&str> = self.trail.iter().map(|chain| chain.as_str()).collect();
+        match chains[..] {
+            _ if self.is_policy() => {
+                format!("No rule of {} accepts the {packet}, and its policy is DROP.", self.id.chain)
+            }
+            [only] => format!("No earlier rule of {only} decides for the {packet}."),
+            _ => format!("The {packet} comes to that rule by {}.", chains.join(" → ")),
+        }
+    }
+
+    /// Where an accept lets a packet past this rule. In the base chain it also covers the reply,
+    /// but in mangle and raw that would skip marking.
+    pub fn chain_to_mend(&self) -> ChainId {
+        let table = &self.id.chain.table;
+        table.chain(if matches!(table.name.as_str(), "mangle" | "raw") { self.chain() } else { self.base_chain() })
+    }
+
+    /// The network plugin that enforces NetworkPolicies with this rule. `output` is the packet's device.
+    pub fn policy_enforcer(&self, output: &str) -> Option<&'static str> {
+        const ENFORCERS: [(&str, &[&str]); 3] = [
+            ("Calico", &["cali-"]),
+            ("kube-router", &["KUBE-POD-FW-", "KUBE-NWPLCY-", "KUBE-ROUTER-"]),
+            ("Weave", &["WEAVE-NPC"]),
+        ];
+        // Weave's own drop follows its jump to WEAVE-NPC, in the base chain.
+        let earlier =
+            self.excerpt.iter().flat_map(|it| it.rules.iter().filter(|(position, _)| *position < it.position));
+        let is_after_weave = !self.is_policy()
+            && output == "weave"
+            && earlier.rev().take(2).any(|(_, rule)| rule.target() == Some("WEAVE-NPC"));
+        // Calico in nftables mode puts the table's name before its chains'.
+        let chain = if is_after_weave { "WEAVE-NPC" } else { self.chain().trim_start_matches("filter-") };
+        let (plugin, _) = ENFORCERS.iter().find(|(_, starts)| starts.iter().any(|start| chain.starts_with(start)))?;
+        Some(plugin)
+    }
+
     pub fn rule(&self, is_translation: bool, facts: Facts) -> report::Rule {
+        let printed = self.excerpt.filter(|_| self.texts.is_empty()).and_then(|_| facts.rule_text(self.id.clone()));
+        self.with_texts(is_translation, printed.map_or(self.texts, Vec::as_slice).to_vec())
+    }
+
+    /// The same, with no more text than an evaluation has read.
+    pub fn as_read(&self, is_translation: bool) -> report::Rule {
+        self.with_texts(is_translation, self.texts.to_vec())
+    }
+
+    fn with_texts(&self, is_translation: bool, neighbours: Vec<(usize, String)>) -> report::Rule {
         let (table, is_policy) = (&self.id.chain.table, self.is_policy());
-        let neighbours = self.excerpt.and_then(|_| facts.rule_text(self.id.clone())).cloned().unwrap_or_default();
         let position = self.excerpt.map(|excerpt| excerpt.position);
         report::Rule {
             backend: table.backend,

@@ -1,20 +1,22 @@
 //! Says what happened to an attempt and why. Pure: it knows no aya, kube or terminal type, and
 //! learns about the node only by asking [`Facts`].
 
-mod allow;
+pub mod allow;
 mod case;
 mod causes;
 mod decision;
 mod intent;
+mod near_miss;
 mod notes;
 mod path;
-mod routing;
+pub mod routing;
 mod silence;
 mod telling;
 
 use std::time::Duration;
 
-pub use causes::CauseCode;
+pub use causes::{CauseCode, forwarding_fix, forwarding_switch, restore_service_jump};
+pub use decision::Decision;
 pub use notes::NoteCode;
 pub use silence::silence;
 use smol_str::format_smolstr;

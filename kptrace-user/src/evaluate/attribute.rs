@@ -34,9 +34,9 @@ pub enum Attribution<'d> {
 }
 
 /// `packet` is as it entered `hook`.
-pub fn attribute<'d>(dump: &'d Dump, hook: Hook, packet: Packet, observed: Observed) -> Attribution<'d> {
+pub fn attribute<'d>(dumps: &[&'d Dump], hook: Hook, packet: Packet, observed: Observed) -> Attribution<'d> {
     let mut distinct: Vec<Branch> = Vec::new();
-    let branches = through(dump, hook, Branch::start(hook, packet.clone()), &mut Budget::new());
+    let branches = through(dumps, hook, Branch::start(hook, packet.clone()), &mut Budget::new());
     for branch in branches.into_iter().filter(|branch| observed.agrees_with(&packet, branch)) {
         let decision = |branch: &Branch<'d>| (branch.outcome, branch.decider().map(|step| step.rule));
         match distinct.iter_mut().find(|other| decision(other) == decision(&branch)) {

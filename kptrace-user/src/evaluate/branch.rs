@@ -2,6 +2,7 @@
 
 use super::{End, MarkBits, Packet, Question, rule::Answers};
 use crate::{
+    facts::rules::Backend,
     net::Hook,
     rules::save::{Chain, Table},
 };
@@ -32,7 +33,7 @@ impl<'d> Branch<'d> {
     /// The rule or policy that stops the packet; for one that passes, the first that translates it.
     pub fn decider(&self) -> Option<&Step<'d>> {
         match self.outcome {
-            Outcome::Passed => self.steps.iter().find(|step| matches!(step.effect, Effect::Dnat(_) | Effect::Snat(_))),
+            Outcome::Passed => self.steps.iter().find(|step| step.effect.translates()),
             Outcome::Dropped | Outcome::Rejected | Outcome::Unknown(Obstacle::Target) => self.steps.last(),
             Outcome::Unknown(_) => None,
         }
@@ -57,7 +58,7 @@ impl<'d> Branch<'d> {
     }
 
     /// Keeps only what is true of `other` too.
-    pub(super) fn keep_common(&mut self, other: &Self) {
+    pub fn keep_common(&mut self, other: &Self) {
         intersect(&mut self.steps, &other.steps, |one, other| (one.hook, one.rule) == (other.hook, other.rule));
         intersect(&mut self.assumptions, &other.assumptions, PartialEq::eq);
         intersect(&mut self.memory.answers, &other.memory.answers, PartialEq::eq);
@@ -112,6 +113,8 @@ pub struct Step<'d> {
 /// A rule of a dump, or a chain's policy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RuleRef<'d> {
+    /// `None` if the dump does not say.
+    pub backend: Option<Backend>,
     pub table: &'d str,
     pub chain: &'d str,
     /// Counted from 1. The policy's is one past the last rule's.
@@ -123,7 +126,7 @@ pub struct RuleRef<'d> {
 impl<'d> RuleRef<'d> {
     pub(super) fn new(table: &'d Table, chain: &'d Chain, index: usize) -> Self {
         let text = chain.rules.get(index).map(AsRef::as_ref);
-        Self { table: &table.name, chain: &chain.name, position: index + 1, text }
+        Self { backend: table.backend, table: &table.name, chain: &chain.name, position: index + 1, text }
     }
 }
 
@@ -147,6 +150,17 @@ pub enum Effect<'d> {
     /// It logs or counts, or changes something other than the packet.
     None,
     Unknown,
+}
+
+impl Effect<'_> {
+    pub fn translates(self) -> bool {
+        matches!(self, Self::Dnat(_) | Self::Snat(_))
+    }
+
+    /// Whether it leads to a chain whose name starts so.
+    pub fn jumps_to(self, start: &str) -> bool {
+        matches!(self, Self::Jump(chain) if chain.starts_with(start))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

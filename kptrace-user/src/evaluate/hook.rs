@@ -9,9 +9,9 @@ use crate::{
     rules::save::{Dump, Extent},
 };
 
-/// Every way that `branch` may go on through `hook`.
-pub fn through<'d>(dump: &'d Dump, hook: Hook, mut branch: Branch<'d>, budget: &mut Budget) -> Vec<Branch<'d>> {
-    let tables: &[&'static str] = match hook {
+/// Every way that `branch` may go on through `hook`. Tables of one name run in the order of `dumps`.
+pub fn through<'d>(dumps: &[&'d Dump], hook: Hook, mut branch: Branch<'d>, budget: &mut Budget) -> Vec<Branch<'d>> {
+    let names: &[&'static str] = match hook {
         Hook::Prerouting => &["raw", "mangle", "nat"],
         Hook::Input => &["mangle", "filter", "security", "nat"],
         Hook::Forward => &["mangle", "filter", "security"],
@@ -21,11 +21,11 @@ pub fn through<'d>(dump: &'d Dump, hook: Hook, mut branch: Branch<'d>, budget: &
     branch.hook = hook;
     // Devices differ from hook to hook.
     branch.memory.answers.clear();
-    tables.iter().fold(vec![branch], |branches, name| {
+    names.iter().fold(vec![branch], |branches, name| {
         continue_passed(branches, |branch| match *name {
-            "raw" => raw(dump, branch, budget),
-            "nat" => nat(dump, branch, budget),
-            _ => table(dump, name, branch, budget),
+            "raw" => raw(dumps, branch, budget),
+            "nat" => nat(dumps, branch, budget),
+            _ => tables(dumps, name, branch, budget),
         })
     })
 }
@@ -39,6 +39,16 @@ pub fn continue_passed<'d>(
         .into_iter()
         .flat_map(|branch| if branch.outcome == Outcome::Passed { next(branch) } else { vec![branch] })
         .collect()
+}
+
+/// A packet must pass each backend's table, but the first translation is the only one.
+fn tables<'d>(dumps: &[&'d Dump], name: &'static str, branch: Branch<'d>, budget: &mut Budget) -> Vec<Branch<'d>> {
+    dumps.iter().fold(vec![branch], |branches, dump| {
+        continue_passed(branches, |branch| match branch.steps.last() {
+            Some(last) if last.hook == branch.hook && name == "nat" && last.effect.translates() => vec![branch],
+            _ => table(dump, name, branch, budget),
+        })
+    })
 }
 
 fn table<'d>(dump: &'d Dump, name: &'static str, branch: Branch<'d>, budget: &mut Budget) -> Vec<Branch<'d>> {
@@ -65,34 +75,36 @@ fn table<'d>(dump: &'d Dump, name: &'static str, branch: Branch<'d>, budget: &mu
 }
 
 /// The raw table comes before conntrack, but a packet may bring an entry along from another device.
-fn raw<'d>(dump: &'d Dump, mut branch: Branch<'d>, budget: &mut Budget) -> Vec<Branch<'d>> {
+fn raw<'d>(dumps: &[&'d Dump], mut branch: Branch<'d>, budget: &mut Budget) -> Vec<Branch<'d>> {
     let tracking = std::mem::replace(&mut branch.packet.tracking, Tracking::Unknown);
-    let mut branches = table(dump, "raw", branch, budget);
+    let mut branches = tables(dumps, "raw", branch, budget);
     for branch in branches.iter_mut().filter(|branch| branch.packet.tracking == Tracking::Unknown) {
         branch.packet.tracking = tracking;
     }
     branches
 }
 
-fn nat<'d>(dump: &'d Dump, mut branch: Branch<'d>, budget: &mut Budget) -> Vec<Branch<'d>> {
+fn nat<'d>(dumps: &[&'d Dump], mut branch: Branch<'d>, budget: &mut Budget) -> Vec<Branch<'d>> {
     let is_dnat = matches!(branch.hook, Hook::Prerouting | Hook::Output);
     let mut branches = match branch.packet.tracking {
         Tracking::Untracked | Tracking::Invalid => return vec![branch],
         Tracking::Tracked(connection) => {
             if (if is_dnat { connection.dnat } else { connection.snat }) == Translation::Pending {
-                table(dump, "nat", branch, budget)
+                tables(dumps, "nat", branch, budget)
             } else {
                 repeat_translation(&mut branch.packet, is_dnat);
                 vec![branch]
             }
         }
-        Tracking::Unknown if dump.table("nat", branch.packet.family).is_none() => return vec![branch],
+        Tracking::Unknown if dumps.iter().all(|dump| dump.table("nat", branch.packet.family).is_none()) => {
+            return vec![branch];
+        }
         Tracking::Unknown => {
             let Some(mut skipping) = budget.split(&mut branch) else { return vec![branch] };
             skipping.assumptions.push(Assumption::NatRuns(false));
             repeat_translation(&mut skipping.packet, is_dnat);
             branch.assumptions.push(Assumption::NatRuns(true));
-            table(dump, "nat", branch, budget).into_iter().chain([skipping]).collect()
+            tables(dumps, "nat", branch, budget).into_iter().chain([skipping]).collect()
         }
     };
     for branch in &mut branches {

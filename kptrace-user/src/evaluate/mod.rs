@@ -10,6 +10,7 @@
 mod attribute;
 mod branch;
 mod conntrack;
+mod finding;
 mod hook;
 mod journey;
 mod mark;
@@ -29,8 +30,7 @@ pub use branch::{Assumption, Branch, Effect, Obstacle, Outcome, RuleRef, Step};
 pub use conntrack::{Connection, Stage, Tracking, Translation};
 pub use journey::{Route, journey};
 pub use mark::MarkBits;
-pub use near_miss::{NearMiss, near_miss};
+use near_miss::near_miss;
 pub use packet::{AddressType, Device, End, Ip, Kind, Packet};
 pub use rule::Question;
 pub use truth::Truth;
-pub use walk::MAX_BRANCHES;

@@ -1,36 +1,23 @@
 //! Says why KUBE-FORWARD, which exists to accept a Service's packets, did not accept one.
 
 use super::{
-    Branch, Effect, MarkBits, Outcome, Packet, RuleRef, Step, Truth,
+    Branch, Effect, MarkBits, Outcome, Packet, RuleRef, Truth,
     mark::Masked,
     rule,
     walk::{Budget, Walk},
 };
 use crate::{
+    facts::evaluation,
     net::{Hook, Mark},
     rules::save::{Chain, Dump, Extent, Table, options::options},
 };
 
 const KUBE_FORWARD: &str = "KUBE-FORWARD";
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum NearMiss<'d> {
-    /// It would have accepted the packet. `jump` leads to it, but the packet does not take that;
-    /// `None` if no rule leads to it.
-    NotReached { jump: Option<RuleRef<'d>> },
-    /// It would have accepted the packet, but the jump to it comes after the rule that stopped it.
-    ComesAfter { jump: RuleRef<'d> },
-    /// Its rule `accept` needs a mark that no rule set.
-    MarkNeverSet { accept: RuleRef<'d>, mark: Mark },
-    /// The packet had that mark and lost it; `by` is `None` if none of the steps took it away.
-    MarkOverwritten { accept: RuleRef<'d>, mark: Mark, by: Option<RuleRef<'d>> },
-    /// It has no rules.
-    Empty,
-}
+type NearMiss<'d> = evaluation::NearMiss<RuleRef<'d>>;
 
-/// For a branch that ends in filter's FORWARD. `earlier` holds the packet's steps on the hooks
-/// before the branch's own, without which a mark would seem never to have been set.
-pub fn near_miss<'d>(dump: &'d Dump, earlier: &[Step<'d>], branch: &Branch<'d>) -> Option<NearMiss<'d>> {
+/// For a branch that ends in the filter FORWARD chain of `dump`.
+pub fn near_miss<'d>(dump: &'d Dump, branch: &Branch<'d>) -> Option<NearMiss<'d>> {
     let stop = branch.decider().filter(|step| step.hook == Hook::Forward && step.rule.table == "filter")?;
     let table = dump.table("filter", branch.packet.family).filter(|table| table.extent == Extent::Whole)?;
     let chain = table.chain(KUBE_FORWARD).filter(|_| matches!(branch.outcome, Outcome::Dropped | Outcome::Rejected))?;
@@ -48,15 +35,15 @@ pub fn near_miss<'d>(dump: &'d Dump, earlier: &[Step<'d>], branch: &Branch<'d>) 
     }
     let (accept, needed) = mark_rules(table, chain)
         .find(|(_, needed)| mark.matches(*needed) == Truth::No && accepts(mark.with(*needed)))?;
-    let changes = earlier.iter().chain(&branch.steps).filter_map(|step| match step.effect {
+    let changes = branch.steps.iter().filter_map(|step| match step.effect {
         Effect::Mark { from, to } => Some((step.rule, from.matches(needed), to.matches(needed))),
         _ => None,
     });
     let mark = Mark(needed.value);
     match changes.rev().find(|(_, had, has)| (*had, *has) != (Truth::No, Truth::No)) {
         None => Some(NearMiss::MarkNeverSet { accept, mark }),
-        Some((rule, Truth::Yes, Truth::No)) => Some(NearMiss::MarkOverwritten { accept, mark, by: Some(rule) }),
-        Some((_, _, Truth::Yes)) => Some(NearMiss::MarkOverwritten { accept, mark, by: None }),
+        Some((rule, Truth::Yes, Truth::No)) => Some(NearMiss::MarkOverwritten { mark, by: Some(rule) }),
+        Some((_, _, Truth::Yes)) => Some(NearMiss::MarkOverwritten { mark, by: None }),
         Some(_) => None,
     }
 }

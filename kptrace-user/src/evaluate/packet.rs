@@ -107,6 +107,19 @@ impl End {
     }
 }
 
+impl std::fmt::Display for End {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let some =
+            if self.address_type == Some(AddressType::Local) { "an address of the node" } else { "some address" };
+        match (self.ip.exact(), self.port) {
+            (Some(ip), Some(port)) => Address { ip, port }.fmt(f),
+            (Some(ip), None) => ip.fmt(f),
+            (None, Some(port)) => write!(f, "port {port} of {some}"),
+            (None, None) => f.write_str(some),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ip {
     Is(IpAddr),

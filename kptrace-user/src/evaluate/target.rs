@@ -142,7 +142,7 @@ fn translated(end: End, to: &str) -> End {
     }
 }
 
-fn dnat(packet: &mut Packet, to: End) -> Effect<'static> {
+pub fn dnat(packet: &mut Packet, to: End) -> Effect<'static> {
     if let Tracking::Tracked(connection) = &mut packet.tracking {
         connection.dnat = difference(packet.destination, to);
     }

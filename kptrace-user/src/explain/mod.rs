@@ -1,1 +1,86 @@
-//! Not written yet.
+//! Predicts what a node would do with a SYN from outside, from its rules alone and with no traffic.
+
+mod cause;
+mod doubt;
+mod forecast;
+mod node;
+mod outsider;
+mod ruleset;
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+pub use doubt::Doubt;
+pub use forecast::Forecast;
+
+use self::{node::Node, ruleset::Ruleset};
+use crate::{
+    evaluate::Branch,
+    net::Family,
+    rules::{Rulebook, save::Dump},
+};
+
+/// A node as an outside client meets it.
+pub struct Outside {
+    /// One family's rules may be unreadable, as on a node without `ip6tables`, and the other's still count.
+    ipv4: Result<Ruleset, Doubt>,
+    ipv6: Result<Ruleset, Doubt>,
+    /// `None` for a saved dump.
+    node: Option<Node>,
+}
+
+/// The SYN to ask about.
+#[derive(Clone, Copy, Debug)]
+pub struct Syn {
+    pub port: u16,
+    pub family: Family,
+    /// Any client that is neither a pod nor the node, if `None`.
+    pub from: Option<IpAddr>,
+    /// The node's main address, if `None`.
+    pub to: Option<IpAddr>,
+}
+
+pub enum Prediction {
+    /// One for each branch, such as each endpoint. Never empty.
+    Judged(Vec<Forecast>),
+    /// `possible` holds the branches that could be followed.
+    CannotJudge { reason: Doubt, possible: Vec<Forecast> },
+}
+
+impl Outside {
+    /// Reads this node's rules and addresses, once. It needs `CAP_NET_ADMIN`.
+    pub fn live() -> Result<Self> {
+        let mut rules = Rulebook::new();
+        rules.check_access().context("cannot read this node's rules, which needs root (CAP_NET_ADMIN)")?;
+        let [ipv4, ipv6] = Family::BOTH
+            .map(|family| Ruleset::live(&mut rules, family).map_err(|error| Doubt::Unreadable(error.to_string())));
+        Ok(Self { ipv4, ipv6, node: Some(Node::read().context("cannot read this node's addresses")?) })
+    }
+
+    pub fn saved(dump: Dump) -> Self {
+        let dump = dump.into();
+        let [ipv4, ipv6] = Family::BOTH.map(|family| Ruleset::saved(&dump, family));
+        Self { ipv4, ipv6, node: None }
+    }
+
+    /// For a SYN from any outside client to the node's main address.
+    pub fn predict(&self, port: u16, family: Family) -> Prediction {
+        self.predict_syn(Syn { port, family, from: None, to: None })
+    }
+
+    pub fn predict_syn(&self, syn: Syn) -> Prediction {
+        let rules = match if syn.family == Family::Ipv4 { &self.ipv4 } else { &self.ipv6 } {
+            Ok(rules) => rules,
+            Err(reason) => return Prediction::CannotJudge { reason: reason.clone(), possible: Vec::new() },
+        };
+        let Some(setting) = outsider::Setting::new(syn, rules, self.node.as_ref()) else {
+            return Prediction::CannotJudge { reason: Doubt::NoAddress(syn.family), possible: Vec::new() };
+        };
+        let branches: Vec<Branch> = setting.branches(&rules.dumps());
+        let forecasts: Vec<_> = branches.iter().filter_map(|branch| setting.forecast(branch)).collect();
+        match setting.doubt(&branches, &forecasts) {
+            Some(reason) => Prediction::CannotJudge { reason, possible: forecasts },
+            None => Prediction::Judged(forecasts),
+        }
+    }
+}

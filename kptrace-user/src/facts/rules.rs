@@ -154,6 +154,9 @@ pub struct Rule {
     pub destination: Option<IpNet>,
     pub ports: Vec<RangeInclusive<u16>>,
     pub action: Action,
+    /// The map in which it looks up its verdict.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verdict_map: Option<SmolStr>,
 }
 
 impl Rule {
@@ -185,6 +188,8 @@ pub enum Action {
     Dnat(Option<Address>),
     Snat,
     NoTrack,
+    /// It hands the packet to a program, a socket or another device.
+    Divert,
     #[default]
     Other,
 }
@@ -203,10 +208,13 @@ impl Excerpt {
     const NEIGHBOURS: usize = 3;
 
     pub fn new(id: &ChainId, chain: &Chain, index: usize) -> Self {
-        let numbered = (1..).zip(chain.rules.iter().cloned());
-        let first = index.saturating_sub(Self::NEIGHBOURS);
-        let rules = numbered.take(index + Self::NEIGHBOURS + 1).skip(first).collect();
+        let rules = Self::around(&chain.rules, index).map(|(position, rule)| (position, rule.clone())).collect();
         Self { chain: id.clone(), position: index + 1, rules }
+    }
+
+    /// The rules of a chain that an excerpt shows, by position.
+    pub fn around<T>(rules: &[T], index: usize) -> impl Iterator<Item = (usize, &T)> {
+        (1..).zip(rules).take(index + Self::NEIGHBOURS + 1).skip(index.saturating_sub(Self::NEIGHBOURS))
     }
 
     /// `None` for the policy.

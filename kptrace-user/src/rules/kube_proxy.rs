@@ -4,7 +4,7 @@ use std::{collections::HashSet, io, sync::Arc};
 
 use smol_str::SmolStr;
 
-use super::{Rulebook, nft::Element};
+use super::{Rulebook, nft::Element, save::summarize};
 use crate::{
     facts::{
         ObjectName,
@@ -91,10 +91,10 @@ impl Rulebook {
             _ => None,
         };
         if backend == Backend::IptablesLegacy {
-            let chains = self.legacy.chains(family)?.into_iter().flatten();
-            return Ok(chains
-                .flat_map(|((_, name), chain)| chain.rules.iter().filter_map(|rule| target(name, rule)))
-                .collect());
+            let dump = self.legacy.dump(family)?;
+            let Some(nat) = dump.as_ref().and_then(|dump| dump.table("nat", family)) else { return Ok(HashSet::new()) };
+            let rules = nat.chains.iter().flat_map(|chain| chain.rules.iter().map(move |text| (&chain.name, text)));
+            return Ok(rules.filter_map(|(chain, text)| target(chain, &summarize(text, nat))).collect());
         }
         let table = TableId::new(backend, family, if backend == Backend::Nftables { "kube-proxy" } else { "nat" });
         Ok(self.nft.rules(&table, None, |chain, rule| target(chain, &rule))?.into_iter().collect())
@@ -184,7 +184,7 @@ fn rule_entry(rule: &Rule, is_node_port: bool) -> Option<ProxyEntry> {
 }
 
 /// A key is an optional address, then the protocol and the port, each padded to four bytes.
-fn map_entry(element: &Element, family: Family) -> Option<ProxyEntry> {
+pub(super) fn map_entry(element: &Element, family: Family) -> Option<ProxyEntry> {
     let (ip, &[Rule::TCP, _, _, _, high, low, _, _]) = element.key.split_last_chunk()? else { return None };
     let (treatment, (service, port_name)) = match &element.action {
         Action::Jump(chain) if chain != "reject-chain" => (Treatment::Translate, service_in_chain(chain)?),

@@ -1,8 +1,8 @@
 //! Reads iptables-legacy's rules through its own save program.
 
-use std::{collections::HashMap, fs, io};
+use std::{collections::HashMap, fs, io, sync::Arc};
 
-use super::{save, tools};
+use super::{dumps, save::Dump, tools};
 use crate::{
     facts::rules::{Backend, Chain, ChainId},
     net::Family,
@@ -19,7 +19,7 @@ pub fn table_list(family: Family) -> &'static str {
 
 #[derive(Default)]
 pub struct Reader {
-    dumps: HashMap<Family, HashMap<(String, String), Chain>>,
+    dumps: HashMap<Family, Arc<Dump>>,
     /// When the oldest answer since the last forgetting was read.
     since: Option<Moment>,
 }
@@ -40,22 +40,17 @@ impl Reader {
 
     pub fn chain(&mut self, id: &ChainId) -> io::Result<Option<Chain>> {
         let Some(family) = id.table.family.ip_family() else { return Ok(None) };
-        Ok(self
-            .chains(family)?
-            .and_then(|chains| chains.get(&(id.table.name.to_string(), id.name.to_string())).cloned()))
+        Ok(self.dump(family)?.and_then(|dump| dump.summary(&id.table.name, &id.name, family)))
     }
 
-    /// By table and chain. `None` if there are no tables.
-    pub fn chains(&mut self, family: Family) -> io::Result<Option<&HashMap<(String, String), Chain>>> {
+    /// `None` if there are no tables.
+    pub fn dump(&mut self, family: Family) -> io::Result<Option<Arc<Dump>>> {
         if !self.dumps.contains_key(&family) && !self.tables(family).is_empty() {
             self.since.get_or_insert_with(Moment::now);
             // Naming a table with -t would create it.
-            let dump = save::parse(&tools::save(Backend::IptablesLegacy, family, &[])?).map_err(io::Error::other)?;
-            self.dumps.insert(
-                family,
-                dump.chains().map(|(table, name, chain)| ((table.into(), name.into()), chain)).collect(),
-            );
+            let text = tools::save(Backend::IptablesLegacy, family, &[])?;
+            self.dumps.insert(family, dumps::with_sets(text, Backend::IptablesLegacy, family)?.into());
         }
-        Ok(self.dumps.get(&family))
+        Ok(self.dumps.get(&family).cloned())
     }
 }

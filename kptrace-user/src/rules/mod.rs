@@ -1,8 +1,11 @@
 //! Reads the node's firewall and NAT rules, in every backend. Nothing here changes a rule, creates
 //! a table or loads a module.
 
+mod dumps;
+mod endpoints;
 mod kube_proxy;
 pub mod legacy;
+mod native;
 pub mod nft;
 pub mod save;
 mod survey;
@@ -14,8 +17,12 @@ use std::{
     sync::Arc,
 };
 
+pub use dumps::Tables;
+pub use kube_proxy::from_iptables;
+pub use native::Hazard;
+
 use crate::{
-    facts::rules::{Backend, Chain, ChainId, Excerpt, ProxyRules, RuleId},
+    facts::rules::{Backend, Chain, ChainId, Excerpt, ProxyRules, RuleId, TableFamily},
     net::{Address, Family},
     time::Moment,
 };
@@ -30,12 +37,24 @@ pub struct Rulebook {
     chains: HashMap<ChainId, Option<Arc<Chain>>>,
     proxies: HashMap<(Backend, Family), Option<Arc<ProxyRules>>>,
     targets: HashMap<(Backend, Family), HashSet<Address>>,
+    nft_dumps: HashMap<(Family, Tables), Option<Arc<save::Dump>>>,
+    native_chains: HashMap<TableFamily, Vec<(ChainId, u32)>>,
 }
 
 impl Rulebook {
     pub fn new() -> Self {
-        let (legacy, chains, proxies, targets) = Default::default();
-        Self { nft: nft::Reader::new(), legacy, generation: None, chains, proxies, targets }
+        let (legacy, chains, proxies, targets, nft_dumps, native_chains) = Default::default();
+        Self { nft: nft::Reader::new(), legacy, generation: None, chains, proxies, targets, nft_dumps, native_chains }
+    }
+
+    /// Fails if this process may not read rules.
+    pub fn check_access(&mut self) -> io::Result<()> {
+        self.nft.generation()?;
+        // Only root may list the legacy tables, and no list at all means that there are none.
+        match std::fs::File::open(format!("/proc/{}", legacy::table_list(Family::Ipv4))) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Forgets what has changed, or may have. Returns the time as of which the rest is true.
@@ -50,6 +69,10 @@ impl Rulebook {
         self.chains.retain(|id, _| is_kept(id.table.backend));
         self.proxies.retain(|(backend, _), _| is_kept(*backend));
         self.targets.retain(|(backend, _), _| is_kept(*backend));
+        if has_nft_changed {
+            self.nft_dumps.clear();
+            self.native_chains.clear();
+        }
         legacy_time.unwrap_or(now)
     }
 

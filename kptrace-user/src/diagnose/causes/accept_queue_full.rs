@@ -19,6 +19,6 @@ pub fn find(case: &Case) -> Option<Cause> {
     let fix = Fix::new(
         "Find why the process does not accept: it may be hung, overloaded or out of file descriptors. A larger backlog helps only with bursts.",
     );
-    let cause = case.cause(CauseCode::AcceptQueueFull, summary).also(queue);
+    let cause = Cause::new(CauseCode::AcceptQueueFull, summary).also(queue);
     Some(cause.also(case.fall().map(|fall| case.drop_evidence(fall))).fix(fix))
 }

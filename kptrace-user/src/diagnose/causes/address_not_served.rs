@@ -35,7 +35,7 @@ fn other_family(case: &Case) -> Option<Cause> {
     let fix = Fix::new(
         "Connect to the node's address of the other family, or make the Service dual-stack (spec.ipFamilyPolicy: PreferDualStack).",
     );
-    Some(case.cause(CauseCode::AddressNotServed, summary).because(evidence).fix(fix))
+    Some(Cause::new(CauseCode::AddressNotServed, summary).because(evidence).fix(fix))
 }
 
 fn other_address(case: &Case) -> Option<Cause> {
@@ -67,5 +67,5 @@ fn other_address(case: &Case) -> Option<Cause> {
         "Connect to an address that is served, or add this one's network to kube-proxy's nodePortAddresses \
          (--nodeport-addresses) and restart it. In nftables mode the default is the node's primary address alone."
     };
-    Some(case.cause(CauseCode::AddressNotServed, summary).because(evidence).fix(Fix::new(advice)))
+    Some(Cause::new(CauseCode::AddressNotServed, summary).because(evidence).fix(Fix::new(advice)))
 }

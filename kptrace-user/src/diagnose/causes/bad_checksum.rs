@@ -23,5 +23,5 @@ pub fn find(case: &Case) -> Option<Cause> {
              If that does not help, something on the way rewrites packets and not their checksums."
         )),
     };
-    Some(case.cause(CauseCode::BadChecksum, summary).at(fall).because(case.drop_evidence(fall)).fix(fix))
+    Some(Cause::new(CauseCode::BadChecksum, summary).at(fall).because(case.drop_evidence(fall)).fix(fix))
 }

@@ -20,7 +20,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     let fix = Fix::new("Raise the limit, then find what holds so many connections (conntrack -L).")
         .sysctl(LIMIT, (limit * 2).max(131_072), limit)
         .lasting("Lasts until a reboot or a restart of kube-proxy, which sets it from conntrack.maxPerCore.");
-    let cause = case.cause(CauseCode::ConntrackFull, summary).at(fall).inferred();
+    let cause = Cause::new(CauseCode::ConntrackFull, summary).at(fall).inferred();
     Some(
         cause
             .because(format!("The table holds {count} of at most {limit} entries."))

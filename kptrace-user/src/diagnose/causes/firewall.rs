@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::{
-    diagnose::decision::Decision,
+    diagnose::{allow, decision::Decision},
     facts::rules::{Action, Backend, ChainId, TableId},
     net::{Hook, Mark},
     text,
@@ -37,7 +37,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         (None, Some(hook)) => format!("a rule or policy on its {hook} hook"),
         (None, None) => "a netfilter rule or policy".into(),
     };
-    let mut cause = case.cause(code, format!("{lead}{culprit} {verb} {object}.")).at(fall);
+    let mut cause = Cause::new(code, format!("{lead}{culprit} {verb} {object}.")).at(fall);
     cause = cause.observed_if(case.verdict.as_ref().is_none_or(|verdict| verdict.certainty == Certainty::Observed));
     cause.evidence.push(match &case.verdict {
         Some(verdict) if verdict.is_policy() => {
@@ -120,20 +120,13 @@ fn untraced_suspect(case: &Case, fall: Fall) -> Option<ChainId> {
 
 fn advice(case: &Case, fall: Fall) -> String {
     let (target, is_forwarded) = (case.target(), fall.hook() == Some(Hook::Forward));
-    let what = match fall.seen.tunnel.map(|tunnel| tunnel.outer.tuple.destination.port) {
+    let what: String = match fall.seen.tunnel.map(|tunnel| tunnel.outer.tuple.destination.port) {
         Some(0) => "IPIP between all nodes".into(),
         Some(port) => format!("UDP port {port} between all nodes"),
         None if is_forwarded => format!("forwarded traffic to the pods (here {target})"),
         None => format!("TCP port {}", fall.seen.request_tuple().destination.port),
     };
-    let how = match case.verdict.as_ref().and_then(Decision::owner) {
-        Some("ufw") if is_forwarded => " with ufw route allow",
-        Some("ufw") => " with ufw allow",
-        Some("firewalld") => " in firewalld's permanent configuration",
-        Some("Docker") => " in DOCKER-USER",
-        _ => " in the firewall's own configuration",
-    };
-    format!("Allow {what}{how}. Until then, this accepts only such traffic as this attempt's.")
+    allow::advice(&what, case.verdict.as_ref().and_then(Decision::owner), is_forwarded)
 }
 
 fn pod_fix(case: &Case, fall: Fall) -> Fix {

@@ -37,7 +37,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         .port
         .filter(|port| port.endpoints.is_some())
         .map(|port| text::list(port.usable_endpoints().map(|endpoint| endpoint.address)));
-    let cause = case.cause(CauseCode::ForeignDnat, summary).observed_if(case.translation.is_some());
+    let cause = Cause::new(CauseCode::ForeignDnat, summary).observed_if(case.translation.is_some());
     Some(
         cause
             .because(endpoints.map_or_else(

@@ -14,13 +14,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         return None;
     }
     let is_off = |path: &String| case.facts.sysctl(path.clone()) == Some(&0);
-    let setting = match to.family() {
-        Family::Ipv6 => Some("net/ipv6/conf/all/forwarding".into()).filter(is_off)?,
-        Family::Ipv4 => {
-            let device = Some(format!("net/ipv4/conf/{}/forwarding", input.name)).filter(is_off)?;
-            Some("net/ipv4/ip_forward".into()).filter(is_off).unwrap_or(device)
-        }
-    };
+    let setting = forwarding_switch(to.family(), &input.name, is_off)?;
     let what = match fall.direction() {
         Direction::Request if case.journey.dnat.is_some() => {
             format!("This node translates the SYN to {}", case.target_name())
@@ -32,10 +26,24 @@ pub fn find(case: &Case) -> Option<Cause> {
         to.family(),
         input.name
     );
-    let fix = Fix::new("Turn forwarding on, and find what turned it off.").sysctl(&setting, 1, 0);
-    let cause = case
-        .cause(CauseCode::ForwardingDisabled, summary)
+    let fix = forwarding_fix(&setting);
+    let cause = Cause::new(CauseCode::ForwardingDisabled, summary)
         .at(fall)
         .because(format!("{} is 0.", setting.replace('/', ".")));
     Some(cause.because(case.drop_evidence(fall)).because("The FORWARD chains never ran.").fix(fix))
+}
+
+/// The path of the sysctl that keeps a device's packets from being forwarded, if one does.
+pub fn forwarding_switch(family: Family, device: &str, is_off: impl Fn(&String) -> bool) -> Option<String> {
+    match family {
+        Family::Ipv6 => Some("net/ipv6/conf/all/forwarding".into()).filter(&is_off),
+        Family::Ipv4 => {
+            let own = Some(format!("net/ipv4/conf/{device}/forwarding")).filter(&is_off)?;
+            Some("net/ipv4/ip_forward".into()).filter(&is_off).or(Some(own))
+        }
+    }
+}
+
+pub fn forwarding_fix(switch: &str) -> Fix {
+    Fix::new("Turn forwarding on, and find what turned it off.").sysctl(switch, 1, 0)
 }

@@ -17,8 +17,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     )
     .command(set("on"), set("off"))
     .lasting("Lasts as long as this pod.");
-    let cause = case
-        .cause(CauseCode::HairpinOff, summary)
+    let cause = Cause::new(CauseCode::HairpinOff, summary)
         .because(format!("The SYN came in by {}, and never left by it.", port.name));
     Some(cause.also(case.fall().map(|fall| case.drop_evidence(fall))).fix(fix))
 }

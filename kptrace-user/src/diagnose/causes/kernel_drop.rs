@@ -63,7 +63,7 @@ pub fn find(case: &Case) -> Option<Cause> {
             case.target_name()
         );
         return Some(
-            case.cause(CauseCode::KernelDrop, summary)
+            Cause::new(CauseCode::KernelDrop, summary)
                 .because("No drop was seen.")
                 .fix(Fix::new("Compare nstat before and after a try.")),
         );
@@ -81,5 +81,5 @@ pub fn find(case: &Case) -> Option<Cause> {
         "Look the reason and the function up in this kernel's source, and compare nstat before and after a try.",
         |(.., advice)| advice,
     );
-    Some(case.cause(CauseCode::KernelDrop, summary).at(fall).because(case.drop_evidence(fall)).fix(Fix::new(advice)))
+    Some(Cause::new(CauseCode::KernelDrop, summary).at(fall).because(case.drop_evidence(fall)).fix(Fix::new(advice)))
 }

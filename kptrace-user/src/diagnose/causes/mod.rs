@@ -79,6 +79,9 @@ mod target_port_closed;
 mod tc_drop;
 mod untracked;
 
+pub use forwarding_disabled::{forwarding_fix, forwarding_switch};
+pub use rules_missing::restore_service_jump;
+
 pub fn find(case: &Case) -> Option<Cause> {
     FINDERS.iter().find_map(|finder| finder(case))
 }
@@ -129,52 +132,57 @@ impl fmt::Display for CauseCode {
 }
 
 impl Cause {
+    pub fn new(code: CauseCode, summary: String) -> Self {
+        let (certainty, direction) = (Certainty::Observed, Direction::Request);
+        Self { code, certainty, direction, hook: None, summary, evidence: Vec::new(), fix: Fix::default() }
+    }
+
     /// Places it at a drop.
-    pub(super) fn at(self, fall: Fall) -> Self {
+    pub fn at(self, fall: Fall) -> Self {
         Self { direction: fall.direction(), hook: fall.hook(), ..self }
     }
 
-    pub(super) fn on_reply(self) -> Self {
+    pub fn on_reply(self) -> Self {
         Self { direction: Direction::Reply, ..self }
     }
 
-    pub(super) fn inferred(self) -> Self {
+    pub fn inferred(self) -> Self {
         self.observed_if(false)
     }
 
-    pub(super) fn observed_if(self, is_observed: bool) -> Self {
+    pub fn observed_if(self, is_observed: bool) -> Self {
         Self { certainty: if is_observed { self.certainty } else { Certainty::Inferred }, ..self }
     }
 
-    pub(super) fn because(self, evidence: impl Into<String>) -> Self {
+    pub fn because(self, evidence: impl Into<String>) -> Self {
         self.also([evidence.into()])
     }
 
-    pub(super) fn also(mut self, evidence: impl IntoIterator<Item = String>) -> Self {
+    pub fn also(mut self, evidence: impl IntoIterator<Item = String>) -> Self {
         self.evidence.extend(evidence);
         self
     }
 
-    pub(super) fn fix(self, fix: Fix) -> Self {
+    pub fn fix(self, fix: Fix) -> Self {
         Self { fix, ..self }
     }
 }
 
 impl Fix {
-    pub(super) fn new(summary: impl Into<String>) -> Self {
+    pub fn new(summary: impl Into<String>) -> Self {
         Self { summary: summary.into(), ..Self::default() }
     }
 
-    pub(super) fn command(self, command: String, undo: impl Into<Option<String>>) -> Self {
+    pub fn command(self, command: String, undo: impl Into<Option<String>>) -> Self {
         Self { command: Some(command), undo: undo.into(), ..self }
     }
 
-    pub(super) fn lasting(self, persistence: &str) -> Self {
+    pub fn lasting(self, persistence: &str) -> Self {
         Self { persistence: Some(persistence.into()), ..self }
     }
 
     /// Sets a sysctl, given by its path under `/proc/sys`: device names may have dots.
-    pub(super) fn sysctl(self, path: &str, value: i64, old: i64) -> Self {
+    pub fn sysctl(self, path: &str, value: i64, old: i64) -> Self {
         let name = if path.contains('.') { path.into() } else { path.replace('/', ".") };
         let set = |value| format!("sysctl -w {}={value}", crate::text::word(&name));
         self.command(set(value), set(old)).lasting("Lasts until a reboot; put it in /etc/sysctl.d to keep it.")

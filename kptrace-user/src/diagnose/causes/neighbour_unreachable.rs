@@ -52,7 +52,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         format!("Its neighbour entry is {}.", if state == NeighbourState::Failed { "FAILED" } else { "INCOMPLETE" })
     });
     let mut cause =
-        case.cause(CauseCode::NeighbourUnreachable, summary).observed_if(is_named || case.start.setup.hooks);
+        Cause::new(CauseCode::NeighbourUnreachable, summary).observed_if(is_named || case.start.setup.hooks);
     if last.packet.is_reply() {
         cause = cause.on_reply();
     }

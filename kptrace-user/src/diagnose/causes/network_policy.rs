@@ -1,27 +1,10 @@
 use super::*;
 use crate::text;
 
-/// The chains in which each plugin enforces NetworkPolicies.
-const ENFORCERS: [(&str, &[&str]); 3] = [
-    ("Calico", &["cali-"]),
-    ("kube-router", &["KUBE-POD-FW-", "KUBE-NWPLCY-", "KUBE-ROUTER-"]),
-    ("Weave", &["WEAVE-NPC"]),
-];
-
 pub fn find(case: &Case) -> Option<Cause> {
     let (fall, verdict) = (case.netfilter_fall()?, case.verdict.as_ref()?);
-    // Calico in nftables mode puts the table's name before its chains'.
-    let chain = verdict.chain().trim_start_matches("filter-");
-    // Weave's own drop follows its jump to WEAVE-NPC, in the base chain.
-    let earlier = verdict
-        .excerpt
-        .iter()
-        .flat_map(|excerpt| excerpt.rules.iter().filter(|(position, _)| *position < excerpt.position));
-    let is_after_weave = !verdict.is_policy()
-        && earlier.rev().take(2).any(|(_, rule)| rule.target() == Some("WEAVE-NPC"))
-        && fall.before.and_then(|before| before.output.as_ref()).is_some_and(|device| device.name == "weave");
-    let chain = if is_after_weave { "WEAVE-NPC" } else { chain };
-    let (plugin, _) = ENFORCERS.iter().find(|(_, prefixes)| prefixes.iter().any(|prefix| chain.starts_with(prefix)))?;
+    let output = fall.before.and_then(|before| before.output.as_ref());
+    let plugin = verdict.policy_enforcer(output.map_or("", |device| &device.name))?;
     let source = fall.seen.request_tuple().source.ip;
     let summary = format!(
         "A network policy, enforced by {plugin}, stops the {} between {source} and {}.",
@@ -43,6 +26,6 @@ pub fn find(case: &Case) -> Option<Cause> {
         case.target().port
     ));
     let cause =
-        case.cause(CauseCode::NetworkPolicy, summary).at(fall).observed_if(verdict.certainty == Certainty::Observed);
+        Cause::new(CauseCode::NetworkPolicy, summary).at(fall).observed_if(verdict.certainty == Certainty::Observed);
     Some(cause.also(case.verdict_evidence()).because(seen_as).fix(fix))
 }

@@ -45,6 +45,6 @@ pub fn find(case: &Case) -> Option<Cause> {
     };
     let summary = format!("{claim} port {port} on this node, and no socket listens on {destination}.");
     let reply = case.journey.reply_packet().map(|reply| format!("The node answered with a {reply}."));
-    let cause = case.cause(CauseCode::NoListener, summary).because("The SYN reached the node's TCP untranslated.");
+    let cause = Cause::new(CauseCode::NoListener, summary).because("The SYN reached the node's TCP untranslated.");
     Some(cause.also(reply).also(evidence).also(doubt).fix(Fix::new(advice)))
 }

@@ -44,7 +44,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         ),
     };
     let cause =
-        case.cause(CauseCode::NoReply, summary).because("No drop was seen on this node, and no events were lost.");
+        Cause::new(CauseCode::NoReply, summary).because("No drop was seen on this node, and no events were lost.");
     Some(if last.packet.is_reply() { cause.on_reply() } else { cause }.fix(fix))
 }
 

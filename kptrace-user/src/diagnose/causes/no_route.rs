@@ -64,7 +64,7 @@ fn refused_by_routing(case: &Case) -> Option<Cause> {
         ),
         None => format!("Routing rule {} chose it.", rule.priority),
     });
-    Some(case.cause(CauseCode::NoRoute, summary).at(fall).because(case.drop_evidence(fall)).also(chosen_by).fix(fix))
+    Some(Cause::new(CauseCode::NoRoute, summary).at(fall).because(case.drop_evidence(fall)).also(chosen_by).fix(fix))
 }
 
 /// A pod's address that only the default route covers, on a node whose pods are on an overlay.
@@ -104,7 +104,7 @@ fn fell_to_default(case: &Case) -> Option<Cause> {
     );
     let fix =
         if route.table == MAIN_TABLE { Fix::new(add_route_advice(case, &question)) } else { bypass(rule, &question) };
-    let cause = case.cause(CauseCode::NoRoute, summary).inferred().because(format!(
+    let cause = Cause::new(CauseCode::NoRoute, summary).inferred().because(format!(
         "Routing rule {} chose {}.",
         rule.priority,
         case.route_words(route)

@@ -27,5 +27,5 @@ pub fn find(case: &Case) -> Option<Cause> {
     );
     let fix = Fix::new(format!("The fault is beyond this node. Run this on {}.", case.far_node()))
         .command(case.watch_command(), None);
-    Some(case.cause(code, summary).inferred().because("Nothing on this node stopped the SYN.").fix(fix))
+    Some(Cause::new(code, summary).inferred().because("Nothing on this node stopped the SYN.").fix(fix))
 }

@@ -35,5 +35,5 @@ pub fn find(case: &Case) -> Option<Cause> {
         || format!("This node routes {client} by {}.", departure.name),
         |route| format!("The route to the client is {}.", case.route_words(route)),
     );
-    Some(case.cause(CauseCode::ReplyMisrouted, summary).on_reply().inferred().because(evidence).fix(fix))
+    Some(Cause::new(CauseCode::ReplyMisrouted, summary).on_reply().inferred().because(evidence).fix(fix))
 }

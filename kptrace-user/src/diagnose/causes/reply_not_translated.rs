@@ -21,7 +21,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         "The SYN-ACK reaches the client from {target}, not from {}, so the client does not recognise it.",
         case.destination()
     );
-    let cause = case.cause(CauseCode::ReplyNotTranslated, summary).on_reply();
+    let cause = Cause::new(CauseCode::ReplyNotTranslated, summary).on_reply();
     Some(match bridge.filter(|bridge| !bridge.calls_iptables && value != Some(&1)) {
         Some(bridge) => {
             let mut fix = Fix::new("Send bridged packets through netfilter.").sysctl(&setting, 1, 0);

@@ -44,6 +44,6 @@ pub fn find(case: &Case) -> Option<Cause> {
         format!("rp_filter is {all} for all devices and {own} for {}; the larger counts.", input.name)
     });
     let way_back = route.map(|route| format!("The route back is {}.", case.route_words(route)));
-    let cause = case.cause(CauseCode::ReversePathFilter, summary).at(fall).observed_if(is_named);
+    let cause = Cause::new(CauseCode::ReversePathFilter, summary).at(fall).observed_if(is_named);
     Some(cause.because(case.drop_evidence(fall)).also(settings).also(way_back).fix(fix))
 }

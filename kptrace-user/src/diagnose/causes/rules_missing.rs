@@ -2,10 +2,10 @@
 
 use super::*;
 use crate::{
-    diagnose::{decision::Decision, intent::Intent},
+    diagnose::{allow, decision::Decision, intent::Intent},
     facts::{
         cluster::{Role, Source},
-        rules::{Action, Backend, TableId, Treatment},
+        rules::{Action, Backend, ChainId, TableId, Treatment},
     },
     observation::{RuleHit, Verdict},
 };
@@ -28,10 +28,10 @@ pub fn find(case: &Case) -> Option<Cause> {
                 "No rule translated this SYN for {name}, so {owner}, which listens on port {}, got it instead.",
                 destination.port
             );
-            case.cause(CauseCode::PortTaken, summary)
+            Cause::new(CauseCode::PortTaken, summary)
                 .also(is_reserving.then(|| "kube-proxy holds that socket only to reserve the port and never accepts, so clients connect and then hang.".into()))
         }
-        None => case.cause(
+        None => Cause::new(
             CauseCode::RulesMissing,
             format!("{destination} belongs to {name}, but no rule on this node translated the SYN."),
         ),
@@ -74,13 +74,7 @@ fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
     let nat = TableId::new(rules.backend, case.family(), "nat").chain(hook.name());
     let restore_jump = |summary: &str| match rules.backend {
         Backend::Nftables => Fix::new(RESTART),
-        _ => case
-            .insert_iptables(
-                Fix::new(summary),
-                &nat,
-                "-m comment --comment 'kubernetes service portals' -j KUBE-SERVICES",
-            )
-            .lasting("kube-proxy writes this jump itself when it starts, so it also survives a reboot."),
+        backend => restore_service_jump(summary, &case.iptables(backend, case.family()), &nat),
     };
     if !rules.hooked.contains(&hook) {
         let evidence =
@@ -120,4 +114,10 @@ fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
             )
         }),
     }
+}
+
+pub fn restore_service_jump(summary: &str, program: &str, nat: &ChainId) -> Fix {
+    let jump = "-m comment --comment 'kubernetes service portals' -j KUBE-SERVICES";
+    allow::insert_iptables(Fix::new(summary), program, nat, jump)
+        .lasting("kube-proxy writes this jump itself when it starts, so it also survives a reboot.")
 }

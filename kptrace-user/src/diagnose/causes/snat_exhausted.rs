@@ -20,7 +20,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         "Give the SNAT rule more ports or addresses and add --random-fully, or make fewer connections to this \
          target. conntrack -S counts these drops as insert_failed.",
     );
-    let cause = case.cause(CauseCode::SnatExhausted, summary).at(fall);
+    let cause = Cause::new(CauseCode::SnatExhausted, summary).at(fall);
     Some(
         cause
             .because(format!(

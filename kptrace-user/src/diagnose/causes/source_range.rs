@@ -25,6 +25,6 @@ pub fn find(case: &Case) -> Option<Cause> {
         intent.kubectl("edit")
     ));
     let cause =
-        case.cause(CauseCode::SourceRange, summary).at(fall).observed_if(is_range_rule).also(case.verdict_evidence());
+        Cause::new(CauseCode::SourceRange, summary).at(fall).observed_if(is_range_rule).also(case.verdict_evidence());
     Some(cause.also(is_excluded.then(|| format!("The Service admits only {}.", text::list(ranges)))).fix(fix))
 }

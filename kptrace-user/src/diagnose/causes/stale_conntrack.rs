@@ -25,6 +25,6 @@ pub fn find(case: &Case) -> Option<Cause> {
     let fix = Fix::new("Delete the entry, or connect from another source port.")
         .command(delete, None)
         .lasting("Holds: the next SYN makes a new entry from the current rules.");
-    let cause = case.cause(CauseCode::StaleConntrack, summary);
+    let cause = Cause::new(CauseCode::StaleConntrack, summary);
     Some(cause.because("The packet's conntrack entry was confirmed before it arrived, and nat chains run only for new entries.").fix(fix))
 }

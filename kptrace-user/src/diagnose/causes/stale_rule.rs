@@ -54,6 +54,6 @@ pub fn find(case: &Case) -> Option<Cause> {
     let fix = Fix::new(
         "Restart kube-proxy on this node, and read its log for why it stopped syncing, such as a lost API server or a failing iptables-restore.",
     );
-    let cause = case.cause(CauseCode::StaleRule, summary).observed_if(lookup.is_live);
+    let cause = Cause::new(CauseCode::StaleRule, summary).observed_if(lookup.is_live);
     Some(cause.because(evidence).also(lag).also(case.kube_proxy_evidence()).fix(fix))
 }

@@ -21,8 +21,7 @@ pub fn find(case: &Case) -> Option<Cause> {
             "Check that the Service's targetPort is the port that the pod listens on, and not on loopback alone. To see what it listens on, run this on {}.",
             case.far_node()
         );
-        let cause = case
-            .cause(CauseCode::TargetPortClosed, summary)
+        let cause = Cause::new(CauseCode::TargetPortClosed, summary)
             .inferred()
             .because("The reset came from beyond this node, where a reject rule could also have made it.");
         return Some(cause.also(declared).fix(Fix::new(advice).command(case.watch_command(), None)));
@@ -44,7 +43,7 @@ pub fn find(case: &Case) -> Option<Cause> {
             listener.address
         );
         let fix = Fix::new(format!("Make the server listen on 0.0.0.0:{0} or [::]:{0}.", target.port));
-        return Some(case.cause(CauseCode::LoopbackBind, summary).because(from).fix(fix));
+        return Some(Cause::new(CauseCode::LoopbackBind, summary).because(from).fix(fix));
     }
     let others = listeners.iter().filter(|listener| scope != Scope::Node || listener.address.port == target.port);
     let others: Vec<_> = others
@@ -64,5 +63,5 @@ pub fn find(case: &Case) -> Option<Cause> {
         }
         _ => format!("Start the server on port {}, and read its log for why it is not listening.", target.port),
     };
-    Some(case.cause(CauseCode::TargetPortClosed, summary).because(from).also(open).also(declared).fix(Fix::new(advice)))
+    Some(Cause::new(CauseCode::TargetPortClosed, summary).because(from).also(open).also(declared).fix(Fix::new(advice)))
 }

@@ -36,7 +36,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     };
     let several = (suspects.len() > 1)
         .then(|| format!("It is one of these: {}.", text::list(suspects.iter().map(|suspect| name(suspect)))));
-    let cause = case.cause(CauseCode::TcDrop, summary).at(fall).because(case.drop_evidence(fall)).also(several);
+    let cause = Cause::new(CauseCode::TcDrop, summary).at(fall).because(case.drop_evidence(fall)).also(several);
     Some(cause.also(is_ingress.then(|| "tcpdump sees a packet before tc does, and netfilter after.".into())).fix(fix))
 }
 

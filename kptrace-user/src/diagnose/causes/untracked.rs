@@ -17,8 +17,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     );
     let advice = "Keep this port out of the notrack rule: a Service needs conntrack.".to_owned();
     let fix = chain.map_or_else(|| Fix::new(&advice), |chain| case.allow(&chain, sighting, advice.clone()));
-    let cause = case
-        .cause(CauseCode::Untracked, summary)
+    let cause = Cause::new(CauseCode::Untracked, summary)
         .because("The packet was marked untracked, and has no conntrack entry.");
     Some(cause.also(rule.map(|rule| format!("It matched {}.", rule.name()))).fix(fix))
 }

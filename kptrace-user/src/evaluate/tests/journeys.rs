@@ -75,7 +75,7 @@ fn an_unknown_device_may_still_be_unlike_some() {
 #[test]
 fn an_unknown_route_gives_both_input_and_forward() {
     let dump = parse(NODE);
-    let branches = journey(&dump, syn(LOCAL), |_| Route::Unknown(Device::Named("cni0".into())));
+    let branches = journey(&[&dump], syn(LOCAL), &[], |_| Route::Unknown(Device::Named("cni0".into())));
     let ways: Vec<_> = branches.iter().map(|branch| (branch.hook, &branch.assumptions[..])).collect();
     assert_eq!(ways, [(Hook::Forward, &[Assumption::Local(false)][..]), (Hook::Input, &[Assumption::Local(true)])]);
 }
@@ -108,7 +108,7 @@ fn branches_are_bounded() {
     let rule = |bit| format!("-A INPUT -m statistic --mode random --probability 0.5 -j MARK --or-mark {}", 1 << bit);
     let dump = node_with(&(0..14).map(rule).collect::<Vec<_>>().join("\n"));
     let branches = travel(&dump, syn(22));
-    assert_eq!(branches.len(), MAX_BRANCHES);
+    assert_eq!(branches.len(), walk::MAX_BRANCHES);
     assert!(branches.iter().any(|branch| branch.outcome == Outcome::Unknown(Obstacle::Limit)));
     assert!((branches.iter().map(|branch| branch.probability).sum::<f64>() - 1.0).abs() < 1e-9);
 }

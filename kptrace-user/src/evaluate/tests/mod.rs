@@ -45,7 +45,7 @@ fn syn(port: u16) -> Packet {
 }
 
 fn travel(dump: &Dump, packet: Packet) -> Vec<Branch<'_>> {
-    journey(dump, packet, |_| Route::Forward(Device::Named("cni0".into())))
+    journey(&[dump], packet, &[], |_| Route::Forward(Device::Named("cni0".into())))
 }
 
 /// Each branch's outcome and decider, such as "Dropped filter/FORWARD/2".

@@ -1,7 +1,8 @@
 use super::*;
+use crate::facts::evaluation::NearMiss;
 
 fn miss(dump: &Dump, port: u16) -> Option<String> {
-    Some(match near_miss(dump, &[], &travel(dump, syn(port))[0])? {
+    Some(match near_miss(dump, &travel(dump, syn(port))[0])? {
         NearMiss::NotReached { jump } => format!("not reached {:?}", jump.map(place)),
         NearMiss::ComesAfter { jump } => format!("after, at {}", place(jump)),
         NearMiss::MarkNeverSet { accept, mark } => format!("{} needs {mark}", place(accept)),

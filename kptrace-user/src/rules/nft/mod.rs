@@ -108,13 +108,9 @@ impl Reader {
     pub fn base_chains(&mut self, family: Family) -> io::Result<Vec<(ChainId, Hook)>> {
         let mut chains = Vec::new();
         for table_family in [family.into(), TableFamily::Inet] {
-            let request = Request::new().op_gettable_dump(&header(table_family));
-            let tables = self.ask(|socket| {
-                netlink::dump(socket, &request, |(_, reply)| Attributes(reply.get_buf()).text(1).map(SmolStr::from))
-            })?;
             let mut has_others = false;
             // The kernel lists chains only by family, and kube-proxy may have a hundred thousand.
-            for name in tables.into_iter().flatten().filter(|name| !name.starts_with(TABLE_PREFIX)) {
+            for name in self.tables(table_family)? {
                 let table = TableId::in_kernel(table_family, &name, Hook::Input.name());
                 match table.backend {
                     Backend::IptablesNft => chains.extend(Hook::ALL.map(|hook| (table.chain(hook.name()), hook))),
@@ -123,18 +119,35 @@ impl Reader {
                 }
             }
             if has_others {
-                chains.extend(self.others_base_chains(table_family)?);
+                let others = self.others_base_chains(table_family)?.into_iter();
+                chains.extend(others.filter_map(|(id, hook)| Some((id, *Hook::ALL.get(hook as usize)?))));
             }
         }
         Ok(chains)
     }
 
-    fn others_base_chains(&mut self, family: TableFamily) -> io::Result<Vec<(ChainId, Hook)>> {
+    /// Their names, without the tables that kptrace makes for tracing.
+    pub fn tables(&mut self, family: TableFamily) -> io::Result<Vec<SmolStr>> {
+        let request = Request::new().op_gettable_dump(&header(family));
+        let tables = self.ask(|socket| {
+            netlink::dump(socket, &request, |(_, reply)| Attributes(reply.get_buf()).text(1).map(SmolStr::from))
+        })?;
+        Ok(tables.into_iter().flatten().filter(|name| !name.starts_with(TABLE_PREFIX)).collect())
+    }
+
+    /// Those that are neither iptables' nor kube-proxy's, each with the number of its hook.
+    pub fn native_base_chains(&mut self, family: TableFamily) -> io::Result<Vec<(ChainId, u32)>> {
+        // A native chain may stand in a table that has one of iptables' names.
+        let has_others = self.tables(family)?.iter().any(|name| name != "kube-proxy");
+        if has_others { self.others_base_chains(family) } else { Ok(Vec::new()) }
+    }
+
+    fn others_base_chains(&mut self, family: TableFamily) -> io::Result<Vec<(ChainId, u32)>> {
         let request = Request::new().op_getchain_dump(&header(family));
         let chains = self.ask(|socket| {
             netlink::dump(socket, &request, |(_, reply)| {
                 let attributes = Attributes(reply.get_buf());
-                let hook = *Hook::ALL.get(attributes.nested(4).be32(1)? as usize)?;
+                let hook = attributes.nested(4).be32(1)?;
                 let (table, name) = (attributes.text(1)?, attributes.text(3)?);
                 let table = TableId::in_kernel(family, &table, &name);
                 let is_others = table.backend == Backend::Nftables

@@ -44,6 +44,11 @@ pub fn decode(attributes: Attributes, family: TableFamily) -> Rule {
                 );
                 Loaded::Other
             }
+            // Register 0 holds the verdict.
+            ("lookup", _) if data.be32(3) == Some(0) => {
+                rule.verdict_map = data.text(1).map(Into::into);
+                Loaded::Other
+            }
             ("match", _) => {
                 extension_match(&mut rule, data);
                 Loaded::Other
@@ -152,6 +157,7 @@ fn action(name: &str, data: Attributes, table: TableFamily, constants: &[&[u8]])
         "immediate" => verdict(data.nested(2)),
         "reject" => Some(Action::Reject),
         "notrack" => Some(Action::NoTrack),
+        "queue" | "synproxy" | "tproxy" | "fwd" => Some(Action::Divert),
         "masq" => Some(Action::Snat),
         "redir" => Some(Action::Dnat(None)),
         "nat" if data.be32(1)? == libc::NFT_NAT_SNAT as u32 => Some(Action::Snat),

@@ -39,15 +39,9 @@ pub struct Dump {
 }
 
 impl Dump {
-    /// Each table's name, chain's name and the summary of that chain.
-    pub fn chains(&self) -> impl Iterator<Item = (&str, &str, rules::Chain)> {
-        self.tables.iter().flat_map(|table| {
-            table.chains.iter().map(|chain| {
-                let rules = chain.rules.iter().map(|text| summarize(text, table)).collect();
-                let summary = rules::Chain { drops_by_policy: chain.drops_by_policy, rules };
-                (table.name.as_str(), chain.name.as_str(), summary)
-            })
-        })
+    pub fn summary(&self, table: &str, chain: &str, family: Family) -> Option<rules::Chain> {
+        let table = self.table(table, family)?;
+        Some(table.summary(table.chain(chain)?))
     }
 
     /// Each rule's `-A CHAIN …` line, without counters. Empty for an unknown chain.
@@ -78,6 +72,11 @@ pub struct Table {
 impl Table {
     pub fn chain(&self, name: &str) -> Option<&Chain> {
         self.chains.get(*self.index.get(name)?)
+    }
+
+    fn summary(&self, chain: &Chain) -> rules::Chain {
+        let rules = chain.rules.iter().map(|text| summarize(text, self)).collect();
+        rules::Chain { drops_by_policy: chain.drops_by_policy, rules }
     }
 
     pub fn may_be(&self, family: Family) -> bool {

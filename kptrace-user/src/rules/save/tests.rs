@@ -37,12 +37,19 @@ const LISTED: &str = r#"-P INPUT ACCEPT
 fn contents(text: &str) -> Vec<String> {
     let dump = parse(text).unwrap();
     assert!(dump.tables.iter().all(|table| table.extent == Extent::Whole));
-    dump.chains().map(|(table, name, chain)| format!("{table} {chain:?} {:?}", dump.rule_texts(table, name))).collect()
+    chains(&dump).map(|(table, name, chain)| format!("{table} {chain:?} {:?}", dump.rule_texts(table, name))).collect()
+}
+
+/// Each table's name, chain's name and the summary of that chain.
+fn chains(dump: &Dump) -> impl Iterator<Item = (&str, &str, rules::Chain)> {
+    dump.tables
+        .iter()
+        .flat_map(|table| table.chains.iter().map(|chain| (&*table.name, &*chain.name, table.summary(chain))))
 }
 
 fn summary(options: &str) -> Rule {
     let dump = parse(&format!("*nat\n-A OUTPUT {options}\nCOMMIT")).unwrap();
-    dump.chains().next().unwrap().2.rules.remove(0)
+    chains(&dump).next().unwrap().2.rules.remove(0)
 }
 
 fn message(text: &str) -> String {
@@ -52,7 +59,7 @@ fn message(text: &str) -> String {
 #[test]
 fn chains_are_summarized() {
     let dump = parse(SAVED).unwrap();
-    let chains: Vec<_> = dump.chains().map(|(.., chain)| chain).collect();
+    let chains: Vec<_> = chains(&dump).map(|(.., chain)| chain).collect();
     let (ports, action) = (vec![22..=22, 30000..=32767], Action::Jump("mine".into()));
     assert_eq!(chains[0].rules, [Rule { protocol: Some(6), ports, action, ..Rule::default() }]);
     assert_eq!((chains[0].drops_by_policy, chains[1].drops_by_policy), (false, true));
@@ -194,7 +201,7 @@ proptest! {
         let text: String = words.iter().map(|(word, gap)| format!("{word}{gap}")).collect();
         let count = text.lines().count();
         match parse(&text) {
-            Ok(dump) => prop_assert!(dump.chains().map(|(.., chain)| chain.rules.len()).sum::<usize>() <= count),
+            Ok(dump) => prop_assert!(chains(&dump).map(|(.., chain)| chain.rules.len()).sum::<usize>() <= count),
             Err(ParseError::Unexpected { line, .. }) => prop_assert!((1..=count).contains(&line)),
             Err(other) => prop_assert!(false, "taken for something else: {other}"),
         }

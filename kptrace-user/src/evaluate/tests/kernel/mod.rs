@@ -107,7 +107,8 @@ fn compare<'d>(case: &'d Case, packet: &Packet, trace: &Trace, tally: &mut Tally
         false => Route::Forward(Device::Named(addresses.device_toward(ip).into())),
     };
     let unknown = Route::Unknown(Device::UNKNOWN);
-    let mut branches = journey(dump, packet.clone(), |it| it.destination.ip.exact().map_or(unknown.clone(), route));
+    let mut branches =
+        journey(&[dump], packet.clone(), &[], |it| it.packet.destination.ip.exact().map_or(unknown.clone(), route));
     let is_whole = |branch: &Branch| branches.len() == 1 && steps(branch).count() == trace.rules.len();
     let is_found = branches.iter().any(|branch| agrees(branch, trace) && (case.has_doubts || is_whole(branch)));
     assert!(is_found, "{text}\npacket: {packet:?}\nkernel: {trace:?}\nevaluator: {:#?}", outline(&branches));

@@ -1,0 +1,59 @@
+//! The text of the node's iptables rules and ipsets, for the evaluator.
+
+use std::{io, sync::Arc};
+
+use super::{
+    Rulebook,
+    save::{self, Dump},
+    tools,
+};
+use crate::{
+    facts::rules::{Backend, TableId},
+    net::Family,
+};
+
+/// Nearly all of kube-proxy's rules are in nat, and most drops can be explained without it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Tables {
+    All,
+    WithoutNat,
+}
+
+impl Rulebook {
+    /// One for each iptables backend that has tables.
+    pub fn dumps(&mut self, family: Family, tables: Tables) -> io::Result<Vec<Arc<Dump>>> {
+        if !self.nft_dumps.contains_key(&(family, tables)) {
+            let dump = self.nft_dump(family, tables)?;
+            self.nft_dumps.insert((family, tables), dump.map(Arc::new));
+        }
+        Ok(self.nft_dumps[&(family, tables)].iter().cloned().chain(self.legacy.dump(family)?).collect())
+    }
+
+    fn nft_dump(&mut self, family: Family, tables: Tables) -> io::Result<Option<Dump>> {
+        let mut names = self.nft.tables(family.into())?;
+        names.retain(|name| TableId::IPTABLES_NAMES.contains(&name.as_str()));
+        names.retain(|name| tables == Tables::All || name != "nat");
+        if names.is_empty() {
+            return Ok(None);
+        }
+        let save = |arguments: &[&str]| tools::save(Backend::IptablesNft, family, arguments);
+        let text = match tables {
+            Tables::All => save(&[])?,
+            Tables::WithoutNat => names.iter().map(|name| save(&["-t", name])).collect::<io::Result<_>>()?,
+        };
+        with_sets(text, Backend::IptablesNft, family).map(Some)
+    }
+}
+
+/// Parses what a backend's save program printed, with the ipsets if a rule uses one.
+pub(super) fn with_sets(mut text: String, backend: Backend, family: Family) -> io::Result<Dump> {
+    // Asking for sets where there are none would load their module. Without them, their matches are undecided.
+    if text.contains(" --match-set ") {
+        text += &tools::run("ipset", &["save"]).inspect_err(|error| log::info!("{error}")).unwrap_or_default();
+    }
+    let mut dump = save::parse(&text).map_err(io::Error::other)?;
+    for table in &mut dump.tables {
+        (table.backend, table.family) = (Some(backend), Some(family));
+    }
+    Ok(dump)
+}
