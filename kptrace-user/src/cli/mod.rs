@@ -40,6 +40,15 @@ enum Command {
     Check(check::Check),
 }
 
+/// The outputs of a command that looks once and ends.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Listing {
+    /// For people
+    Text,
+    /// One object a line
+    Json,
+}
+
 pub fn run() -> ExitCode {
     let cli = Cli::parse();
     logging::init(cli.verbose);

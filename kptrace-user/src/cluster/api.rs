@@ -172,11 +172,16 @@ pub enum Membership {
     Unknown,
 }
 
+fn listed(node: &core::Node) -> Vec<IpAddr> {
+    let all = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    all.filter_map(|address| address.address.parse().ok()).collect()
+}
+
+pub async fn node_addresses(client: &Client, name: &str) -> Result<Vec<IpAddr>> {
+    Ok(listed(&Api::all(client.clone()).get(name).await?))
+}
+
 pub async fn membership(client: &Client, hostname: &str, addresses: &[IpAddr]) -> Membership {
-    let listed = |node: &core::Node| -> Vec<IpAddr> {
-        let all = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
-        all.filter_map(|address| address.address.parse().ok()).collect()
-    };
     let is_this = |node: &core::Node| match listed(node) {
         none if none.is_empty() => node.metadata.name.as_deref() == Some(hostname),
         some => some.iter().any(|ip| addresses.contains(ip)),

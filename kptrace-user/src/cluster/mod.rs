@@ -5,7 +5,9 @@ mod catalog;
 mod convert;
 pub mod credentials;
 mod file;
+mod snapshot;
 mod sources;
 
-pub use catalog::Catalog;
+pub use catalog::{Catalog, Port, Service};
+pub use snapshot::{Snapshot, Trouble};
 pub use sources::{Server, Sources};

@@ -10,6 +10,7 @@ use std::{
 use super::{namespaces, processes, sockets};
 use crate::{facts::node::KubeProxyHealth, net::Address, netlink::Socket};
 
+pub const NAME: &str = "kube-proxy";
 pub const HEALTH_PORT: u16 = 10256;
 pub const METRICS_PORT: u16 = 10249;
 const TIMEOUT: Duration = Duration::from_millis(300);
@@ -17,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_millis(300);
 pub fn health(socket: &mut Socket) -> KubeProxyHealth {
     let own = namespaces::at(namespaces::OWN).ok();
     let process = processes::ids().filter_map(processes::describe).find(|process| {
-        process.process == "kube-proxy" && namespaces::at(format!("/proc/{}/ns/net", process.pid)).ok() == own
+        process.process == NAME && namespaces::at(format!("/proc/{}/ns/net", process.pid)).ok() == own
     });
     let status = process.as_ref().and_then(|process| fs::read_to_string(format!("/proc/{}/status", process.pid)).ok());
     let is_stopped = status.is_some_and(|status| status.contains("\nState:\tT"));

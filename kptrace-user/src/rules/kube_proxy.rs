@@ -202,7 +202,7 @@ pub fn service_in_comment(comment: &str) -> Option<(ObjectName, Option<SmolStr>)
 }
 
 /// `kind-HASH-namespace/name/protocol/port`.
-fn service_in_chain(chain: &str) -> Option<(ObjectName, Option<SmolStr>)> {
+pub(super) fn service_in_chain(chain: &str) -> Option<(ObjectName, Option<SmolStr>)> {
     let mut parts = chain.splitn(3, '-').nth(2)?.split('/');
     let service = ObjectName { namespace: parts.next()?.into(), name: parts.next()?.into() };
     Some((service, parts.nth(1).filter(|port| !port.is_empty()).map(Into::into)))

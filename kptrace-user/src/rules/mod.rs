@@ -7,7 +7,9 @@ mod kube_proxy;
 pub mod legacy;
 mod native;
 pub mod nft;
+pub mod published;
 pub mod save;
+pub mod service_ports;
 mod survey;
 pub mod tools;
 
