@@ -1,14 +1,81 @@
 //! `kptrace check`.
 
-use std::process::ExitCode;
+use std::{
+    env,
+    io::{self, BufWriter, Write},
+    ops::RangeInclusive,
+    process::ExitCode,
+    time::Duration,
+};
 
-use anyhow::{Result, bail};
+use super::{Listing, ports::look, values};
+use crate::{
+    check::{self, Checkup, Options, State, plugin},
+    cluster::Sources,
+    facts::ObjectName,
+    logging,
+    output::ignore_closed_pipe,
+    watch::Evidence,
+};
 
 #[derive(clap::Args)]
-pub struct Check {}
+#[command(after_help = "With no selection, every TCP NodePort is checked. Without root, use --local-only.\n\
+    Exit status: 0 OK, 1 warning, 2 critical, 3 unknown or bad usage.")]
+pub struct Check {
+    /// A NodePort, or a range; repeatable
+    #[arg(short, long, value_name = "N", value_parser = values::ports, value_delimiter = ',')]
+    port: Vec<RangeInclusive<u16>>,
+    /// A Service's NodePorts; repeatable
+    #[arg(short, long, value_name = "NS/NAME", value_delimiter = ',')]
+    service: Vec<ObjectName>,
+    /// Judge only a connection from this node, which skips PREROUTING and FORWARD
+    #[arg(long)]
+    local_only: bool,
+    // The kernel gives up on a neighbour after three seconds, and only then names that cause.
+    /// How long a connection may take
+    #[arg(short, long, value_name = "TIME", value_parser = values::duration, default_value = "4s")]
+    timeout: Duration,
+    /// How to show the result
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    output: Listing,
+    #[command(flatten)]
+    sources: Sources,
+    #[command(flatten)]
+    evidence: Evidence,
+}
 
 impl Check {
-    pub async fn run(self) -> Result<ExitCode> {
-        bail!("not written yet")
+    pub async fn run(self) -> ExitCode {
+        let Self { port: ports, service: services, local_only, timeout, output, sources, evidence } = self;
+        let checkup =
+            check::run(Options { ports, services, timeout, is_local_only: local_only, sources, evidence }).await;
+        conclude(&checkup.unwrap_or_else(|error| Checkup::impossible(format!("{error:#}"))), output)
     }
+}
+
+/// Whether the command line, which may not parse, asks for `check`. No flag before a command takes a value.
+pub fn is_asked_for() -> bool {
+    env::args_os().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-")).is_some_and(|word| word == "check")
+}
+
+/// A monitoring system reads only stdout, and would take clap's own status for "critical".
+pub fn refuse_usage(error: &clap::Error) -> ExitCode {
+    let _ = error.print();
+    let words = error.render().to_string();
+    let reason = words.lines().next().unwrap_or_default().trim_start_matches("error: ");
+    let is_json = env::args_os().any(|word| ["json", "-ojson", "--output=json"].iter().any(|it| word == *it));
+    conclude(&Checkup::impossible(format!("bad usage: {reason}")), if is_json { Listing::Json } else { Listing::Text })
+}
+
+fn conclude(checkup: &Checkup, output: Listing) -> ExitCode {
+    let mut out = BufWriter::new(io::stdout().lock());
+    let written = match output {
+        Listing::Json => plugin::write_lines(checkup, &mut out),
+        Listing::Text => out.write_all(plugin::text(checkup, look()).as_bytes()),
+    };
+    let written = ignore_closed_pipe(written.and_then(|()| out.flush()));
+    let state = written
+        .inspect_err(|error| logging::say(&format!("error: {error:#}")))
+        .map_or(State::Unknown, |()| checkup.state);
+    state.exit_status().into()
 }

@@ -50,18 +50,26 @@ enum Listing {
 }
 
 pub fn run() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if error.use_stderr() && check::is_asked_for() => return check::refuse_usage(&error),
+        Err(error) => error.exit(),
+    };
+    let failure = match cli.command {
+        Command::Check(_) => crate::check::State::Unknown.exit_status().into(),
+        _ => ExitCode::FAILURE,
+    };
     logging::init(cli.verbose);
     execute(cli.command).unwrap_or_else(|error| {
         logging::say(&format!("error: {error:#}"));
-        ExitCode::FAILURE
+        failure
     })
 }
 
 fn execute(command: Command) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match command {
-        Command::Check(check) => runtime.block_on(check.run()),
+        Command::Check(check) => Ok(runtime.block_on(check.run())),
         Command::Ports(ports) => runtime.block_on(ports.run()),
         Command::Explain(explain) => runtime.block_on(explain.run()),
         Command::Replay(replay) => runtime.block_on(replay.run()),

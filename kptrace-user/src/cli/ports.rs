@@ -48,7 +48,8 @@ impl Ports {
     }
 
     fn tell_of_unused(&self, roles: &[Role], survey: &Survey) {
-        let read = [Some("socket"), survey.rules.as_ref().map(|_| "rule"), survey.cluster.catalog.as_ref().map(|_| "Service")];
+        let read =
+            [Some("socket"), survey.rules.as_ref().map(|_| "rule"), survey.cluster.catalog.as_ref().map(|_| "Service")];
         let read = read.into_iter().flatten().collect::<Vec<_>>().join(" or ");
         for range in self.ports.iter().filter(|range| !roles.iter().any(|role| role.is_in(range))) {
             let ports = match (range.start(), range.end()) {

@@ -40,8 +40,10 @@ impl Snapshot {
         let (server, file) = sources.open().await?;
         let Some(server) = server else { return Ok(Self { catalog: file, ..Self::default() }) };
         let late = |_| Err(anyhow!("it did not answer in {} s", TIME_LIMIT.as_secs()));
-        let (listing, membership) =
-            tokio::join!(timeout(TIME_LIMIT, api::list(&server.client)), timeout(TIME_LIMIT, own_node(&server, addresses)));
+        let (listing, membership) = tokio::join!(
+            timeout(TIME_LIMIT, api::list(&server.client)),
+            timeout(TIME_LIMIT, own_node(&server, addresses))
+        );
         let (url, (membership, node_addresses)) = (server.url, membership.unwrap_or((Membership::Unknown, Vec::new())));
         let without_server = |trouble| Self { catalog: file, trouble: Some(trouble), ..Self::default() };
         Ok(match (membership, listing.unwrap_or_else(late)) {

@@ -17,9 +17,9 @@ const TIMEOUT: Duration = Duration::from_millis(300);
 
 pub fn health(socket: &mut Socket) -> KubeProxyHealth {
     let own = namespaces::at(namespaces::OWN).ok();
-    let process = processes::ids().filter_map(processes::describe).find(|process| {
-        process.process == NAME && namespaces::at(format!("/proc/{}/ns/net", process.pid)).ok() == own
-    });
+    let process = processes::ids()
+        .filter_map(processes::describe)
+        .find(|process| process.process == NAME && namespaces::at(format!("/proc/{}/ns/net", process.pid)).ok() == own);
     let status = process.as_ref().and_then(|process| fs::read_to_string(format!("/proc/{}/status", process.pid)).ok());
     let is_stopped = status.is_some_and(|status| status.contains("\nState:\tT"));
     let listeners = sockets::listeners(socket).unwrap_or_default();

@@ -82,12 +82,7 @@ fn dump<T>(
 ) -> io::Result<Vec<T>> {
     let mut kept = Vec::new();
     for family in Family::BOTH {
-        let header = ReqV2 {
-            family: family.number(),
-            protocol: protocol as u8,
-            states,
-            ..Default::default()
-        };
+        let header = ReqV2 { family: family.number(), protocol: protocol as u8, states, ..Default::default() };
         kept.extend(netlink::dump(socket, &Request::new().op_tcp_diag_dump(&header), |(message, attributes)| {
             let address = Address { ip: family.ip(&message.sockid.src)?, port: message.sockid.sport() };
             keep(address, &message, Attributes(attributes.get_buf()))

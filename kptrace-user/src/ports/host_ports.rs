@@ -18,7 +18,8 @@ pub fn find(survey: &Survey) -> Vec<Role> {
 fn describe(survey: &Survey, rule: &Published) -> Option<Role> {
     let family = rule.chain.table.family.ip_family();
     let is_covered = |ip: &std::net::IpAddr| {
-        family.is_none_or(|family| family == Family::of(*ip)) && rule.destination.is_none_or(|network| network.contains(ip))
+        family.is_none_or(|family| family == Family::of(*ip))
+            && rule.destination.is_none_or(|network| network.contains(ip))
     };
     let mut addresses: Vec<_> = survey.addresses.iter().copied().filter(is_covered).collect();
     addresses.extend(rule.destination.map(|network| network.addr()).filter(|ip| ip.is_loopback()));
@@ -27,7 +28,8 @@ fn describe(survey: &Survey, rule: &Published) -> Option<Role> {
     }
     let names = [&rule.chain.name, &rule.chain.table.name];
     let is_named = |prefixes: &[&str]| prefixes.iter().any(|prefix| names.iter().any(|name| name.starts_with(prefix)));
-    let what = PUBLISHERS.iter().find(|(_, prefixes)| is_named(prefixes)).map_or("a DNAT rule's port", |(what, _)| what);
+    let what =
+        PUBLISHERS.iter().find(|(_, prefixes)| is_named(prefixes)).map_or("a DNAT rule's port", |(what, _)| what);
     let target = rule.target.map_or("another address or port".into(), |target| target.to_string());
     let place = match (rule.destination, family) {
         (None, Some(family)) => format!("every {family} address"),
@@ -39,7 +41,10 @@ fn describe(survey: &Survey, rule: &Published) -> Option<Role> {
     Some(Role {
         last_port: Some(*rule.ports.end()).filter(|last| *last != port),
         listener: listener.cloned(),
-        families: Family::BOTH.into_iter().filter(|family| addresses.iter().any(|ip| Family::of(*ip) == *family)).collect(),
+        families: Family::BOTH
+            .into_iter()
+            .filter(|family| addresses.iter().any(|ip| Family::of(*ip) == *family))
+            .collect(),
         addresses,
         target: rule.target,
         brief: format!("{target}, {what}, on {place}"),

@@ -27,7 +27,12 @@ pub fn find(survey: &Survey) -> Vec<Role> {
                 let Some((number, protocol)) = port.node_port.zip(port.protocol.parse().ok()) else { continue };
                 let entries = in_rules.remove(&(protocol, number, name)).unwrap_or_default();
                 let role = Role::new(protocol, number, Kind::NodePort);
-                roles.push(intended(survey, describe_port(role, survey, catalog, name, service, port), service, &entries));
+                roles.push(intended(
+                    survey,
+                    describe_port(role, survey, catalog, name, service, port),
+                    service,
+                    &entries,
+                ));
             }
         }
     }
@@ -49,7 +54,11 @@ pub fn describe_port(
     let ready = || catalog.endpoints(name, port).filter(|endpoint| endpoint.is_usable);
     let addresses: BTreeSet<_> = ready().map(|endpoint| endpoint.address).collect();
     Role {
-        service: Some(report::Service { name: name.clone(), port_name: port.name.clone(), source: survey.cluster.source() }),
+        service: Some(report::Service {
+            name: name.clone(),
+            port_name: port.name.clone(),
+            source: survey.cluster.source(),
+        }),
         service_port: Some(port.port),
         target_port: port.target_port.or(common_port(&addresses)),
         node_port: port.node_port,
@@ -80,15 +89,24 @@ fn intended(survey: &Survey, mut role: Role, service: &Service, entries: &Entrie
     }
     // A file may be old, or hold only some namespaces, so it cannot fault a rule.
     if let Some(ready) = role.endpoints.as_ref().filter(|_| survey.cluster.is_live) {
-        let stale: Vec<_> = targets(survey, entries).into_iter().filter(|target| ready.binary_search(target).is_err()).collect();
+        let stale: Vec<_> =
+            targets(survey, entries).into_iter().filter(|target| ready.binary_search(target).is_err()).collect();
         let refuses_ready = |serving: &Serving| {
             serving.handling == Handling::NoEndpoints && ready.iter().any(|ready| ready.family() == serving.family)
         };
         let what = match stale.is_empty() {
-            false => Some(format!("send port {port} to {}, which {name} does not have among its ready endpoints", text::list(stale))),
-            true => role.serving.iter().any(refuses_ready).then(|| format!("reject port {port}, although {name} has ready endpoints")),
+            false => Some(format!(
+                "send port {port} to {}, which {name} does not have among its ready endpoints",
+                text::list(stale)
+            )),
+            true => role
+                .serving
+                .iter()
+                .any(refuses_ready)
+                .then(|| format!("reject port {port}, although {name} has ready endpoints")),
         };
-        role.notes.extend(what.map(|what| Note::new(NoteCode::StaleRule, format!("kube-proxy's rules {what}. {doubt}"))));
+        role.notes
+            .extend(what.map(|what| Note::new(NoteCode::StaleRule, format!("kube-proxy's rules {what}. {doubt}"))));
     }
     tell(survey, role)
 }
@@ -119,7 +137,8 @@ fn only_in_rules(survey: &Survey, mut role: Role, entries: &Entries) -> Role {
 
 /// A family in which the node has no address is served nowhere, and that is no fault.
 fn serving(survey: &Survey, entries: &Entries, wants: impl Fn(Family) -> bool) -> Vec<Serving> {
-    let families = Family::BOTH.into_iter().filter(|family| wants(*family) && survey.addresses_in(*family).next().is_some());
+    let families =
+        Family::BOTH.into_iter().filter(|family| wants(*family) && survey.addresses_in(*family).next().is_some());
     let of = |family| entries.iter().filter(|(own, _)| *own == family).map(|(_, entry)| *entry).collect::<Vec<_>>();
     families.map(|family| Serving::judge(survey, family, &of(family))).collect()
 }
@@ -135,9 +154,12 @@ fn targets(survey: &Survey, entries: &Entries) -> BTreeSet<Address> {
 /// Puts a NodePort into words.
 fn tell(survey: &Survey, mut role: Role) -> Role {
     let served = || role.serving.iter().filter(|serving| serving.handling != Handling::RulesMissing);
-    let (families, addresses): (Vec<_>, Vec<_>) =
-        (served().map(|serving| serving.family).collect(), served().flat_map(|serving| serving.addresses.clone()).collect());
-    let is_everywhere = families.iter().map(|family| survey.addresses_in(*family).count()).sum::<usize>() == addresses.len();
+    let (families, addresses): (Vec<_>, Vec<_>) = (
+        served().map(|serving| serving.family).collect(),
+        served().flat_map(|serving| serving.addresses.clone()).collect(),
+    );
+    let is_everywhere =
+        families.iter().map(|family| survey.addresses_in(*family).count()).sum::<usize>() == addresses.len();
     let place = if is_everywhere { format!("every {} address", text::list(&families)) } else { text::list(&addresses) };
     let ports = match (role.service_port, role.target_port) {
         (Some(port), Some(target)) => format!(" (port {port} → targetPort {target})"),
@@ -171,7 +193,8 @@ fn tell(survey: &Survey, mut role: Role) -> Role {
     };
     let name = role.service_name();
     let is_confirmed = served().all(|serving| serving.handling.is_by_rule());
-    let listener = survey.listeners_on(role.protocol, role.port).find_map(|listener| survey.owners.get(&listener.socket));
+    let listener =
+        survey.listeners_on(role.protocol, role.port).find_map(|listener| survey.owners.get(&listener.socket));
     role.brief = format!("{name}{ports}, {fate}");
     role.summary = format!("The NodePort of Service {name}{ports}. {why}");
     role.listener = listener.cloned();

@@ -30,8 +30,10 @@ pub fn add(survey: &Survey, roles: &mut [Role]) {
     let mut found = HashMap::<(Protocol, u16), Vec<Note>>::new();
     let host_ports: Vec<_> = roles.iter().filter(|role| role.kind == Kind::HostPort).collect();
     for role in roles.iter().filter(|role| matches!(role.kind, Kind::NodePort | Kind::HostPort)) {
-        let bypassed = survey.listeners_on(role.protocol, role.port).filter_map(|listener| bypassed(survey, role, listener));
-        let shared = host_ports.iter().filter(|_| role.kind == Kind::NodePort).filter_map(|host| shared(survey, role, host));
+        let bypassed =
+            survey.listeners_on(role.protocol, role.port).filter_map(|listener| bypassed(survey, role, listener));
+        let shared =
+            host_ports.iter().filter(|_| role.kind == Kind::NodePort).filter_map(|host| shared(survey, role, host));
         let notes = found.entry((role.protocol, role.port)).or_default();
         for note in bypassed.chain(shared) {
             notes.extend((!notes.contains(&note)).then_some(note));
@@ -66,7 +68,9 @@ fn bypassed(survey: &Survey, role: &Role, listener: &Listener) -> Option<Note> {
             role.service_name(),
             text::list(lost)
         ),
-        _ => format!("{who} listens on {port}, but a DNAT rule comes first, so it gets nothing that this rule matches."),
+        _ => {
+            format!("{who} listens on {port}, but a DNAT rule comes first, so it gets nothing that this rule matches.")
+        }
     };
     Some(Note::new(NoteCode::ListenerBypassed, summary))
 }
@@ -81,7 +85,8 @@ fn shared(survey: &Survey, node_port: &Role, host_port: &Role) -> Option<Note> {
         (rule.protocol, *rule.ports.start(), rule.target) == (host_port.protocol, host_port.port, host_port.target)
     })?;
     // The order of two tables is a matter of priorities, which are not read.
-    let is_same_table = survey.proxies().any(|proxy| proxy.rules.backend == rule.chain.table.backend) && rule.chain.table.name == "nat";
+    let is_same_table =
+        survey.proxies().any(|proxy| proxy.rules.backend == rule.chain.table.backend) && rule.chain.table.name == "nat";
     let winner = match (is_same_table, rule.is_after_proxy) {
         (true, true) => "kube-proxy's rules come first",
         (true, false) => "That rule comes first, so the Service gets nothing that it matches",

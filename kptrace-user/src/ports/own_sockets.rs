@@ -28,14 +28,17 @@ pub fn find(survey: &Survey, translated: &[Role], is_asked: impl Fn(u16) -> bool
     // A process may hold one socket for each address, or for each of its threads.
     let mut groups = BTreeMap::<_, Vec<&Listener>>::new();
     for (protocol, listener) in &survey.listeners {
-        let is_reserving = survey.is_kube_proxys(listener.socket) && node_ports.contains(&(*protocol, listener.address.port));
+        let is_reserving =
+            survey.is_kube_proxys(listener.socket) && node_ports.contains(&(*protocol, listener.address.port));
         if !is_reserving {
             let owner = survey.owners.get(&listener.socket).map(|owner| &owner.process);
             groups.entry((*protocol, listener.address.port, owner)).or_default().push(listener);
         }
     }
-    let mut roles: Vec<_> =
-        groups.into_iter().map(|((protocol, ..), sockets)| listening(survey, protocol, &sockets, &mut health_checks)).collect();
+    let mut roles: Vec<_> = groups
+        .into_iter()
+        .map(|((protocol, ..), sockets)| listening(survey, protocol, &sockets, &mut health_checks))
+        .collect();
     roles.extend(health_checks.into_iter().map(|(port, service)| Role {
         brief: format!("{service}'s health check, but kube-proxy does not listen"),
         summary: format!("The healthCheckNodePort of Service {service}. kube-proxy should listen here and does not, so a load balancer gets no true answer from this node."),
@@ -57,12 +60,18 @@ fn health_checks(survey: &Survey) -> BTreeMap<u16, Service> {
     let service = |name: &ObjectName, source| Service { name: name.clone(), port_name: None, source };
     let in_rules = survey.proxies().flat_map(|proxy| &proxy.health_checks).filter(|_| !survey.cluster.is_live);
     let services = survey.cluster.catalog.iter().flat_map(|catalog| &catalog.services);
-    let intended = services.filter_map(|(name, it)| Some((it.health_check_port?, service(name, survey.cluster.source()))));
+    let intended =
+        services.filter_map(|(name, it)| Some((it.health_check_port?, service(name, survey.cluster.source()))));
     in_rules.map(|(port, name)| (*port, service(name, Source::Rules))).chain(intended).collect()
 }
 
 /// `sockets` are those of one program on one port. A health check that it serves is taken from the map.
-fn listening(survey: &Survey, protocol: Protocol, sockets: &[&Listener], health_checks: &mut BTreeMap<u16, Service>) -> Role {
+fn listening(
+    survey: &Survey,
+    protocol: Protocol,
+    sockets: &[&Listener],
+    health_checks: &mut BTreeMap<u16, Service>,
+) -> Role {
     let (socket, port) = (sockets[0].socket, sockets[0].address.port);
     let (owner, who) = (survey.owners.get(&socket), survey.owner_name(socket));
     let is_embedded = owner.is_some_and(|owner| EMBEDDERS.iter().any(|name| owner.process.starts_with(name)));
@@ -82,18 +91,25 @@ fn listening(survey: &Survey, protocol: Protocol, sockets: &[&Listener], health_
         Some(service) => (
             Kind::HealthCheckNodePort,
             format!(", health check of {service}"),
-            format!(" It is the healthCheckNodePort of Service {service}: over HTTP, kube-proxy tells load balancers whether this node has an endpoint. The Service's own traffic does not use it."),
+            format!(
+                " It is the healthCheckNodePort of Service {service}: over HTTP, kube-proxy tells load balancers whether this node has an endpoint. The Service's own traffic does not use it."
+            ),
         ),
-        None if may_be_proxy && port == metrics.unwrap_or(METRICS_PORT) => {
-            (Kind::KubeProxyMetrics, ", /metrics".into(), " kube-proxy serves /metrics and /proxyMode here, and no Service's traffic.".into())
-        }
-        None if may_be_proxy && port == health.unwrap_or(HEALTH_PORT) => {
-            (Kind::KubeProxyHealth, ", /healthz".into(), " kube-proxy serves /healthz here, for probes and load balancers, and no Service's traffic.".into())
-        }
+        None if may_be_proxy && port == metrics.unwrap_or(METRICS_PORT) => (
+            Kind::KubeProxyMetrics,
+            ", /metrics".into(),
+            " kube-proxy serves /metrics and /proxyMode here, and no Service's traffic.".into(),
+        ),
+        None if may_be_proxy && port == health.unwrap_or(HEALTH_PORT) => (
+            Kind::KubeProxyHealth,
+            ", /healthz".into(),
+            " kube-proxy serves /healthz here, for probes and load balancers, and no Service's traffic.".into(),
+        ),
         None => (Kind::Listener, String::new(), String::new()),
     };
     let is_by_number = owner.is_none() && kind != Kind::Listener;
-    let (mark, doubt) = if is_by_number { (" (going by the number)", " That goes by the port's number alone.") } else { ("", "") };
+    let (mark, doubt) =
+        if is_by_number { (" (going by the number)", " That goes by the port's number alone.") } else { ("", "") };
     Role {
         service,
         listener: owner.cloned(),
@@ -126,14 +142,17 @@ fn outgoing(survey: &Survey, connection: &Connection) -> Role {
         families: vec![own.family()],
         target: Some(peer),
         brief: format!("no listener: {who} is connected to {what}{peer}"),
-        summary: format!("The source port of a connection from {who} to {what}{peer}. It is no listener: nobody can connect to it."),
+        summary: format!(
+            "The source port of a connection from {who} to {what}{peer}. It is no listener: nobody can connect to it."
+        ),
         ..Role::new(Protocol::Tcp, own.port, Kind::Outgoing)
     }
 }
 
 fn is_api_server(survey: &Survey, peer: Address) -> bool {
     let name = ObjectName { namespace: "default".into(), name: "kubernetes".into() };
-    let in_catalog = survey.cluster.catalog.iter().any(|catalog| catalog.matches(peer).iter().any(|port| port.name == name));
+    let in_catalog =
+        survey.cluster.catalog.iter().any(|catalog| catalog.matches(peer).iter().any(|port| port.name == name));
     let port = (name, Some("https".into()));
     in_catalog || survey.proxies().filter_map(|proxy| proxy.targets.get(&port)).any(|targets| targets.contains(&peer))
 }

@@ -22,7 +22,8 @@ pub fn find(survey: &Survey, is_asked: impl Fn(u16) -> bool) -> Vec<Role> {
 }
 
 fn in_catalog(survey: &Survey, catalog: &Catalog) -> Vec<Role> {
-    let ports = catalog.services.iter().flat_map(|(name, service)| service.ports.iter().map(move |port| (name, service, port)));
+    let ports =
+        catalog.services.iter().flat_map(|(name, service)| service.ports.iter().map(move |port| (name, service, port)));
     let described = ports.filter_map(|(name, service, port)| {
         let addresses = service.addresses.iter().map(|(ip, _)| *ip).collect();
         let role = Role { addresses, ..Role::new(port.protocol.parse().ok()?, port.port, Kind::ServicePort) };
@@ -60,18 +61,23 @@ fn tell(mut role: Role) -> Role {
         (Kind::ServicePort, false) => format!(
             "The `port` of Service {name}, which applies only to its own addresses ({addresses}). A ClusterIP has no socket: it exists only in the proxy's rules."
         ),
-        (Kind::ServicePort, true) => format!("The `port` of Service {name}, which has no ClusterIP, so that clients go straight to its pods."),
+        (Kind::ServicePort, true) => {
+            format!("The `port` of Service {name}, which has no ClusterIP, so that clients go straight to its pods.")
+        }
         (_, false) => format!(
             "The `targetPort` of Service {name}: its endpoints ({addresses}) listen there. Unless a pod uses the host's network, ss on the node does not show its socket."
         ),
-        (_, true) => format!("The `targetPort` of Service {name}, on which its pods should listen. No ready one is known."),
+        (_, true) => {
+            format!("The `targetPort` of Service {name}, on which its pods should listen. No ready one is known.")
+        }
     };
     let way_in = match role.node_port {
         Some(node_port) if node_port == role.port => "It is also that Service's NodePort.".into(),
         Some(node_port) => format!("It is not that Service's NodePort, which is {node_port}."),
         None => "That Service has no NodePort for it.".into(),
     };
-    role.families = Family::BOTH.into_iter().filter(|family| role.addresses.iter().any(|ip| Family::of(*ip) == *family)).collect();
+    role.families =
+        Family::BOTH.into_iter().filter(|family| role.addresses.iter().any(|ip| Family::of(*ip) == *family)).collect();
     role.summary = format!("{why} {way_in}");
     role
 }

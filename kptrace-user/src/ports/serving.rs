@@ -60,7 +60,9 @@ impl Serving {
             Some(rules) if !rules.hooked.contains(&Hook::Prerouting) => {
                 Err(format!("nothing on the PREROUTING hook jumps to kube-proxy's {family} rules ({})", rules.backend))
             }
-            _ if served.is_empty() => Err(format!("the rules serve NodePorts on none of this node's {family} addresses")),
+            _ if served.is_empty() => {
+                Err(format!("the rules serve NodePorts on none of this node's {family} addresses"))
+            }
             _ if has(Treatment::NoLocalEndpoints) => Ok(Handling::NoLocalEndpoints),
             _ => Ok(Handling::Translated),
         };

@@ -61,12 +61,15 @@ impl Survey {
         let cluster = Snapshot::take(sources, &all).await?;
         let mut survey = Self { cluster, ..on_node.await?? };
         survey.addresses.sort_by_key(|ip| !survey.cluster.node_addresses.contains(ip));
-        let fallback = if survey.cluster.catalog.is_some() { "the --services file" } else { "kube-proxy's rules alone" };
+        let fallback =
+            if survey.cluster.catalog.is_some() { "the --services file" } else { "kube-proxy's rules alone" };
         survey.gaps.extend(match &survey.cluster.trouble {
             Some(Trouble::Unusable { url, reason }) => {
                 Some(format!("cannot use the API server {url}: {reason}. Services come from {fallback}"))
             }
-            Some(Trouble::NoEndpoints { reason }) => Some(format!("cannot read endpoints from the API server: {reason}")),
+            Some(Trouble::NoEndpoints { reason }) => {
+                Some(format!("cannot read endpoints from the API server: {reason}"))
+            }
             Some(Trouble::WrongCluster { .. }) | None => None,
         });
         Ok(survey)
@@ -89,7 +92,9 @@ impl Survey {
                     io::ErrorKind::PermissionDenied => "that needs root, or CAP_NET_ADMIN".into(),
                     _ => error.to_string(),
                 };
-                survey.gaps.push(format!("cannot read the rules ({why}), so NodePorts are unconfirmed and hostPorts unseen"));
+                survey
+                    .gaps
+                    .push(format!("cannot read the rules ({why}), so NodePorts are unconfirmed and hostPorts unseen"));
             }
         }
         Ok(survey)
@@ -101,7 +106,9 @@ impl Survey {
         self.connections = sockets::connections(socket)?;
         match sockets::udp_listeners(socket) {
             Ok(listeners) => self.listeners.extend(listeners.into_iter().map(|listener| (Protocol::Udp, listener))),
-            Err(error) => self.gaps.push(format!("cannot list UDP sockets, for which the kernel needs udp_diag: {error}")),
+            Err(error) => {
+                self.gaps.push(format!("cannot list UDP sockets, for which the kernel needs udp_diag: {error}"))
+            }
         }
         let listening = || self.listeners.iter().map(|(_, listener)| listener.socket);
         let connected = self.connections.iter().map(|connection| connection.socket);
@@ -111,7 +118,8 @@ impl Survey {
             self.gaps.push(format!("cannot name the process behind {} without root", text::count(unowned, "socket")));
         }
         if let Some(process) = self.owners.values().find(|owner| owner.process == kube_proxy::NAME) {
-            let port = |flag| processes::flag(process.pid, flag)?.parse().ok().map(|at: std::net::SocketAddr| at.port());
+            let port =
+                |flag| processes::flag(process.pid, flag)?.parse().ok().map(|at: std::net::SocketAddr| at.port());
             self.moved_ports = ["--metrics-bind-address", "--healthz-bind-address"].map(port);
         }
         Ok(())
@@ -158,7 +166,8 @@ fn read_rules() -> io::Result<Rules> {
         let mut book = Rulebook::new();
         Ok((book.service_ports(family)?, book.published(family)?, book.backends(family)?))
     };
-    let families = std::thread::scope(|scope| Family::BOTH.map(|family| scope.spawn(move || read(family))).map(|it| it.join()));
+    let families =
+        std::thread::scope(|scope| Family::BOTH.map(|family| scope.spawn(move || read(family))).map(|it| it.join()));
     let mut rules = Rules::default();
     for family in families {
         let (proxy, published, backends) = family.map_err(|_| io::Error::other("the reader crashed"))??;

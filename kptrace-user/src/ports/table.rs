@@ -45,13 +45,16 @@ pub fn rows(roles: &[Role], general: &[Note], in_full: bool, look: Look) -> Stri
     }
     for role in roles {
         let mut words = if in_full { &role.summary } else { &role.brief }.clone();
-        let mut codes: Vec<_> = role.notes.iter().filter(|note| !general.contains(note)).map(|note| note.code).collect();
+        let mut codes: Vec<_> =
+            role.notes.iter().filter(|note| !general.contains(note)).map(|note| note.code).collect();
         codes.dedup();
         words.extend(codes.iter().map(|code| format!(" [{code}]")));
-        table += &hanging(&format!("{:port_width$}{:kind_width$}", port(role), role.kind.to_string()), &words, look.width);
+        table +=
+            &hanging(&format!("{:port_width$}{:kind_width$}", port(role), role.kind.to_string()), &words, look.width);
     }
     if !in_full && roles.iter().any(|role| role.kind == Kind::NodePort) {
-        let legend = "A NodePort is a rule, not a socket, so ss does not show it. `kptrace ports PORT` tells more of one port.";
+        let legend =
+            "A NodePort is a rule, not a socket, so ss does not show it. `kptrace ports PORT` tells more of one port.";
         table += &format!("\n{}", hanging("", legend, look.width));
     }
     table + &findings(general.iter().chain(roles.iter().flat_map(|role| &role.notes)), look)
@@ -68,7 +71,9 @@ pub fn findings<'a>(notes: impl Iterator<Item = &'a Note>, look: Look) -> String
         for note in notes.iter().take(NOTES_PER_CODE) {
             words += &hanging("  ", &note.summary, look.width);
             // A command is never wrapped, so that it can be pasted.
-            words.extend(note.command.iter().map(|it| format!("    {}\n", look.paint(AnsiColor::Cyan.on_default(), it))));
+            words.extend(
+                note.command.iter().map(|it| format!("    {}\n", look.paint(AnsiColor::Cyan.on_default(), it))),
+            );
         }
         if notes.len() > NOTES_PER_CODE {
             words += &format!("  And {} more, which --output json lists.\n", notes.len() - NOTES_PER_CODE);
@@ -84,6 +89,7 @@ pub fn hanging(start: &str, words: &str, width: usize) -> String {
         true => (format!("{}\n    ", start.trim_end()), 4),
         false => (start.into(), column),
     };
-    let options = textwrap::Options::new(width - indent).break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation);
+    let options =
+        textwrap::Options::new(width - indent).break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation);
     format!("{first}{}\n", textwrap::wrap(&text::printable(words), options).join(&format!("\n{:indent$}", "")))
 }
