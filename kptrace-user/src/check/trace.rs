@@ -91,7 +91,7 @@ async fn reports(session: Session, stop: impl Future<Output = ()>) -> Result<Has
             Record::Attempt(report) | Record::Closed(report) => Some(((report.client, report.destination), report)),
             Record::Status(_) => None,
         });
-        Ok(sender.send(reports.collect())?)
+        Ok(sender.send(HashMap::from_iter(reports))?)
     })?;
     let traced = session.run(&mut feed, stop, |_| {}).await;
     traced.and(feed.close().await)?;

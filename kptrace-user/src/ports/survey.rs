@@ -89,7 +89,7 @@ impl Survey {
             Ok(rules) => survey.rules = Some(rules),
             Err(error) => {
                 let why = match error.kind() {
-                    io::ErrorKind::PermissionDenied => "that needs root, or CAP_NET_ADMIN".into(),
+                    io::ErrorKind::PermissionDenied => "that needs root".into(),
                     _ => error.to_string(),
                 };
                 survey
@@ -158,12 +158,9 @@ fn reachable_addresses(links: &[Link]) -> Vec<IpAddr> {
 }
 
 fn read_rules() -> io::Result<Rules> {
-    // Without this right, the list of legacy tables reads as empty, and no error says so.
-    if !rustix::thread::capabilities(None)?.effective.contains(rustix::thread::CapabilitySet::NET_ADMIN) {
-        return Err(io::ErrorKind::PermissionDenied.into());
-    }
     let read = |family| -> io::Result<_> {
         let mut book = Rulebook::new();
+        book.check_access()?;
         Ok((book.service_ports(family)?, book.published(family)?, book.backends(family)?))
     };
     let families =

@@ -12,6 +12,7 @@ use super::{
     Rulebook,
     kube_proxy::{from_iptables, map_entry, service_in_chain, service_in_comment},
     published::Protocol,
+    save::summarize,
 };
 use crate::{
     facts::{
@@ -92,8 +93,10 @@ impl Rulebook {
     /// In one request, since there are several chains for each Service.
     fn nat_table(&mut self, backend: Backend, family: Family) -> io::Result<HashMap<SmolStr, Vec<Rule>>> {
         if backend == Backend::IptablesLegacy {
-            let nat = self.legacy.chains(family)?.into_iter().flatten().filter(|((table, _), _)| table == "nat");
-            return Ok(nat.map(|((_, name), chain)| (name.into(), chain.rules.clone())).collect());
+            let dump = self.legacy.dump(family)?;
+            let Some(nat) = dump.as_ref().and_then(|dump| dump.table("nat", family)) else { return Ok(HashMap::new()) };
+            let rules = |texts: &[Box<str>]| texts.iter().map(|text| summarize(text, nat)).collect();
+            return Ok(nat.chains.iter().map(|chain| (chain.name.clone(), rules(&chain.rules))).collect());
         }
         let mut chains = HashMap::<_, Vec<_>>::new();
         let table = TableId::new(backend, family, "nat");
