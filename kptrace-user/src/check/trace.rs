@@ -15,7 +15,7 @@ use super::{
 use crate::{
     cluster::Sources,
     net::Address,
-    output::{Feed, Gate},
+    output::{Feed, Format, Gate},
     ports::{Protocol, Survey},
     probes::Networks,
     report::{Record, Report},
@@ -86,7 +86,8 @@ fn tracing(survey: &Survey, destinations: &[Address], options: &Options) -> watc
 
 async fn reports(session: Session, stop: impl Future<Output = ()>) -> Result<HashMap<(Address, Address), Arc<Report>>> {
     let (sender, collected) = mpsc::channel();
-    let mut feed = Feed::start(Gate::default(), move |records| {
+    // The format only chooses the records: each revision of an attempt.
+    let mut feed = Feed::start_with(Gate::default(), Format::Json, move |records| {
         let reports = records.iter().filter_map(|record| match record {
             Record::Attempt(report) | Record::Closed(report) => Some(((report.client, report.destination), report)),
             Record::Status(_) => None,

@@ -52,7 +52,7 @@ impl Feed {
         Self::start_with(gate, format, move |records| format.show(records, origin))
     }
 
-    fn start_with(
+    pub fn start_with(
         gate: Gate,
         format: Format,
         show: impl FnOnce(&Receiver<Record>) -> Result<()> + Send + 'static,
