@@ -65,6 +65,10 @@ pub fn without_connecting(survey: &Survey, role: &Role) -> Option<Verdict> {
     if !all(Handling::NoLocalEndpoints) && !is_elsewhere {
         return None;
     }
+    if survey.cluster.is_live && role.is_policy_local == Some(false) {
+        let summary = "The policy is not Local, yet kube-proxy's rules still drop what comes from outside.";
+        return Some(Verdict::inferred(CauseCode::StaleRule, summary.into()));
+    }
     let here = survey.cluster.node.as_ref().unwrap_or(&survey.node);
     let nodes = role.endpoint_nodes.as_ref().filter(|_| survey.cluster.is_live || is_elsewhere);
     match nodes {
@@ -96,7 +100,8 @@ fn path(
         pod: report.and_then(|report| report.pod.clone()),
         local: local(survey, role, connection, report),
         // The jump from OUTPUT may be there while the one from PREROUTING is not.
-        outside: outside.map(|verdict| if is_missing { rules_missing(role) } else { verdict.clone() }),
+        outside: outside
+            .map(|verdict| if is_missing && verdict.cause.is_none() { rules_missing(role) } else { verdict.clone() }),
     }
 }
 

@@ -65,6 +65,11 @@ fn select(survey: &Survey, options: &Options) -> Result<Vec<Role>> {
     };
     let mut roles = ports::roles(survey, &[]);
     roles.retain(|role| role.kind == Kind::NodePort);
+    ensure!(
+        !roles.is_empty() || survey.cluster.catalog.is_some(),
+        "kube-proxy's rules have no NodePort, and only the API server could tell whether they should{}",
+        gaps()
+    );
     let is_of = |role: &Role, name: &ObjectName| role.service.as_ref().is_some_and(|service| service.name == *name);
     let require = |what: String, found: Vec<&Role>| {
         ensure!(!found.is_empty(), "there is no {what} in {known}{}", gaps());

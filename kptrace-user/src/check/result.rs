@@ -110,6 +110,9 @@ impl Checkup {
     ) -> Self {
         results.sort_by_key(|result| (std::cmp::Reverse(result.verdict.state), result.port));
         let mut limits = survey.gaps.clone();
+        if survey.cluster.catalog.is_none() && survey.cluster.trouble.is_none() {
+            limits.push("without the API server, only the NodePorts that kube-proxy's rules have are checked".into());
+        }
         limits
             .extend(untraced.map(|why| format!("the connections were not traced, so causes are less specific: {why}")));
         limits.extend(

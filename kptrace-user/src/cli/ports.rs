@@ -14,6 +14,7 @@ use crate::{
     logging,
     output::{ignore_closed_pipe, story::Look},
     ports::{self, Role, Survey, table},
+    text,
 };
 
 #[derive(clap::Args)]
@@ -48,15 +49,18 @@ impl Ports {
     }
 
     fn tell_of_unused(&self, roles: &[Role], survey: &Survey) {
-        let read =
-            [Some("socket"), survey.rules.as_ref().map(|_| "rule"), survey.cluster.catalog.as_ref().map(|_| "Service")];
-        let read = read.into_iter().flatten().collect::<Vec<_>>().join(" or ");
+        let read = [
+            Some("sockets"),
+            survey.rules.as_ref().map(|_| "rules"),
+            survey.cluster.catalog.as_ref().map(|_| "Services"),
+        ];
+        let read = text::list(read.into_iter().flatten());
         for range in self.ports.iter().filter(|range| !roles.iter().any(|role| role.is_in(range))) {
             let ports = match (range.start(), range.end()) {
                 (first, last) if first == last => format!("port {first}"),
                 (first, last) => format!("a port in {first}-{last}"),
             };
-            logging::say(&format!("found no {read} that has {ports}"));
+            logging::say(&format!("none of the {read} has {ports}"));
         }
     }
 }

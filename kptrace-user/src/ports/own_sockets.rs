@@ -73,7 +73,9 @@ fn listening(
     health_checks: &mut BTreeMap<u16, Service>,
 ) -> Role {
     let (socket, port) = (sockets[0].socket, sockets[0].address.port);
-    let (owner, who) = (survey.owners.get(&socket), survey.owner_name(socket));
+    let owner = survey.owners.get(&socket);
+    let tunnel = survey.tunnels.iter().find(|(own, _)| (Protocol::Udp, *own) == (protocol, port) && owner.is_none());
+    let who = tunnel.map_or_else(|| survey.owner_name(socket), |(_, device)| format!("the kernel's tunnel {device}"));
     let is_embedded = owner.is_some_and(|owner| EMBEDDERS.iter().any(|name| owner.process.starts_with(name)));
     let may_be_proxy = protocol == Protocol::Tcp && (owner.is_none() || is_embedded || survey.is_kube_proxys(socket));
     let [metrics, health] = survey.moved_ports;

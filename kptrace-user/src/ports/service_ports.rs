@@ -65,7 +65,7 @@ fn tell(mut role: Role) -> Role {
             format!("The `port` of Service {name}, which has no ClusterIP, so that clients go straight to its pods.")
         }
         (_, false) => format!(
-            "The `targetPort` of Service {name}: its endpoints ({addresses}) listen there. Unless a pod uses the host's network, ss on the node does not show its socket."
+            "The `targetPort` of Service {name}: its endpoints ({addresses}) should listen there. Unless a pod uses the host's network, ss on the node does not show its socket."
         ),
         (_, true) => {
             format!("The `targetPort` of Service {name}, on which its pods should listen. No ready one is known.")

@@ -23,8 +23,13 @@ use crate::{
 };
 
 /// Devices that show that something other than netfilter rules serves Services, and its name.
-const OTHER_PROXIES: [(&str, &str); 3] =
-    [("kube-ipvs0", "IPVS"), ("cilium_host", "Cilium"), ("bpfin.cali", "Calico's eBPF data plane")];
+const OTHER_PROXIES: [(&str, &str); 5] = [
+    ("kube-ipvs0", "IPVS"),
+    ("kube-dummy-if", "kube-router"),
+    ("antrea-gw0", "Antrea"),
+    ("cilium_host", "Cilium"),
+    ("bpfin.cali", "Calico's eBPF data plane"),
+];
 
 #[derive(Default)]
 pub struct Survey {
@@ -34,6 +39,8 @@ pub struct Survey {
     pub listeners: Vec<(Protocol, Listener)>,
     pub connections: Vec<Connection>,
     pub owners: HashMap<SocketId, Process>,
+    /// The VXLAN and Geneve devices, by their UDP port.
+    pub tunnels: Vec<(u16, SmolStr)>,
     /// Where kube-proxy's flags put its metrics and its health check, if they move them.
     pub moved_ports: [Option<u16>; 2],
     /// `None` if they could not be read.
@@ -82,6 +89,7 @@ impl Survey {
             addresses: reachable_addresses(links),
             other_proxy: OTHER_PROXIES.into_iter().find(|(device, _)| has(*device)).map(|(_, name)| name),
             ephemeral: Ephemeral::read(),
+            tunnels: links.iter().filter_map(|link| Some((link.tunnel_port?, link.name.clone()))).collect(),
             ..Self::default()
         };
         survey.read_sockets().context("cannot list this node's sockets")?;
@@ -115,7 +123,7 @@ impl Survey {
         self.owners = processes::owners(&listening().chain(connected).collect());
         let unowned = listening().filter(|socket| !self.owners.contains_key(socket)).count();
         if unowned > 0 && !rustix::process::geteuid().is_root() {
-            self.gaps.push(format!("cannot name the process behind {} without root", text::count(unowned, "socket")));
+            self.gaps.push(format!("cannot name the owners of {} without root", text::count(unowned, "socket")));
         }
         if let Some(process) = self.owners.values().find(|owner| owner.process == kube_proxy::NAME) {
             let port =
@@ -149,8 +157,11 @@ impl Survey {
 }
 
 fn reachable_addresses(links: &[Link]) -> Vec<IpAddr> {
-    // IPVS mode puts every ClusterIP on its own device.
-    let mut links: Vec<_> = links.iter().filter(|link| link.is_up && link.name != "kube-ipvs0").collect();
+    // With IPVS, every ClusterIP is put on a device.
+    let mut links: Vec<_> = links
+        .iter()
+        .filter(|link| link.is_up && !matches!(link.name.as_str(), "kube-ipvs0" | "kube-dummy-if"))
+        .collect();
     links.sort_by_key(|link| link.is_tunnel() || link.is_kind("bridge") || link.is_kind("dummy") || link.name == "lo");
     let all = links.into_iter().flat_map(|link| &link.addresses).map(|address| address.addr());
     let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
