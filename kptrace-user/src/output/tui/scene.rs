@@ -122,7 +122,8 @@ fn sum(groups: &[Group], subject_of: impl Fn(&Key) -> Option<Subject>) -> Vec<Ro
     }
     let row = |(subject, indices): (Subject, Vec<usize>)| {
         let members = || indices.iter().map(|index| &groups[*index]);
-        let worst = members().max_by_key(|group| (group.key.fault.as_ref().map(|_| group.attempts), group.latest.time))?;
+        let worst =
+            members().max_by_key(|group| (group.key.fault.as_ref().map(|_| group.attempts), group.latest.time))?;
         Some(Row { subject, tally: Tally::of(members()), example: worst.latest.clone(), groups: indices })
     };
     let mut rows: Vec<_> = members.into_iter().filter_map(row).collect();

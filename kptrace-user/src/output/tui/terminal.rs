@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use ratatui::crossterm::{
     cursor, execute,
-    terminal::{EnterAlternateScreen, LeaveAlternateScreen, disable_raw_mode, enable_raw_mode},
+    terminal::{Clear, ClearType, EnterAlternateScreen, LeaveAlternateScreen, disable_raw_mode, enable_raw_mode},
 };
 
 use crate::logging;
@@ -64,8 +64,9 @@ pub fn if_open<T>(draw: impl FnOnce() -> T) -> Option<T> {
 fn restore() {
     let mut out = io::stdout().lock();
     if IS_OPEN.swap(false, Ordering::SeqCst) {
+        // After a resize, tmux would reflow the last frame into the scrollback unless it is cleared.
         // These fail only on a terminal that has gone away.
-        let _ = execute!(out, LeaveAlternateScreen, cursor::Show);
+        let _ = execute!(out, Clear(ClearType::All), LeaveAlternateScreen, cursor::Show);
         let _ = disable_raw_mode();
         logging::release();
     }

@@ -22,8 +22,8 @@ pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
         Column::text("CAUSE"),
         Column::text("NODE").cut_to(10),
         Column::text("LATEST").dispensable(3),
-        Column::text("RULE").cut_to(27).dispensable(1),
-        Column::text("SERVICES").cut_to(16).dispensable(2),
+        Column::text("RULE").cut_to(36).dispensable(1),
+        Column::text("SERVICES").cut_to(10).dispensable(2),
     ];
     let cells = |row: &Row| {
         let latest = row.members(groups).map(|group| group.latest.time).max().unwrap_or(row.example.time);

@@ -1,5 +1,6 @@
 //! What is watched, with which evidence, and how much has been seen.
 
+use jiff::tz::TimeZone;
 use ratatui::{
     style::Style,
     text::{Line, Span},
@@ -10,12 +11,9 @@ use super::{
     theme::{self, ACCENT, BAD, DOUBT, FAINT, GOOD, PLAIN, STRONG, span},
 };
 use crate::{
-    output::{
-        story::time_of_day,
-        tui::{
-            ledger::{Api, Fate, Snapshot},
-            scene::Tally,
-        },
+    output::tui::{
+        ledger::{Api, Fate, Snapshot},
+        scene::Tally,
     },
     report::Loss,
     text,
@@ -37,7 +35,8 @@ pub fn lines(context: Context, width: u16) -> Vec<Line<'static>> {
     ]);
     let state = state(context);
     let room = usize::from(width).checked_sub(first.width() + state.iter().map(Span::width).sum::<usize>() + 1);
-    let mut facts = vec![
+    let mut counts = counts(context.snapshot);
+    let facts = vec![
         fact("Services from", &tracing.services, PLAIN),
         match tracing.api {
             Api::Used => fact("API", "in use", GOOD),
@@ -49,9 +48,9 @@ pub fn lines(context: Context, width: u16) -> Vec<Line<'static>> {
     ];
     match room {
         Some(room) => first.extend([Span::raw(" ".repeat(room + 1))].into_iter().chain(state)),
-        None => facts.push(state),
+        None => counts.push(state),
     }
-    [vec![first], flow(facts, width), flow(counts(context.snapshot), width)].concat()
+    [vec![first], flow(facts, width), flow(counts, width)].concat()
 }
 
 fn state(Context { snapshot, view, .. }: Context) -> Fact {
@@ -61,8 +60,9 @@ fn state(Context { snapshot, view, .. }: Context) -> Fact {
         (false, true) if snapshot.is_complete => (" REPLAY ", ACCENT),
         (false, true) => (" READING ", DOUBT),
     };
-    let time = snapshot.timeline.span.map(|(_, last)| time_of_day(last)).unwrap_or_default();
-    vec![span(format!("{time:.8} "), FAINT), span(word, style.reversed().bold())]
+    let layout = if snapshot.timeline.is_replay { "%F %T " } else { "%T " };
+    let time = snapshot.timeline.span.map(|(_, last)| TimeZone::system().to_datetime(last).strftime(layout));
+    vec![span(time.map(|time| time.to_string()).unwrap_or_default(), FAINT), span(word, style.reversed().bold())]
 }
 
 fn counts(snapshot: &Snapshot) -> Vec<Fact> {
@@ -70,7 +70,7 @@ fn counts(snapshot: &Snapshot) -> Vec<Fact> {
     let count = |name, number, fate| {
         let groups = snapshot.groups.iter().filter(|group| group.key.fate == fate);
         let rate = groups.fold(0.0, |rate, group| rate + snapshot.timeline.rate(&group.history));
-        let digits = usize::from(rate < 100.0);
+        let digits = if rate > 0.0 && rate < 0.1 { 3 } else { usize::from(rate < 100.0) };
         let number = theme::count(number, theme::of_fate(fate).bold());
         vec![span(format!("{name} "), FAINT), number, span(format!(" ({rate:.digits$}/s)"), PLAIN)]
     };

@@ -58,7 +58,8 @@ impl Page {
         let reach = self.lines.len().saturating_sub(inner.height.into());
         let scroll = scroll.min(reach);
         if reach > 0 {
-            let words = if scroll < reach { format!("↓ {} more", reach - scroll) } else { format!("↑ {scroll} more") };
+            let words =
+                if scroll < reach { format!("↓ {} more", reach - scroll) } else { format!("↑ {scroll} more") };
             frame = frame.title_bottom(theme::title([span(format!("{words} ({keys})"), ACCENT)]).right_aligned());
         }
         frame.render(area, buffer);

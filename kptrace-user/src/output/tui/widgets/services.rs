@@ -11,11 +11,11 @@ use crate::output::tui::{scene::Row, view::Pane};
 
 pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
     let columns = [
-        Column::text("SERVICE").cut_to(24),
+        Column::text("SERVICE").cut_to(if area.width < 70 { 20 } else { 34 }),
         Column::number("ANSWERED"),
         Column::number("FAILED"),
         Column::number("UNKNOWN").dispensable(3),
-        Column::text(&sparkline::heading(context.snapshot)).dispensable(1),
+        Column::graph(&sparkline::heading(context.snapshot)).dispensable(1),
         Column::text("CAUSE").cut_to(14).dispensable(2),
     ];
     let cells = |row: &Row| {

@@ -12,7 +12,7 @@ use crate::{
         story::{handling, path_lines, rule_lines, time_of_day},
         tui::{ledger::Fate, view::Mode},
     },
-    report::{Certainty, Fix, Report, Rule},
+    report::{Certainty, Fix, Report},
     text,
 };
 
@@ -46,6 +46,9 @@ pub fn draw(context: Context, frame: Block<'static>, area: Rect, buffer: &mut Bu
         span(report.headline(), theme::of_fate(Fate::of(report)).bold()),
         span(format!(" {} → {}", report.client, report.destination), STRONG),
     ]);
+    // After a fix, the time shows that the story is an old one.
+    let time = theme::title([span(format!("{:.8}", time_of_day(report.time)), FAINT)]).right_aligned();
+    let frame = if title.width() + time.width() + 3 <= area.width.into() { frame.title(time) } else { frame };
     let keys = if matches!(context.view.mode, Mode::Panes) { "J K, d" } else { "j k" };
     page.draw(frame.title(title), context.view.scroll, keys, area, buffer)
 }
@@ -89,13 +92,13 @@ fn path(page: &mut Page, report: &Report) {
 }
 
 fn rule(page: &mut Page, report: &Report) {
-    let Some(rule @ Rule { is_translation, .. }) = &report.rule else { return };
+    let Some(rule) = &report.rule else { return };
     page.paragraph(label("Rule"), &format!("{rule}{}", if rule.policy { " policy" } else { "" }), PLAIN);
     let lines = rule_lines(rule);
     let column = lines.iter().map(|line| line.position.len()).max().unwrap_or(0);
     for line in lines {
         let (mark, style) = match line.has_decided {
-            true => ("▶", if *is_translation { STRONG } else { BAD.bold() }),
+            true => ("▶", if rule.is_translation { STRONG } else { BAD.bold() }),
             false => (" ", FAINT),
         };
         let position = if column == 0 { String::new() } else { format!("{:>column$} ", line.position) };

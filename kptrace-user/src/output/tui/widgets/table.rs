@@ -19,20 +19,32 @@ const GUTTER: u16 = 2;
 
 pub struct Column {
     heading: String,
-    is_number: bool,
+    kind: Kind,
     /// Its text may be cut down to this width.
     least: usize,
     /// The column with the highest goes first.
     dispensability: u8,
 }
 
+#[derive(PartialEq)]
+enum Kind {
+    Text,
+    Number,
+    /// The selection's bar stops before it, since reversed bars would read upside down.
+    Graph,
+}
+
 impl Column {
     pub fn text(heading: &str) -> Self {
-        Self { heading: heading.into(), is_number: false, least: usize::MAX, dispensability: 0 }
+        Self { heading: heading.into(), kind: Kind::Text, least: usize::MAX, dispensability: 0 }
     }
 
     pub fn number(heading: &str) -> Self {
-        Self { is_number: true, ..Self::text(heading) }
+        Self { kind: Kind::Number, ..Self::text(heading) }
+    }
+
+    pub fn graph(heading: &str) -> Self {
+        Self { kind: Kind::Graph, ..Self::text(heading) }
     }
 
     pub fn cut_to(self, least: usize) -> Self {
@@ -75,7 +87,7 @@ pub fn draw<const N: usize>(
     for (cells, line) in [&headings].into_iter().chain(&rows).zip(text_area.rows()) {
         let mut x = usize::from(line.x);
         for ((cell, column), width) in cells.iter().zip(&columns).zip(widths).filter(|(_, width)| *width > 0) {
-            let indent = if column.is_number { width.saturating_sub(cell.width()) } else { 0 };
+            let indent = if column.kind == Kind::Number { width.saturating_sub(cell.width()) } else { 0 };
             let place = Rect { x: (x + indent) as u16, width: (width - indent) as u16, ..line };
             theme::put(cell, place.intersection(line), buffer);
             x += width + GAP;
@@ -83,7 +95,13 @@ pub fn draw<const N: usize>(
     }
     if let Some(line) = area.rows().nth(list.selected - first + 1) {
         if pane == context.view.focus {
-            buffer.set_style(line, Style::new().fg(Color::Reset).not_dim().reversed());
+            let graph = (0..N).find(|&index| columns[index].kind == Kind::Graph && widths[index] > 0);
+            let before = |graph| widths[..graph].iter().filter(|width| **width > 0).map(|width| width + GAP).sum();
+            let width = graph.map(before).map_or(line.width, |width: usize| GUTTER + width as u16 - 1);
+            buffer.set_style(
+                Rect { width, ..line }.intersection(line),
+                Style::new().fg(Color::Reset).not_dim().reversed(),
+            );
         }
         let style = if pane == context.view.focus { Style::new() } else { ACCENT };
         buffer.set_string(line.x, line.y, "›", style);
@@ -106,6 +124,10 @@ fn fit<const N: usize>(columns: &[Column; N], rows: &[[Line; N]], room: usize) -
     }
     for index in (0..N).rev() {
         widths[index] -= excess(&widths).min(widths[index].saturating_sub(columns[index].least));
+    }
+    // On a tiny screen, names give way rather than push the counts off it.
+    for index in (0..N).filter(|&index| columns[index].least != usize::MAX) {
+        widths[index] -= excess(&widths).min(widths[index].saturating_sub(columns[index].heading.len()));
     }
     widths
 }

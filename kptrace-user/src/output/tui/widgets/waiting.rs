@@ -16,7 +16,8 @@ pub fn draw(Context { snapshot, view, .. }: Context, area: Rect, buffer: &mut Bu
     let mut page = Page::new(&frame, area);
     let selection = snapshot.tracing.setup.as_ref().map_or("the selection", |setup| &setup.selection);
     if snapshot.timeline.is_replay {
-        let words = if snapshot.is_complete { "The recording has no attempt to show." } else { "Reading the recording." };
+        let words =
+            if snapshot.is_complete { "The recording has no attempt to show." } else { "Reading the recording." };
         page.paragraph(Vec::new(), words, STRONG);
     } else {
         page.paragraph(Vec::new(), &format!("Waiting for a TCP SYN to {selection}."), STRONG);
