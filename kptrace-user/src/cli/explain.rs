@@ -1,14 +1,110 @@
 //! `kptrace explain`.
 
-use std::process::ExitCode;
+use std::{
+    io::{self, BufWriter, Write},
+    net::IpAddr,
+    path::PathBuf,
+    process::ExitCode,
+};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+
+use super::values;
+use crate::{
+    explain::{Doubt, Explanation, Outside, Prediction, Saved, Syn, file},
+    net::Family,
+    output::{ignore_closed_pipe, story::Look},
+};
 
 #[derive(clap::Args)]
-pub struct Explain {}
+pub struct Explain {
+    /// The TCP port that the client asks for
+    #[arg(long, value_name = "N", value_parser = values::port)]
+    port: u16,
+    /// Use the saved output of `iptables-save` (`-` for stdin) in place of this node; needs no root
+    #[arg(long, value_name = "FILE")]
+    rules: Option<PathBuf>,
+    /// The client's address [default: any that is not a pod's or the node's]
+    #[arg(long, value_name = "ADDRESS")]
+    from: Option<IpAddr>,
+    /// The address that the client asks for [default: the node's main address]
+    #[arg(long, value_name = "ADDRESS")]
+    to: Option<IpAddr>,
+    /// Ask about IPv6, where no address says so
+    #[arg(short = '6', long)]
+    ipv6: bool,
+    #[arg(short, long, value_enum, default_value_t = Format::Text)]
+    output: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// The path, cause and fix of each branch
+    Text,
+    /// An attempt's record for each branch, one a line
+    Json,
+}
 
 impl Explain {
     pub async fn run(self) -> Result<ExitCode> {
-        bail!("not written yet")
+        let (out, look) = (&mut BufWriter::new(io::stdout().lock()), Look::for_stdout());
+        let asked = self.family();
+        let written = match self.rules.as_deref().map(|path| file::read(path, self.port)).transpose()? {
+            Some(Saved::Fragment(fragment)) => match self.output {
+                Format::Text => fragment.write_text(look, out),
+                Format::Json => fragment.write_json(out),
+            },
+            Some(Saved::Dump(dump)) => {
+                let has_ipv4 = dump.tables.iter().any(|table| table.may_be(Family::Ipv4));
+                let family = asked.unwrap_or(if has_ipv4 { Family::Ipv4 } else { Family::Ipv6 });
+                self.explain(&Outside::saved(dump), family, look, out)?
+            }
+            None => {
+                let node = Outside::live().context("without --rules FILE, explain reads the node that it runs on")?;
+                self.explain(&node, asked.unwrap_or(Family::Ipv4), look, out)?
+            }
+        };
+        ignore_closed_pipe(written.and_then(|()| out.flush())).map(|()| ExitCode::SUCCESS)
+    }
+
+    /// Exits as for any bad usage if the flags disagree.
+    fn family(&self) -> Option<Family> {
+        let addresses = self.from.into_iter().chain(self.to).map(Family::of);
+        let mut families = addresses.chain(self.ipv6.then_some(Family::Ipv6));
+        let first = families.next()?;
+        if families.any(|other| other != first) {
+            let message = "--from, --to and --ipv6 must agree on IPv4 or IPv6\n";
+            clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, message).exit();
+        }
+        Some(first)
+    }
+
+    /// The outer error is that nothing can be said, and the inner that it cannot be written.
+    fn explain(&self, outside: &Outside, family: Family, look: Look, out: &mut dyn Write) -> Result<io::Result<()>> {
+        let syn = Syn { port: self.port, family, from: self.from, to: self.to };
+        let (forecasts, doubt) = match outside.predict_syn(syn) {
+            Prediction::Judged(forecasts) => (forecasts, None),
+            Prediction::CannotJudge { reason, possible } => (possible, Some(reason)),
+        };
+        let next = match &doubt {
+            Some(Doubt::MissingRules(_) | Doubt::NoRules(Family::Ipv4)) => {
+                format!("Save all of the node's rules with `{}`.", file::HOW_TO_SAVE)
+            }
+            Some(Doubt::NoRules(Family::Ipv6)) => "Save them with `ip6tables-save`.".into(),
+            Some(Doubt::Undecided) if self.from.is_none() || self.to.is_none() => {
+                format!("--from and --to may settle it, and `kptrace watch --port {}` will.", self.port)
+            }
+            Some(Doubt::NoAddress(_)) => "Name one with --to.".into(),
+            _ => format!("`kptrace watch --port {}` is needed, on the node.", self.port),
+        };
+        if let Some(doubt) = doubt.as_ref().filter(|_| forecasts.is_empty()) {
+            bail!("cannot say what becomes of the SYN: {doubt}. {next}");
+        }
+        let limits = outside.limits(syn);
+        let explanation = Explanation { forecasts: &forecasts, doubt: doubt.as_ref(), limits: &limits, next: &next };
+        Ok(match self.output {
+            Format::Text => explanation.write_text(look, out),
+            Format::Json => explanation.write_json(out),
+        })
     }
 }

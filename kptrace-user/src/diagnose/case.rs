@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use super::{
     decision::Decision,
+    inference::Suspects,
     intent::{self, Intent},
     telling::Telling,
 };
@@ -29,6 +30,8 @@ pub struct Case<'a> {
     pub intent: Option<Intent<'a>>,
     /// The rule that dropped or rejected.
     pub verdict: Option<Decision<'a>>,
+    /// What can have, if no trace shows it. `verdict` is then the only one, or `None`.
+    pub suspects: Suspects<'a>,
     /// The rule that made the DNAT.
     pub translation: Option<Decision<'a>>,
 }
@@ -47,9 +50,23 @@ impl<'a> Case<'a> {
             Decision::for_syn(other.hits, facts, is_nat_verdict, |action| matches!(action, Action::Dnat(_)))
         });
         let verdict = journey.fall().and_then(|fall| Decision::for_fall(fall, journey.hits, facts));
-        let mut case = Self { attempt, telling, journey, start, facts, intent: None, verdict, translation };
+        let suspects = Suspects::default();
+        let mut case = Self { attempt, telling, journey, start, facts, intent: None, verdict, suspects, translation };
+        // A traced rule that is still being read may turn out to be the one.
+        if case.translation.is_none() && !facts.is_waiting() {
+            case.translation = case.infer_translation();
+        }
+        if let Some(fall) = case.netfilter_fall().filter(|fall| fall.is_on_node() && case.verdict.is_none()) {
+            case.suspects = case.find_suspects(fall);
+            case.verdict = case.suspects.only();
+        }
         case.intent = Intent::find(case.destination(), case.is_for_node(), journey.dnat.is_some(), facts);
         case
+    }
+
+    /// Whether a trace showed the rule that dropped or rejected.
+    pub fn is_verdict_traced(&self) -> bool {
+        self.verdict.as_ref().is_some_and(Decision::is_traced)
     }
 
     pub fn client(&self) -> Address {

@@ -77,6 +77,10 @@ impl<'a> Decision<'a> {
         }
     }
 
+    pub fn is_traced(&self) -> bool {
+        self.certainty == Certainty::Observed
+    }
+
     pub fn is_policy(&self) -> bool {
         // A rule that was read from text has no handle either.
         self.id.handle.is_none() && self.summary().is_none()

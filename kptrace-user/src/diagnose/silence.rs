@@ -20,6 +20,8 @@ pub fn silence(setup: &Setup, waited: Duration, facts: Facts) -> StatusEvent {
                 "Port {port} is a {} NodePort of {}, and kptrace follows only TCP.",
                 other.protocol, other.service
             ));
+        } else if node_ports().next().is_none() && facts.is_udp_only(port) == Some(&true) {
+            hints.push(format!("Only a UDP socket has port {port} on this node, and kptrace follows only TCP."));
         }
         if let Some(&count) = facts.established(port).filter(|count| **count > 0) {
             hints.push(format!(

@@ -2,6 +2,7 @@
 
 use super::{Branch, End, Outcome, Packet, Truth, hook::through, mark::Masked, walk::Budget};
 use crate::{
+    facts::passage::Fate,
     net::{Address, Hook, Mark, Tuple},
     rules::save::Dump,
 };
@@ -14,27 +15,10 @@ pub struct Observed {
     pub mark: Option<Mark>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
-    Passed,
-    /// With no answer seen. A REJECT can do this too, since the kernel limits the rate of its answers.
-    Dropped,
-    Rejected,
-}
-
-#[derive(Clone, Debug)]
-pub enum Attribution<'d> {
-    /// Every branch that agrees with the kernel has this one's [`Branch::decider`]. It keeps only
-    /// the steps that they all share.
-    Named(Box<Branch<'d>>),
-    /// One branch for each possible decider. A branch that could not be followed is always among them.
-    Candidates(Vec<Branch<'d>>),
-    /// These rules cannot have done it: something else did, or they have changed since.
-    Nothing,
-}
-
-/// `packet` is as it entered `hook`.
-pub fn attribute<'d>(dumps: &[&'d Dump], hook: Hook, packet: Packet, observed: Observed) -> Attribution<'d> {
+/// One branch for each [`Branch::decider`] that agrees with the kernel, with only the steps that all ways to it
+/// share. A branch that could not be followed is always among them. If there is none, these rules cannot
+/// have done it: something else did, or they have changed since. `packet` is as it entered `hook`.
+pub fn attribute<'d>(dumps: &[&'d Dump], hook: Hook, packet: Packet, observed: Observed) -> Vec<Branch<'d>> {
     let mut distinct: Vec<Branch> = Vec::new();
     let branches = through(dumps, hook, Branch::start(hook, packet.clone()), &mut Budget::new());
     for branch in branches.into_iter().filter(|branch| observed.agrees_with(&packet, branch)) {
@@ -44,11 +28,7 @@ pub fn attribute<'d>(dumps: &[&'d Dump], hook: Hook, packet: Packet, observed: O
             None => distinct.push(branch),
         }
     }
-    match &distinct[..] {
-        [] => Attribution::Nothing,
-        [only] if !matches!(only.outcome, Outcome::Unknown(_)) => Attribution::Named(distinct.remove(0).into()),
-        _ => Attribution::Candidates(distinct),
-    }
+    distinct
 }
 
 impl Observed {

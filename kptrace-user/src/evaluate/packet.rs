@@ -6,7 +6,10 @@ use ipnet::IpNet;
 use smol_str::SmolStr;
 
 use super::{Connection, MarkBits, Tracking, Truth};
-use crate::net::{Address, Family};
+use crate::{
+    facts::passage::Kind,
+    net::{Address, Family},
+};
 
 /// It is unicast, is no fragment, and has no IPv6 extension headers.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,26 +62,6 @@ impl Packet {
             tracking: Tracking::Tracked(Connection::first(source, destination)),
             is_from_ipvs: Truth::No,
             ..Self::new(family, kind, source, destination)
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Syn,
-    SynAck,
-    /// The outer packet of VXLAN or Geneve.
-    Udp,
-    /// The outer packet of IPIP, which has no ports.
-    Ipip,
-}
-
-impl Kind {
-    pub(super) fn protocol(self) -> u8 {
-        match self {
-            Self::Syn | Self::SynAck => 6,
-            Self::Udp => 17,
-            Self::Ipip => 4,
         }
     }
 }

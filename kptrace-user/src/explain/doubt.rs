@@ -22,7 +22,7 @@ pub enum Doubt {
     Undecided,
     /// A rule, named here, leaves the SYN to a program, or has a target that is not understood.
     Target(String),
-    /// This table is cut off, or only some of its lines are there.
+    /// This table is absent, is cut off, or only some of its lines are there.
     MissingRules(&'static str),
     /// This table holds native nftables rules, which iptables cannot print.
     Unprintable(String),
@@ -67,6 +67,12 @@ impl Setting<'_> {
         }
         if let Some(doubt) = branches.iter().find_map(|branch| self.obstacle(branch).or_else(|| self.hazard(branch))) {
             return Some(doubt);
+        }
+        // `iptables -S` and `iptables-save -t` print one table, and the other may hold anything.
+        let is_lacking =
+            |table: &&str| self.node.is_none() && dumps.iter().all(|dump| dump.table(table, self.syn.family).is_none());
+        if let Some(table) = ["nat", "filter"].into_iter().find(is_lacking) {
+            return Some(Doubt::MissingRules(table));
         }
         let targets =
             |branches: &[Branch]| branches.iter().map(|it| it.packet.destination.address()).collect::<Vec<_>>();

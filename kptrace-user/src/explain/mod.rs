@@ -2,16 +2,23 @@
 
 mod cause;
 mod doubt;
+pub mod file;
 mod forecast;
+mod fragment;
+mod limits;
 mod node;
 mod outsider;
 mod ruleset;
+mod view;
 
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 pub use doubt::Doubt;
+pub use file::Saved;
 pub use forecast::Forecast;
+pub use fragment::Fragment;
+pub use view::Explanation;
 
 use self::{node::Node, ruleset::Ruleset};
 use crate::{
@@ -68,8 +75,12 @@ impl Outside {
         self.predict_syn(Syn { port, family, from: None, to: None })
     }
 
+    fn rules(&self, family: Family) -> &Result<Ruleset, Doubt> {
+        if family == Family::Ipv4 { &self.ipv4 } else { &self.ipv6 }
+    }
+
     pub fn predict_syn(&self, syn: Syn) -> Prediction {
-        let rules = match if syn.family == Family::Ipv4 { &self.ipv4 } else { &self.ipv6 } {
+        let rules = match self.rules(syn.family) {
             Ok(rules) => rules,
             Err(reason) => return Prediction::CannotJudge { reason: reason.clone(), possible: Vec::new() },
         };

@@ -4,9 +4,12 @@ use std::{collections::HashMap, io, sync::Arc};
 
 use super::Doubt;
 use crate::{
-    facts::rules::{Backend, ProxyRules},
+    facts::{
+        evaluation::Hazard,
+        rules::{Backend, ProxyRules},
+    },
     net::{Address, Family, Hook},
-    rules::{self, Hazard, Rulebook, Tables, save::Dump, tools},
+    rules::{self, Rulebook, Tables, save::Dump, tools},
 };
 
 #[derive(Default)]

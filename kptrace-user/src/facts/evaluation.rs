@@ -3,8 +3,18 @@
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use super::rules::{ChainId, Excerpt};
+use super::rules::{Action, ChainId, Excerpt, Rule};
 use crate::net::Mark;
+
+/// The iptables rules that fit what the kernel was seen to do with a packet.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Evaluation {
+    pub findings: Vec<Finding>,
+    /// In words, the rules that could not be followed, any of which may have done it too.
+    pub gaps: Vec<String>,
+    /// Whether knowing the client's address or port could change the answer.
+    pub turns_on_client: bool,
+}
 
 /// A rule or policy that decides a packet's fate, or may.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -15,6 +25,26 @@ pub struct Finding {
     /// The chains that lead to it, from the base chain to its own.
     pub trail: Vec<SmolStr>,
     pub near_miss: Option<NearMiss<Quote>>,
+}
+
+/// A native nftables rule or policy that can end a packet's way, or change where it goes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hazard {
+    pub finding: Finding,
+    /// What the rule does, or an element of its verdict map.
+    pub action: Action,
+    /// The rules that lead to it, and itself. A packet must match them all.
+    pub conditions: Vec<Rule>,
+}
+
+impl Hazard {
+    /// `ports` holds each destination port that the packet has on its way; it is empty if one is unknown.
+    pub fn may_apply(&self, protocol: u8, ports: &[u16]) -> bool {
+        self.conditions.iter().all(|rule| {
+            let has_port = rule.ports.iter().any(|range| ports.iter().any(|port| range.contains(port)));
+            rule.protocol.is_none_or(|own| own == protocol) && (has_port || rule.ports.is_empty() || ports.is_empty())
+        })
+    }
 }
 
 /// Why KUBE-FORWARD, which exists to accept a Service's packets, did not accept one. `R` is a rule.

@@ -7,6 +7,7 @@
 pub mod cluster;
 pub mod evaluation;
 pub mod node;
+pub mod passage;
 pub mod rules;
 mod store;
 
@@ -16,9 +17,9 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 pub use store::{Facts, Need, Store};
 
-use self::{cluster::*, node::*, rules::*};
+use self::{cluster::*, evaluation::*, node::*, passage::Passage, rules::*};
 use crate::{
-    net::{Address, Family, Namespace, SocketId},
+    net::{Address, Family, Hook, Namespace, SocketId},
     observation::CodeLocation,
     time::Moment,
 };
@@ -76,6 +77,8 @@ questions! {
     listeners: Listeners(Namespace) -> Vec<Listener>, 1 s;
     /// How many established connections go to a port of the node, translated or not.
     established: Established(u16) -> usize, 1 s;
+    /// Whether a UDP socket of the node has a port, and no TCP socket listens on it.
+    is_udp_only: IsUdpOnly(u16) -> bool, 1 s;
     owner: Owner(SocketId) -> Process, 60 s;
     /// By its path under `/proc/sys`.
     sysctl: Sysctl(String) -> i64, 1 s;
@@ -99,9 +102,13 @@ questions! {
     /// Whether any rule of kube-proxy's translates to this address.
     proxy_targets: ProxyTargets(Address) -> bool, 5 s;
     /// The rules on the INPUT hook that name a TCP port.
-    input_rules: InputRules((Family, u16)) -> Vec<Excerpt>, 5 s;
+    input_rules: InputRules((Family, u16)) -> Vec<Excerpt>, 60 s;
     /// The backends that hold rules or a drop policy.
-    backends: Backends(Family) -> Vec<Backend>, 10 s;
+    backends: Backends(Family) -> Vec<Backend>, 60 s;
+    /// Which iptables rules can have decided for a packet on one hook.
+    evaluation: Evaluation(Box<Passage>) -> Evaluation, 60 s;
+    /// The native nftables rules that could, on a hook or with `None` at a device's ingress.
+    hazards: Hazards((Family, Option<Hook>)) -> Vec<Hazard>, 60 s;
     /// The name under which this node has a backend's `iptables`.
     iptables: Iptables((Backend, Family)) -> String, 3600 s;
 

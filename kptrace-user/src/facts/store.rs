@@ -40,7 +40,18 @@ impl Query {
 
     pub fn is_about_rules(&self) -> bool {
         use Query::*;
-        matches!(self, Chain(_) | Rule(_) | RuleText(_) | Proxy(_) | ProxyTargets(_) | InputRules(_) | Backends(_))
+        matches!(
+            self,
+            Chain(_)
+                | Rule(_)
+                | RuleText(_)
+                | Proxy(_)
+                | ProxyTargets(_)
+                | InputRules(_)
+                | Backends(_)
+                | Evaluation(_)
+                | Hazards(_)
+        )
     }
 
     fn never_changes(&self) -> bool {

@@ -8,8 +8,14 @@ use super::{
     tools,
 };
 use crate::{
-    facts::rules::{Backend, TableId},
-    net::Family,
+    evaluate::evaluate,
+    facts::{
+        evaluation::Evaluation,
+        passage::{Fate, Passage},
+        rules::{Backend, TableId},
+    },
+    net::{Family, Hook},
+    time::Moment,
 };
 
 /// Nearly all of kube-proxy's rules are in nat, and most drops can be explained without it.
@@ -19,14 +25,36 @@ pub enum Tables {
     WithoutNat,
 }
 
+/// A dump of iptables-nft; `None` inside if it has no tables.
+pub(super) struct Kept {
+    dump: Option<Arc<Dump>>,
+    pub read_at: Moment,
+    generation: Option<u32>,
+}
+
+impl Kept {
+    /// An ipset changes without a new generation of the rules.
+    pub fn is_true_at(&self, generation: Option<u32>) -> bool {
+        self.generation == generation && self.dump.as_ref().is_none_or(|dump| dump.sets.is_empty())
+    }
+}
+
 impl Rulebook {
+    pub fn evaluate(&mut self, passage: &Passage) -> io::Result<Evaluation> {
+        // Only in OUTPUT does a table that can drop come after nat.
+        let needs_nat = passage.fate == Fate::Passed || passage.hook == Hook::Output;
+        let dumps = self.dumps(passage.family, if needs_nat { Tables::All } else { Tables::WithoutNat })?;
+        Ok(evaluate(&dumps.iter().map(Arc::as_ref).collect::<Vec<_>>(), passage))
+    }
+
     /// One for each iptables backend that has tables.
     pub fn dumps(&mut self, family: Family, tables: Tables) -> io::Result<Vec<Arc<Dump>>> {
         if !self.nft_dumps.contains_key(&(family, tables)) {
-            let dump = self.nft_dump(family, tables)?;
-            self.nft_dumps.insert((family, tables), dump.map(Arc::new));
+            let (read_at, generation) = (Moment::now(), self.nft.generation().ok());
+            let dump = self.nft_dump(family, tables)?.map(Arc::new);
+            self.nft_dumps.insert((family, tables), Kept { dump, read_at, generation });
         }
-        Ok(self.nft_dumps[&(family, tables)].iter().cloned().chain(self.legacy.dump(family)?).collect())
+        Ok(self.nft_dumps[&(family, tables)].dump.iter().cloned().chain(self.legacy.dump(family)?).collect())
     }
 
     fn nft_dump(&mut self, family: Family, tables: Tables) -> io::Result<Option<Dump>> {
@@ -37,11 +65,13 @@ impl Rulebook {
             return Ok(None);
         }
         let save = |arguments: &[&str]| tools::save(Backend::IptablesNft, family, arguments);
-        let text = match tables {
-            Tables::All => save(&[])?,
-            Tables::WithoutNat => names.iter().map(|name| save(&["-t", name])).collect::<io::Result<_>>()?,
-        };
-        with_sets(text, Backend::IptablesNft, family).map(Some)
+        self.pace.run(|| {
+            let text = match tables {
+                Tables::All => save(&[])?,
+                Tables::WithoutNat => names.iter().map(|name| save(&["-t", name])).collect::<io::Result<_>>()?,
+            };
+            with_sets(text, Backend::IptablesNft, family).map(Some)
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, fs, io, sync::Arc};
 
-use super::{dumps, save::Dump, tools};
+use super::{dumps, pace::Pace, save::Dump, tools};
 use crate::{
     facts::rules::{Backend, Chain, ChainId},
     net::Family,
@@ -22,13 +22,14 @@ pub struct Reader {
     dumps: HashMap<Family, Arc<Dump>>,
     /// When the oldest answer since the last forgetting was read.
     since: Option<Moment>,
+    pace: Pace,
 }
 
 impl Reader {
     /// Returns when what is kept was read.
     pub fn forget_before(&mut self, moment: Moment) -> Option<Moment> {
         if self.dumps.is_empty() || self.since.is_some_and(|since| since < moment) {
-            *self = Self::default();
+            (self.dumps, self.since) = Default::default();
         }
         self.since
     }
@@ -46,10 +47,12 @@ impl Reader {
     /// `None` if there are no tables.
     pub fn dump(&mut self, family: Family) -> io::Result<Option<Arc<Dump>>> {
         if !self.dumps.contains_key(&family) && !self.tables(family).is_empty() {
-            self.since.get_or_insert_with(Moment::now);
-            // Naming a table with -t would create it.
-            let text = tools::save(Backend::IptablesLegacy, family, &[])?;
-            self.dumps.insert(family, dumps::with_sets(text, Backend::IptablesLegacy, family)?.into());
+            let dump = self.pace.run(|| {
+                self.since.get_or_insert_with(Moment::now);
+                // Naming a table with -t would create it.
+                dumps::with_sets(tools::save(Backend::IptablesLegacy, family, &[])?, Backend::IptablesLegacy, family)
+            })?;
+            self.dumps.insert(family, dump.into());
         }
         Ok(self.dumps.get(&family).cloned())
     }

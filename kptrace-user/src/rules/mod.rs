@@ -7,6 +7,7 @@ mod kube_proxy;
 pub mod legacy;
 mod native;
 pub mod nft;
+mod pace;
 pub mod published;
 pub mod save;
 pub mod service_ports;
@@ -20,8 +21,7 @@ use std::{
 };
 
 pub use dumps::Tables;
-pub use kube_proxy::from_iptables;
-pub use native::Hazard;
+pub use kube_proxy::{from_iptables, service_in_comment};
 
 use crate::{
     facts::rules::{Backend, Chain, ChainId, Excerpt, ProxyRules, RuleId, TableFamily},
@@ -39,14 +39,25 @@ pub struct Rulebook {
     chains: HashMap<ChainId, Option<Arc<Chain>>>,
     proxies: HashMap<(Backend, Family), Option<Arc<ProxyRules>>>,
     targets: HashMap<(Backend, Family), HashSet<Address>>,
-    nft_dumps: HashMap<(Family, Tables), Option<Arc<save::Dump>>>,
+    nft_dumps: HashMap<(Family, Tables), dumps::Kept>,
     native_chains: HashMap<TableFamily, Vec<(ChainId, u32)>>,
+    pace: pace::Pace,
 }
 
 impl Rulebook {
     pub fn new() -> Self {
-        let (legacy, chains, proxies, targets, nft_dumps, native_chains) = Default::default();
-        Self { nft: nft::Reader::new(), legacy, generation: None, chains, proxies, targets, nft_dumps, native_chains }
+        let (legacy, chains, proxies, targets, nft_dumps, native_chains, pace) = Default::default();
+        Self {
+            nft: nft::Reader::new(),
+            legacy,
+            generation: None,
+            chains,
+            proxies,
+            targets,
+            nft_dumps,
+            native_chains,
+            pace,
+        }
     }
 
     /// Fails if this process may not read rules.
@@ -72,10 +83,12 @@ impl Rulebook {
         self.proxies.retain(|(backend, _), _| is_kept(*backend));
         self.targets.retain(|(backend, _), _| is_kept(*backend));
         if has_nft_changed {
-            self.nft_dumps.clear();
             self.native_chains.clear();
         }
-        legacy_time.unwrap_or(now)
+        // A dump is dear, so an outdated one still answers a question that it is recent enough for.
+        self.nft_dumps.retain(|_, kept| kept.is_true_at(generation) || kept.read_at >= not_before);
+        let outdated = self.nft_dumps.values().filter(|kept| !kept.is_true_at(generation));
+        outdated.map(|kept| kept.read_at).chain(legacy_time).min().unwrap_or(now)
     }
 
     pub fn chain(&mut self, id: &ChainId) -> io::Result<Option<Arc<Chain>>> {

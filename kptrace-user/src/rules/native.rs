@@ -8,7 +8,7 @@ use smol_str::SmolStr;
 use super::Rulebook;
 use crate::{
     facts::{
-        evaluation::Finding,
+        evaluation::{Finding, Hazard},
         rules::{Action, Chain, ChainId, Excerpt, Rule, TableFamily},
     },
     net::{Family, Hook},
@@ -18,26 +18,6 @@ use crate::{
 const MAX_CHAINS: usize = 400;
 /// `NF_NETDEV_INGRESS` and `NF_INET_INGRESS`.
 const INGRESS: [(TableFamily, u32); 2] = [(TableFamily::Netdev, 0), (TableFamily::Inet, 5)];
-
-/// A native rule or policy that can end a packet's way, or change where it goes.
-#[derive(Clone, Debug)]
-pub struct Hazard {
-    pub finding: Finding,
-    /// What the rule does, or an element of its verdict map.
-    pub action: Action,
-    /// The rules that lead to it, and itself. A packet must match them all.
-    conditions: Vec<Rule>,
-}
-
-impl Hazard {
-    /// `ports` holds each destination port that the packet has on its way; it is empty if one is unknown.
-    pub fn may_apply(&self, protocol: u8, ports: &[u16]) -> bool {
-        self.conditions.iter().all(|rule| {
-            let has_port = rule.ports.iter().any(|range| ports.iter().any(|port| range.contains(port)));
-            rule.protocol.is_none_or(|own| own == protocol) && (has_port || rule.ports.is_empty() || ports.is_empty())
-        })
-    }
-}
 
 impl Rulebook {
     /// Those on a hook, or with `None` those that see a packet before IP does. kube-proxy's own are left out.

@@ -3,7 +3,7 @@
 
 use std::{
     collections::HashMap,
-    io,
+    fs, io,
     sync::mpsc::{self, Receiver, RecvTimeoutError},
     thread,
     time::Duration,
@@ -155,6 +155,7 @@ impl Reader {
                 Answer::Listeners(namespaces::read_in(*namespace, sockets::listeners)?.into())
             }
             Query::Established(port) => Answer::Established(sockets::established(socket, *port)?.into()),
+            Query::IsUdpOnly(port) => Answer::IsUdpOnly(is_udp_only(socket, *port)?.into()),
             Query::Owner(id) => Answer::Owner(processes::owner(*id).ok_or(io::ErrorKind::NotFound)?.into()),
             Query::Sysctl(path) => Answer::Sysctl(node::sysctl(path)?.into()),
             Query::Routing(ip) => Answer::Routing(routes::covering(socket, *ip)?.into()),
@@ -169,10 +170,21 @@ impl Reader {
             Query::ProxyTargets(address) => Answer::ProxyTargets(rules.is_proxy_target(*address)?.into()),
             Query::InputRules((family, port)) => Answer::InputRules(rules.input_rules(*family, *port)?.into()),
             Query::Backends(family) => Answer::Backends(rules.backends(*family)?.into()),
+            Query::Evaluation(passage) => Answer::Evaluation(rules.evaluate(passage)?.into()),
+            Query::Hazards((family, hook)) => Answer::Hazards(rules.hazards(*family, *hook)?.into()),
             Query::Iptables((backend, family)) => Answer::Iptables(tools::iptables(*backend, *family).into()),
             Query::Services(_) | Query::PortUses(_) | Query::SelectedPods(_) | Query::Pod(_) => {
                 return Err(io::ErrorKind::Unsupported.into());
             }
         })
     }
+}
+
+/// Asking netlink about UDP sockets could load a module.
+fn is_udp_only(socket: &mut Socket, port: u16) -> io::Result<bool> {
+    let ending = format!(":{port:04X}");
+    let has_port = |line: &str| line.split_whitespace().nth(1).is_some_and(|local| local.ends_with(&ending));
+    let mut tables = ["/proc/net/udp", "/proc/net/udp6"].into_iter().flat_map(fs::read_to_string);
+    Ok(tables.any(|table| table.lines().any(has_port))
+        && sockets::listeners(socket)?.iter().all(|listener| listener.address.port != port))
 }

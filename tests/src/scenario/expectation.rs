@@ -14,7 +14,7 @@ pub struct Expectation {
     /// For a dotted path into the record, words that the text under it must have, in any case.
     #[serde(default)]
     contains: BTreeMap<String, Vec<String>>,
-    /// Whose rule it is, which the cause must say if it knows the rule.
+    /// Whose rule it is, which the cause must say.
     rule_owner: Option<String>,
     #[serde(default)]
     notes: Vec<String>,
@@ -34,24 +34,19 @@ impl Expectation {
         if let Some(backend) = expectation.record.pointer_mut("/rule/backend").filter(|name| *name == "iptables") {
             *backend = format!("iptables-{}", mode.iptables_backend()).into();
         }
-        let is_legacy = mode == Mode::IptablesLegacy || expectation.record["rule"]["backend"] == "iptables-legacy";
-        if is_legacy || read_only {
-            expectation.forgo_rule();
+        // No trace covers these, so the same rule must be found from its text, and the cause must say so.
+        let is_untraced = read_only || expectation.record["rule"]["backend"] == "iptables-legacy";
+        if is_untraced && expectation.is_firewalls_verdict() {
+            expectation.cause["certainty"] = "inferred".into();
         }
         expectation
     }
 
-    /// Only the kernel's nft trace names rules. It is off with `--read-only` and beside legacy
-    /// tables, where the hook is all that kptrace knows of a verdict.
-    fn forgo_rule(&mut self) {
-        self.record["rule"] = Value::Null;
-        self.rule_owner = None;
-        self.contains.retain(|path, _| !path.starts_with("rule"));
-        if self.cause["code"] == "network-policy" {
-            let is_refused = self.record["outcome"] == "refused";
-            self.cause["code"] = if is_refused { "firewall-reject" } else { "firewall-drop" }.into();
-            self.contains.clear();
-        }
+    /// Whether it requires the rule of the node's by which a firewall stopped a packet.
+    pub fn is_firewalls_verdict(&self) -> bool {
+        let is_firewalls =
+            ["firewall-drop", "firewall-reject", "network-policy"].iter().any(|it| self.cause["code"] == *it);
+        is_firewalls && self.record["rule"]["chain"].is_string()
     }
 
     pub fn check(&self, attempt: &Value) -> Result<()> {

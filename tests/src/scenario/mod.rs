@@ -119,8 +119,15 @@ impl Scenario {
         let stage = self.set_up()?;
         let node = stage.lab.node(self.watch.on);
         let watch = Watch::start(node, &[&self.watch.args[..], &["--write".into(), RECORDING.into()]].concat())?;
-        let connection = self.connect.run(&stage.lab)?;
         let read_only = self.watch.args.iter().any(|argument| argument == "--read-only");
+        let twin = (self.expect.is_firewalls_verdict() && !read_only)
+            .then(|| Watch::start(node, &[&self.watch.args[..], &["--read-only".into()]].concat()))
+            .transpose()?;
+        let connection = self.connect.run(&stage.lab)?;
+        if let Some(twin) = twin {
+            let expectation = self.expect.resolve(self.mode, true);
+            twin.conclude(|output| expectation.check(output.only_attempt()?)).context("with --read-only")?;
+        }
         let expectation = self.expect.resolve(self.mode, read_only);
         let output = watch.conclude(|output| expectation.check(output.only_attempt()?))?;
         drop(connection);

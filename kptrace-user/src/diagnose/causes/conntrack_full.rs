@@ -4,7 +4,11 @@ use crate::{net::Hook, observation::Conntrack};
 const LIMIT: &str = "net/netfilter/nf_conntrack_max";
 
 pub fn find(case: &Case) -> Option<Cause> {
-    let fall = case.netfilter_fall().filter(|fall| fall.is_on_node() && case.verdict.is_none())?;
+    let fall = case.netfilter_fall().filter(|fall| fall.is_on_node() && !case.is_verdict_traced())?;
+    // The raw table comes before conntrack.
+    if case.verdict.as_ref().is_some_and(|verdict| verdict.id.chain.table.name == "raw") {
+        return None;
+    }
     if fall.seen.conntrack != Conntrack::None || !matches!(fall.hook(), None | Some(Hook::Prerouting | Hook::Output)) {
         return None;
     }

@@ -3,8 +3,11 @@
 use super::*;
 use crate::{
     diagnose::{allow, decision::Decision},
-    facts::rules::{Action, Backend, ChainId, TableId},
-    net::{Hook, Mark},
+    facts::{
+        evaluation::{NearMiss, Quote},
+        rules::{Action, Backend, ChainId, TableId},
+    },
+    net::{Hook, Mark, Tuple},
     text,
 };
 
@@ -38,80 +41,91 @@ pub fn find(case: &Case) -> Option<Cause> {
         (None, None) => "a netfilter rule or policy".into(),
     };
     let mut cause = Cause::new(code, format!("{lead}{culprit} {verb} {object}.")).at(fall);
-    cause = cause.observed_if(case.verdict.as_ref().is_none_or(|verdict| verdict.certainty == Certainty::Observed));
+    cause = cause.observed_if(case.verdict.as_ref().is_none_or(Decision::is_traced));
     cause.evidence.push(match &case.verdict {
-        Some(verdict) if verdict.is_policy() => {
-            format!("No rule of {} accepted the {packet}, and its policy is DROP.", verdict.id.chain)
-        }
-        Some(verdict) if verdict.trail.len() > 1 => format!(
-            "The {packet} came to that rule by {}.",
-            verdict.trail.iter().map(|chain| chain.as_str()).collect::<Vec<_>>().join(" → ")
-        ),
+        Some(verdict) if verdict.is_policy() || verdict.trail.len() > 1 => verdict.trail_evidence(&packet),
         _ => case.drop_evidence(fall),
     });
+    cause.evidence.extend(tunnel_evidence(fall));
     cause.evidence.extend(
         answer.map(|answer| format!("The client's {answer} was made by that rule, not by a router or the server.")),
     );
     if !fall.is_on_node() {
         return Some(cause.fix(pod_fix(case, fall)));
     }
-    let chain = match &case.verdict {
-        // An accept in the base chain also covers the reply. Elsewhere it would skip marking.
-        Some(verdict) if matches!(verdict.id.chain.table.name.as_str(), "mangle" | "raw") => {
-            Some(verdict.id.chain.clone())
-        }
-        Some(verdict) => Some(verdict.id.chain.table.chain(verdict.base_chain())),
-        None => {
-            let suspect = untraced_suspect(case, fall);
-            cause.evidence.push(match &suspect {
-                Some(chain) => format!("No trace names the rule. {chain} has policy DROP."),
-                None => "No trace names the rule.".into(),
-            });
-            suspect
-        }
-    };
-    let Some(chain) = chain else {
-        let hook = fall.hook().map(|hook| format!(" on {hook}")).unwrap_or_default();
-        return Some(cause.fix(Fix::new(format!("Find the rule{hook} whose counter rises with each try (iptables-save -c, nft list ruleset), and accept this traffic before it."))));
-    };
-    Some(match missing_kube_forward(case, fall, &chain) {
-        Some((why, fix)) => Cause { summary: format!("{} {why}", cause.summary), ..cause }.fix(fix),
-        None => cause.fix(case.allow(&chain, fall.seen.sighting, advice(case, fall))),
-    })
+    let Some(verdict) = &case.verdict else { return Some(without_rule(case, fall, cause)) };
+    if !verdict.is_traced() {
+        cause.evidence.push("No trace names the rule. Of the node's rules, only this one fits that drop.".into());
+    }
+    let chain = verdict.chain_to_mend();
+    let miss = case
+        .near_miss(fall, verdict)
+        .unwrap_or_else(|| missing_jump(case, fall, &chain).filter(|_| verdict.is_policy()));
+    Some(mend(case, fall, cause, &chain, miss, verdict.is_policy()))
 }
 
-/// kube-proxy accepts what it has marked for masquerading, but only if FORWARD jumps to its chain.
-fn missing_kube_forward(case: &Case, fall: Fall, chain: &ChainId) -> Option<(String, Fix)> {
-    let is_marked = case.journey.request.bare().any(|sighting| sighting.mark != Mark(0)) && case.journey.dnat.is_some();
+fn mend(
+    case: &Case,
+    fall: Fall,
+    cause: Cause,
+    chain: &ChainId,
+    miss: Option<NearMiss<Quote>>,
+    is_policy: bool,
+) -> Cause {
+    let cause = cause.fix(case.allow(chain, fall.seen.sighting, advice(case, fall)));
+    match miss {
+        Some(miss) => cause.near_miss(&miss, chain, is_policy, &case.iptables_for(chain)),
+        None => cause,
+    }
+}
+
+fn without_rule(case: &Case, fall: Fall, cause: Cause) -> Cause {
+    let candidates = case.suspects.names();
+    let cause = cause.because(match (case.suspects.is_blind, candidates.is_empty()) {
+        (true, _) => "No trace names the rule, and the text of the iptables rules could not be read.",
+        (false, true) => "No trace names the rule, and none of the node's rules as they are now is known to fit.",
+        (false, false) => "No trace names the rule, and the rules' text does not settle it.",
+    });
+    let cause = cause.also(candidates.iter().map(|name| format!("It may have been {name}.")));
+    if let Some(chain) = untraced_suspect(case, fall).filter(|_| candidates.is_empty()) {
+        let cause = cause.because(format!("{chain} has policy DROP."));
+        return mend(case, fall, cause, &chain, missing_jump(case, fall, &chain), true);
+    }
+    let hook = fall.hook().map(|hook| format!(" on {hook}")).unwrap_or_default();
+    cause.fix(Fix::new(format!(
+        "Find the rule{hook} whose counter rises with each try (iptables-save -c, nft list ruleset), and allow {} before it.",
+        traffic(case, fall)
+    )))
+}
+
+fn tunnel_evidence(fall: Fall) -> Option<String> {
+    let Tuple { source, destination } = fall.seen.tunnel?.outer.tuple;
+    let kind = if destination.port == 0 { "IPIP".into() } else { format!("UDP to port {}", destination.port) };
+    Some(format!("Rules see that packet as {kind}, from {} to {}.", source.ip, destination.ip))
+}
+
+/// The one near miss that shows without the rules' text: kube-proxy accepts what it has marked for
+/// masquerading, but only if FORWARD jumps to its chain.
+fn missing_jump(case: &Case, fall: Fall, chain: &ChainId) -> Option<NearMiss<Quote>> {
+    let is_marked = fall.seen.mark != Mark(0) && case.journey.dnat.is_some();
     if chain.name != "FORWARD" || chain.table.backend == Backend::Nftables || !is_marked || fall.seen.tunnel.is_some() {
         return None;
     }
     let forward = case.facts.chain(chain.clone())?.as_ref()?;
     let kube_forward = case.facts.chain(chain.table.chain("KUBE-FORWARD"))?.as_ref()?;
-    let is_policy = case.verdict.as_ref().is_none_or(Decision::is_policy);
-    if !is_policy
-        || forward.jump_to("KUBE-FORWARD").is_some()
-        || !kube_forward.rules.iter().any(|rule| rule.action == Action::Accept)
-    {
-        return None;
-    }
-    let fix = Fix::new("Restore the jump, or restart kube-proxy on this node, and find what flushed FORWARD.");
-    let fix = case.insert_iptables(fix, chain, "-m comment --comment 'kubernetes forwarding rules' -j KUBE-FORWARD");
-    let lasting = "kube-proxy writes this jump itself when it starts, so it survives a reboot, but not the next flush.";
-    Some(("The jump to KUBE-FORWARD, which would accept it, is missing.".into(), fix.lasting(lasting)))
+    let accepts = kube_forward.rules.iter().any(|rule| rule.action == Action::Accept);
+    (accepts && forward.jump_to("KUBE-FORWARD").is_none()).then_some(NearMiss::NotReached { jump: None })
 }
 
-/// The one filter chain on the drop's hook that drops by policy, among those that no trace covers.
+/// Where the rules have no text to evaluate, the one filter chain on the drop's hook that drops by policy.
 fn untraced_suspect(case: &Case, fall: Fall) -> Option<ChainId> {
-    let (family, hook) = (fall.seen.outermost().source.family(), fall.hook()?);
-    let is_untraced = |backend: &&Backend| {
-        **backend == Backend::IptablesLegacy || **backend == Backend::IptablesNft && !case.start.setup.rule_trace
-    };
+    let (family, hook) = (fall.seen.outermost().source.family(), fall.hook().filter(|_| case.suspects.is_blind)?);
+    let is_iptables = |backend: &&Backend| **backend != Backend::Nftables;
     let chains = case
         .facts
         .backends(family)?
         .iter()
-        .filter(is_untraced)
+        .filter(is_iptables)
         .map(|backend| TableId::new(*backend, family, "filter").chain(hook.name()));
     let mut dropping = chains
         .filter(|id| case.facts.chain(id.clone()).and_then(Option::as_ref).is_some_and(|chain| chain.drops_by_policy));
@@ -119,14 +133,18 @@ fn untraced_suspect(case: &Case, fall: Fall) -> Option<ChainId> {
 }
 
 fn advice(case: &Case, fall: Fall) -> String {
+    let owner = case.verdict.as_ref().and_then(Decision::owner);
+    allow::advice(&traffic(case, fall), owner, fall.hook() == Some(Hook::Forward))
+}
+
+fn traffic(case: &Case, fall: Fall) -> String {
     let (target, is_forwarded) = (case.target(), fall.hook() == Some(Hook::Forward));
-    let what: String = match fall.seen.tunnel.map(|tunnel| tunnel.outer.tuple.destination.port) {
+    match fall.seen.tunnel.map(|tunnel| tunnel.outer.tuple.destination.port) {
         Some(0) => "IPIP between all nodes".into(),
         Some(port) => format!("UDP port {port} between all nodes"),
         None if is_forwarded => format!("forwarded traffic to the pods (here {target})"),
         None => format!("TCP port {}", fall.seen.request_tuple().destination.port),
-    };
-    allow::advice(&what, case.verdict.as_ref().and_then(Decision::owner), is_forwarded)
+    }
 }
 
 fn pod_fix(case: &Case, fall: Fall) -> Fix {

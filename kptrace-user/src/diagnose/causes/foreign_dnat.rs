@@ -1,5 +1,6 @@
 use super::*;
 use crate::{
+    diagnose::Decision,
     facts::rules::{Backend, Treatment},
     text,
 };
@@ -21,12 +22,10 @@ pub fn find(case: &Case) -> Option<Cause> {
         case.destination().port
     );
     let fix = match &case.translation {
-        Some(rule)
-            if rule.backend() != Backend::Nftables
-                && entry.treatment == Treatment::Translate
-                && case.proxy()?.backend == rule.backend() =>
-        {
-            let jump = format!("-p tcp --dport {} -j KUBE-SERVICES", case.destination().port);
+        Some(rule) if rule.backend() != Backend::Nftables && entry.treatment == Treatment::Translate => {
+            // An accept ends only this nat chain, and another backend's then has its turn.
+            let target = if case.proxy()?.backend == rule.backend() { "KUBE-SERVICES" } else { "ACCEPT" };
+            let jump = format!("-p tcp --dport {} -j {target}", case.destination().port);
             let fix = Fix::new(format!("{advice} Until then, this gives the port to the Service."));
             case.insert_iptables(fix, &rule.id.chain.table.chain(rule.base_chain()), &jump)
                 .lasting(crate::diagnose::allow::UNTIL_RELOAD)
@@ -37,7 +36,8 @@ pub fn find(case: &Case) -> Option<Cause> {
         .port
         .filter(|port| port.endpoints.is_some())
         .map(|port| text::list(port.usable_endpoints().map(|endpoint| endpoint.address)));
-    let cause = Cause::new(CauseCode::ForeignDnat, summary).observed_if(case.translation.is_some());
+    let cause = Cause::new(CauseCode::ForeignDnat, summary)
+        .observed_if(case.translation.as_ref().is_some_and(Decision::is_traced));
     Some(
         cause
             .because(endpoints.map_or_else(

@@ -192,14 +192,22 @@ impl Fix {
 impl Case<'_> {
     /// The kernel's own words for a drop.
     fn drop_evidence(&self, fall: Fall) -> String {
-        let function = self.facts.function(fall.drop.location).map(|name| format!(" in {name}")).unwrap_or_default();
+        // Finding a function takes long, and every verdict's is the same.
+        let location = Some(fall.drop.location).filter(|_| fall.reason() != "NETFILTER_DROP");
+        let function = location
+            .and_then(|location| self.facts.function(location))
+            .map(|name| format!(" in {name}"))
+            .unwrap_or_default();
         let reason = fall.drop.reason.as_ref().map(|reason| format!(" with reason {reason}")).unwrap_or_default();
         format!("The kernel freed the {}{function}{reason}.", fall.packet_name())
     }
 
     /// Which rule gave the verdict, if that is known.
     fn verdict_evidence(&self) -> Option<String> {
-        self.verdict.as_ref().map(|verdict| format!("The verdict came from {}.", verdict.name()))
+        let verdict = self.verdict.as_ref()?;
+        let how =
+            if verdict.is_traced() { "The verdict came from" } else { "By the rules' text, the verdict came from" };
+        Some(format!("{how} {}.", verdict.name()))
     }
 
     fn kube_proxy_evidence(&self) -> Option<String> {

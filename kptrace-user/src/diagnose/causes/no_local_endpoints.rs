@@ -49,7 +49,9 @@ pub fn find(case: &Case) -> Option<Cause> {
                 .lasting("Changes the Service for the whole cluster, until its manifest is applied again."),
         )
     };
-    let cause = Cause::new(CauseCode::NoLocalEndpoints, summary).at(fall).observed_if(is_its_rule || was_marked);
+    let cause = Cause::new(CauseCode::NoLocalEndpoints, summary)
+        .at(fall)
+        .observed_if(is_its_rule && case.is_verdict_traced() || was_marked);
     let rules = case
         .verdict_evidence()
         .unwrap_or_else(|| "kube-proxy's rules say that the Service has no local endpoints.".into());

@@ -24,7 +24,9 @@ pub fn find(case: &Case) -> Option<Cause> {
         "If this client should be let in, add its network to spec.loadBalancerSourceRanges: {}",
         intent.kubectl("edit")
     ));
-    let cause =
-        Cause::new(CauseCode::SourceRange, summary).at(fall).observed_if(is_range_rule).also(case.verdict_evidence());
+    let cause = Cause::new(CauseCode::SourceRange, summary)
+        .at(fall)
+        .observed_if(is_range_rule && case.is_verdict_traced())
+        .also(case.verdict_evidence());
     Some(cause.also(is_excluded.then(|| format!("The Service admits only {}.", text::list(ranges)))).fix(fix))
 }

@@ -4,10 +4,10 @@ use crate::net::{Hook, Mark, Tuple};
 const DROPPED: Observed = Observed { fate: Fate::Dropped, tuple: None, mark: None };
 
 fn named(dump: &Dump, hook: Hook, packet: Packet, observed: Observed) -> String {
-    match attribute(&[dump], hook, packet, observed) {
-        Attribution::Named(branch) => endings(&[*branch]).concat(),
-        Attribution::Candidates(branches) => format!("one of {}", endings(&branches).join(", ")),
-        Attribution::Nothing => "nothing".into(),
+    match &attribute(&[dump], hook, packet, observed)[..] {
+        [] => "nothing".into(),
+        named @ [only] if !matches!(only.outcome, Outcome::Unknown(_)) => endings(named).concat(),
+        candidates => format!("one of {}", endings(candidates).join(", ")),
     }
 }
 

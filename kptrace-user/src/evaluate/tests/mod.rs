@@ -9,6 +9,7 @@ mod vendors;
 
 use super::*;
 use crate::{
+    facts::passage::Fate,
     net::{Address, Family},
     rules::save::{self, Dump},
 };

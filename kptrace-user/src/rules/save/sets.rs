@@ -46,6 +46,10 @@ pub enum Part {
 }
 
 impl Sets {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn get(&self, name: &str) -> Option<&Set> {
         self.0.get(name)
     }
