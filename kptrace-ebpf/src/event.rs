@@ -84,6 +84,14 @@ pub struct Device {
     pub name: [u8; 16],
 }
 
+/// The counters of what could not be kept.
+pub mod lost {
+    /// Sightings of a followed packet.
+    pub const EVENTS: u32 = 0;
+    /// Selected SYNs that were not followed at all.
+    pub const SYNS: u32 = 1;
+}
+
 /// Where a packet was seen.
 pub mod point {
     pub const RECEIVED: u8 = 1;

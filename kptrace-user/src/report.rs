@@ -349,6 +349,8 @@ impl Setup {
 pub struct Loss {
     /// Sightings that did not fit in the ring buffer, or for which a probe was skipped.
     pub events: u64,
+    /// Selected SYNs that came faster than they could be read, and were not followed at all.
+    pub syns: u64,
     /// Times that the nft trace overflowed its socket.
     pub rule_traces: u64,
     /// Records that a slow reader of the output had no room for.
@@ -357,8 +359,12 @@ pub struct Loss {
 
 impl fmt::Display for Loss {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kinds =
-            [(self.events, "kernel event"), (self.rule_traces, "rule-trace burst"), (self.records, "output record")];
+        let kinds = [
+            (self.syns, "SYN"),
+            (self.events, "kernel event"),
+            (self.rule_traces, "rule-trace burst"),
+            (self.records, "output record"),
+        ];
         let lost = kinds
             .into_iter()
             .filter(|(count, _)| *count > 0)
@@ -370,6 +376,7 @@ impl fmt::Display for Loss {
 impl std::ops::AddAssign for Loss {
     fn add_assign(&mut self, more: Self) {
         self.events = self.events.saturating_add(more.events);
+        self.syns = self.syns.saturating_add(more.syns);
         self.rule_traces = self.rule_traces.saturating_add(more.rule_traces);
         self.records = self.records.saturating_add(more.records);
     }

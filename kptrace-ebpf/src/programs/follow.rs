@@ -73,7 +73,7 @@ fn is_listed(list: u16, version: u32, address: &Address) -> Option<bool> {
 /// Starts to follow a SYN. Returns false if the kernel could not store it.
 #[inline(always)]
 pub fn remember(sequence: u32, data_length: u32) -> bool {
-    let stored = |number: u32| syn_of(number) == Some(sequence) || FOLLOWED.insert(number, sequence, 0).is_ok();
+    let stored = |number: u32| FOLLOWED.insert(number, sequence, 0).is_ok();
     stored(sequence) && (data_length == 0 || stored(sequence.wrapping_add(data_length)))
 }
 

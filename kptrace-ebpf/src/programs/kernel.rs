@@ -100,13 +100,26 @@ impl Buffer {
 
     #[inline(always)]
     pub fn mark(self) -> u32 {
-        read(self.0, offset!(skb_mark))
+        field(self.0, offset!(skb_mark))
     }
 
     /// Whether this machine made the packet, rather than received it.
     #[inline(always)]
     pub fn is_locally_made(self) -> bool {
-        read::<u32>(self.0, offset!(skb_input_index)) == 0
+        field::<u32>(self.0, offset!(skb_input_index)) == 0
+    }
+
+    /// For a packet that has a device.
+    #[inline(always)]
+    pub fn is_on_node(self) -> bool {
+        let namespace = field(field(self.0, offset!(skb_device)), offset!(device_namespace));
+        field::<u32>(namespace, offset!(namespace_inode)) == crate::follow::node_namespace()
+    }
+
+    #[inline(always)]
+    pub fn is_new_to_conntrack(self) -> bool {
+        const IP_CT_NEW: u64 = 2;
+        offset!(skb_conntrack) != ABSENT && field::<u64>(self.0, offset!(skb_conntrack)) & 7 == IP_CT_NEW
     }
 
     /// The packet has no device in OUTPUT and in TCP. With no socket either, this gives 0.
@@ -146,7 +159,7 @@ impl Buffer {
         if offset!(skb_conntrack) == ABSENT {
             return conntrack::NONE;
         }
-        let word: u64 = read(self.0, offset!(skb_conntrack));
+        let word: u64 = field(self.0, offset!(skb_conntrack));
         let (entry, info) = (word & !INFO_BITS, word & INFO_BITS);
         if entry == 0 {
             return if info == IP_CT_UNTRACKED { conntrack::UNTRACKED } else { conntrack::NONE };
@@ -176,6 +189,9 @@ pub struct Device(pub u64);
 impl Device {
     #[inline(always)]
     pub fn describe(self, to: &mut event::Device) {
+        if self.0 == 0 {
+            return *to = bytemuck::Zeroable::zeroed();
+        }
         to.index = read(self.0, offset!(device_index));
         to.mtu = read(self.0, offset!(device_mtu));
         copy(&mut to.name, self.0 + u64::from(offset!(device_name)));

@@ -5,6 +5,7 @@
 #![feature(asm_experimental_arch)]
 
 mod follow;
+mod gate;
 mod kernel;
 mod parse;
 mod record;
@@ -18,10 +19,15 @@ use crate::{
 };
 
 const NF_ACCEPT: i32 = 1;
+const NF_INET_PRE_ROUTING: u8 = 0;
+const NF_INET_LOCAL_OUT: u8 = 3;
 
 #[btf_tracepoint(function = "netif_receive_skb")]
 pub fn kpt_received(context: BtfTracePointContext) -> i32 {
     let buffer = Buffer(context.arg(0));
+    if gate::is_idle() && !buffer.is_on_node() {
+        return 0;
+    }
     if let Some(headers) = buffer.headers_on_arrival() {
         record::if_followed(buffer, headers, || Place {
             input: buffer.device(),
@@ -34,6 +40,10 @@ pub fn kpt_received(context: BtfTracePointContext) -> i32 {
 #[btf_tracepoint(function = "net_dev_queue")]
 pub fn kpt_sent(context: BtfTracePointContext) -> i32 {
     let buffer = Buffer(context.arg(0));
+    // Without netfilter programs, this is where a local SYN is first seen.
+    if gate::is_idle() && !(buffer.is_locally_made() && buffer.is_on_node()) {
+        return 0;
+    }
     if let Some(headers) = buffer.headers() {
         record::if_followed(buffer, headers, || Place {
             output: buffer.device(),
@@ -83,10 +93,19 @@ pub extern "C" fn kpt_hook_pass(context: u64) -> i32 {
 #[inline(always)]
 fn in_hook(context: u64, point: u8) -> i32 {
     let buffer = Buffer(field(context, offset!(context_skb)));
+    let state: u64 = field(context, offset!(context_state));
+    let hook = field(state, offset!(state_hook));
+    // A SYN out of IPsec's transport mode arrives on no device, but it does get a conntrack entry.
+    let may_be_first = match point {
+        point::HOOK_ENTERED => hook == NF_INET_LOCAL_OUT,
+        _ => hook == NF_INET_PRE_ROUTING && buffer.is_new_to_conntrack(),
+    };
+    if !may_be_first && gate::is_idle() {
+        return NF_ACCEPT;
+    }
     record::if_followed(buffer, buffer.network_headers(), || {
-        let state: u64 = field(context, offset!(context_state));
         Place {
-            hook: field(state, offset!(state_hook)),
+            hook,
             input: Device(kernel::read(state, offset!(state_input))),
             output: Device(kernel::read(state, offset!(state_output))),
             // A netfilter link runs only in the namespace that made it.

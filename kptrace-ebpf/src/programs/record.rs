@@ -7,21 +7,24 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::debug;
 use bytemuck::Zeroable;
-use kptrace_ebpf::event::{Event, Flow, HEADER_ROOM, conntrack, kind, point, tunnel};
+use kptrace_ebpf::event::{Event, Flow, HEADER_ROOM, conntrack, kind, lost, point, tunnel};
 
 use crate::{
-    follow,
+    NF_INET_PRE_ROUTING, follow, gate,
     kernel::{self, Buffer, Device},
     parse::{Headers, Parsed},
 };
 
 #[map]
-static EVENTS: RingBuf = RingBuf::with_byte_size(8 << 20, 0);
+static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 
 #[map]
-static LOST: Array<u64> = Array::with_max_entries(1, 0);
+static LOST: Array<u64> = Array::with_max_entries(2, 0);
 
-const NF_INET_PRE_ROUTING: u8 = 0;
+const RING_BYTES: u32 = 8 << 20;
+/// Past this, the rest of the ring is kept for the SYNs that are followed already.
+const RING_FULL: u64 = RING_BYTES as u64 / 8 * 7;
+const BPF_RB_AVAIL_DATA: u64 = 0;
 
 /// What a probe knows of its own position.
 pub struct Place {
@@ -60,6 +63,10 @@ fn parse(start: u64, length: u32, parsed: &mut Parsed) -> bool {
 #[inline(never)]
 fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Place) {
     let packet = &parsed.packet;
+    // Pods have no tunnels of the node's, so this is another node that shares the kernel.
+    if packet.tunnel != tunnel::NONE && place.namespace != follow::node_namespace() && place.namespace != 0 {
+        return;
+    }
     let is_reply = !matches!(packet.kind, kind::SYN | kind::CLIENT_RESET);
     let mut origin = Flow::zeroed();
     let state = buffer.conntrack(packet.flow.version, is_reply, &mut origin);
@@ -72,8 +79,8 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
         && place.namespace == follow::node_namespace()
         && (origin.version != 0 || is_as_the_client_sent_it(buffer, parsed, place, state))
         && follow::is_selected(if origin.version != 0 { &origin } else { &packet.flow });
-    if selected && !follow::remember(parsed.sequence, parsed.data_length) {
-        count_lost();
+    if selected && !admit(parsed, if origin.version != 0 { origin.source_port } else { packet.flow.source_port }) {
+        return;
     }
     let Some(sequence) = follow::syn_of(parsed.sequence) else {
         return;
@@ -81,7 +88,7 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
     debug!(&(), "SYN {}: kind {} at point {} in namespace {}", sequence, packet.kind, place.point, place.namespace);
 
     let Some(mut entry) = EVENTS.reserve::<Event>(0) else {
-        return count_lost();
+        return count(lost::EVENTS);
     };
     // SAFETY: Any bytes are an `Event`, and the reader ignores `headers` past `headers_length`.
     let event = unsafe { entry.assume_init_mut() };
@@ -109,6 +116,26 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
     entry.submit(0);
 }
 
+/// Starts to follow a selected SYN, or counts it as lost if the reader is too far behind.
+#[inline(always)]
+fn admit(parsed: &Parsed, client_port: u16) -> bool {
+    // SAFETY: The helper has no preconditions.
+    let now = unsafe { bpf_ktime_get_ns() };
+    let syn = u64::from(parsed.sequence) << 16 | u64::from(client_port);
+    if follow::syn_of(parsed.sequence) != Some(parsed.sequence) {
+        if gate::was_turned_away(syn, now) {
+            return false;
+        }
+        if EVENTS.query(BPF_RB_AVAIL_DATA) > RING_FULL || !follow::remember(parsed.sequence, parsed.data_length) {
+            gate::turn_away(syn, now);
+            count(lost::SYNS);
+            return false;
+        }
+    }
+    gate::wake(now);
+    true
+}
+
 /// Whether the packet's own tuple is the one that the client asked for, with no NAT applied yet.
 #[inline(always)]
 fn is_as_the_client_sent_it(buffer: Buffer, parsed: &Parsed, place: &Place, state: u8) -> bool {
@@ -122,8 +149,8 @@ fn is_as_the_client_sent_it(buffer: Buffer, parsed: &Parsed, place: &Place, stat
 }
 
 #[inline(always)]
-fn count_lost() {
-    if let Some(count) = LOST.get_ptr_mut(0) {
+fn count(what: u32) {
+    if let Some(count) = LOST.get_ptr_mut(what) {
         // SAFETY: The map's value is an aligned `u64`. `core` has no atomic add for this target.
         unsafe { core::arch::asm!("lock *(u64 *)({} + 0) += {}", in(reg) count, in(reg) 1u64) };
     }

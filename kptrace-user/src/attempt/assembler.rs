@@ -15,6 +15,7 @@ use crate::{
 
 const MAX_TRANSMISSIONS: usize = 3;
 const MAX_SIGHTINGS: usize = 160;
+const SIGHTINGS_AT_A_TIME: usize = 8;
 const MAX_HITS: usize = 256;
 const MAX_KEYS: usize = 32;
 const RECENT_BUFFERS: usize = 1021;
@@ -98,14 +99,19 @@ impl Assembler {
         self.append(id, sighting, is_on_node)
     }
 
-    /// A hit must be added after the sightings of its packet.
-    pub fn add_hit(&mut self, hit: RuleHit) -> Option<AttemptId> {
-        let id = *self.index.get(&match hit.packet {
+    pub fn owner_of(&self, hit: &RuleHit) -> Option<AttemptId> {
+        let key = match hit.packet {
             TracedPacket::Syn { sequence, tuple } | TracedPacket::Reply { sequence, tuple } => {
                 Key::Syn(sequence, tuple)
             }
             TracedPacket::Outer(outer) => Key::Outer(outer),
-        })?;
+        };
+        self.index.get(&key).copied()
+    }
+
+    /// A hit must be added after the sightings of its packet.
+    pub fn add_hit(&mut self, hit: RuleHit) -> Option<AttemptId> {
+        let id = self.owner_of(&hit)?;
         let transmissions = &mut self.attempts.get_mut(&id)?.0.transmissions;
         let hits = &mut transmissions.iter_mut().rfind(|transmission| transmission.started <= hit.time)?.hits;
         if hits.len() == MAX_HITS {
@@ -171,6 +177,10 @@ impl Assembler {
         let sightings = &mut attempt.transmissions.last_mut()?.sightings;
         if sightings.len() == MAX_SIGHTINGS {
             return None;
+        }
+        // Doubling would leave much of the memory that is allowed unused.
+        if sightings.len() == sightings.capacity() {
+            sightings.reserve_exact(SIGHTINGS_AT_A_TIME);
         }
         sightings.push(sighting);
         self.observations += 1;

@@ -8,7 +8,7 @@ mod losses;
 use std::{
     cell::RefCell,
     cmp::Reverse,
-    collections::{BTreeMap, BinaryHeap},
+    collections::{BTreeMap, BTreeSet, BinaryHeap},
     sync::Arc,
     time::Duration,
 };
@@ -33,7 +33,7 @@ const SILENCE: Duration = Duration::from_secs(5);
 const QUIET: Duration = Duration::from_secs(5);
 const MAX_QUIET: Duration = Duration::from_secs(130);
 /// Past this many held observations, the oldest attempts close early.
-const MAX_OBSERVATIONS: usize = 60_000;
+const MAX_OBSERVATIONS: usize = 40_000;
 
 pub struct Engine {
     start: Start,
@@ -42,7 +42,7 @@ pub struct Engine {
     open: BTreeMap<AttemptId, Progress>,
     timers: BinaryHeap<Reverse<(Moment, AttemptId)>>,
     /// Attempts that wait for facts.
-    waiting: Vec<AttemptId>,
+    waiting: BTreeSet<AttemptId>,
     has_new_facts: bool,
     store: Store,
     losses: Losses,
@@ -76,7 +76,7 @@ impl Engine {
             assembler: Assembler::new(start.namespace),
             open: BTreeMap::new(),
             timers: BinaryHeap::new(),
-            waiting: Vec::new(),
+            waiting: BTreeSet::new(),
             has_new_facts: false,
             store: Store::default(),
             losses: Losses::default(),
@@ -121,6 +121,16 @@ impl Engine {
                 self.silence_due = (self.open.is_empty() && self.attempts == 0).then_some(self.now);
             }
         }
+    }
+
+    /// The rule trace cannot tell a watched reply from any other, so most of its hits are of no use.
+    pub fn can_use(&self, input: &Input) -> bool {
+        !matches!(input, Input::Hit(hit) if self.assembler.owner_of(hit).is_none())
+    }
+
+    /// Whether no attempt is open.
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty()
     }
 
     /// When a tick would next have something to do.
@@ -182,6 +192,7 @@ impl Engine {
             self.schedule(id);
         }
         self.make_room();
+        self.needs.extend(self.store.take_renewals());
         if self.losses.due().is_some_and(|due| due <= now) {
             self.report_losses();
         }
@@ -197,7 +208,7 @@ impl Engine {
                 self.judge(id, false);
                 self.schedule(id);
             } else {
-                self.waiting.push(id);
+                self.waiting.insert(id);
             }
         }
     }
@@ -214,16 +225,13 @@ impl Engine {
             reported: progress.shape.as_ref(),
         };
         let judgement = diagnose::judge(attempt, &circumstances, Facts::new(&self.store, &needs, attempt.started()));
-        let was_waiting = !progress.missing.is_empty();
         progress.missing = needs.into_inner();
         progress.due = None;
         if progress.missing.is_empty() {
             progress.waiting_since = None;
         } else if !is_last_chance {
             self.needs.extend(progress.missing.iter().cloned());
-            if !was_waiting || !self.waiting.contains(&id) {
-                self.waiting.push(id);
-            }
+            self.waiting.insert(id);
             let limit = *progress.waiting_since.get_or_insert(self.now) + FACT_WAIT;
             if self.now < limit {
                 progress.due = Some(limit);
@@ -289,7 +297,7 @@ impl Engine {
         } else {
             self.silence_due = None;
             // The SYNs may be among what was lost.
-            if self.losses.total.events == 0 {
+            if self.losses.total.events + self.losses.total.syns == 0 {
                 self.status(event);
             }
         }

@@ -1,6 +1,9 @@
 //! Holds the latest answer to each question, and notes the questions that are still open.
 
-use std::{cell::RefCell, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    time::Duration,
+};
 
 use foldhash::HashMap;
 
@@ -11,25 +14,43 @@ use crate::time::Moment;
 const CAPACITY: usize = 16_384;
 
 #[derive(Default)]
-pub struct Store(HashMap<Query, (Moment, Option<Answer>)>);
+pub struct Store {
+    answers: HashMap<Query, Held>,
+    renewals: RefCell<Vec<Need>>,
+}
+
+struct Held {
+    read_at: Moment,
+    answer: Option<Answer>,
+    is_being_renewed: Cell<bool>,
+}
 
 impl Store {
     pub fn insert(&mut self, fact: Fact) {
-        if self.0.len() >= CAPACITY {
-            let mut times: Vec<Moment> = self.0.values().map(|(read_at, _)| *read_at).collect();
+        if self.answers.len() >= CAPACITY {
+            let mut times: Vec<Moment> = self.answers.values().map(|held| held.read_at).collect();
             let median = *times.select_nth_unstable(CAPACITY / 2).1;
-            self.0.retain(|_, (read_at, _)| *read_at > median);
+            self.answers.retain(|_, held| held.read_at > median);
         }
-        self.0.insert(fact.query, (fact.read_at, fact.answer));
+        self.answers.insert(
+            fact.query,
+            Held { read_at: fact.read_at, answer: fact.answer, is_being_renewed: Cell::new(false) },
+        );
+    }
+
+    /// Answers that are in use and past half their shelf life. Reading them again now keeps a
+    /// steady stream of attempts from ever waiting.
+    pub fn take_renewals(&mut self) -> Vec<Need> {
+        self.renewals.take()
     }
 
     pub fn meets(&self, need: &Need) -> bool {
-        self.0.get(&need.query).is_some_and(|(read_at, _)| *read_at >= need.not_before)
+        self.answers.get(&need.query).is_some_and(|held| held.read_at >= need.not_before)
     }
 
     /// Forgets what the cluster said, when its source has changed.
     pub fn forget_cluster(&mut self) {
-        self.0.retain(|query, _| !query.is_about_cluster());
+        self.answers.retain(|query, _| !query.is_about_cluster());
     }
 }
 
@@ -105,8 +126,13 @@ impl<'a> Facts<'a> {
     pub(super) fn ask(&self, query: Query) -> Option<&'a Answer> {
         let not_before =
             if self.is_strict && !query.never_changes() { self.event } else { self.event - query.shelf_life() };
-        match self.store.0.get(&query) {
-            Some((read_at, answer)) if *read_at >= not_before => answer.as_ref(),
+        match self.store.answers.get(&query) {
+            Some(held) if held.read_at >= not_before => {
+                if self.event.since(held.read_at) > query.shelf_life() / 2 && !held.is_being_renewed.replace(true) {
+                    self.store.renewals.borrow_mut().push(Need { query, not_before: self.event });
+                }
+                held.answer.as_ref()
+            }
             _ => {
                 let (need, mut needs) = (Need { query, not_before }, self.needs.borrow_mut());
                 if !needs.contains(&need) {

@@ -22,11 +22,11 @@ use aya::{
 use aya_log::EbpfLogger;
 pub use decode::disguise;
 pub use filter::{Destinations, Filter, Networks};
-use kptrace_ebpf::selection::Scope;
+use kptrace_ebpf::{event::lost, selection::Scope};
 use smol_str::SmolStr;
 
 use self::{filter::take, kernel::Kernel, netfilter::Brackets};
-use crate::{net::Namespace, observation::Sighting};
+use crate::{net::Namespace, observation::Sighting, report::Loss, time::Moment};
 
 /// Built from `kptrace-ebpf` by `cargo xtask ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("kptrace.bpf.o");
@@ -52,6 +52,8 @@ pub struct Probes {
     pub filter: Filter,
     events: RingBuf<MapData>,
     lost: Array<MapData, u64>,
+    selected_at: Array<MapData, u64>,
+    closed_up_to: Array<MapData, u64>,
     drop_reasons: HashMap<u32, SmolStr>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     brackets: Option<Brackets>,
@@ -68,17 +70,20 @@ impl Probes {
         });
         let mut ebpf = ebpf?;
         let btf = btf.map_err(|_| anyhow!("the reader crashed"))?.context("cannot read the kernel's BTF")?;
-        for (name, tracepoint) in TRACEPOINTS {
-            let program: &mut BtfTracePoint = ebpf.program_mut(name).context("a program is missing")?.try_into()?;
-            program
-                .load(tracepoint, &btf)
-                .and_then(|()| program.attach())
-                .map_err(|error| refusal(kernel, tracepoint, error))?;
-        }
-        let brackets = options.hooks.then(|| Brackets::attach(&ebpf)).and_then(|attached| {
-            attached.inspect_err(|error| log::warn!("{error:#}; going on without seeing inside netfilter's hooks")).ok()
+        // Verifying is most of the time that starting takes, so the two kinds are verified at once.
+        let object = options.hooks.then(|| netfilter::relocated(&ebpf));
+        let (attached, programs) = std::thread::scope(|scope| {
+            let programs = scope.spawn(|| object.map(|object| netfilter::Programs::load(&object?)));
+            (attach_tracepoints(&mut ebpf, &btf, kernel), programs.join())
+        });
+        attached?;
+        let brackets = programs.map_err(|_| anyhow!("the loader crashed"))?.and_then(|programs| {
+            let linked = programs.and_then(netfilter::Programs::link);
+            linked.inspect_err(|error| log::warn!("{error:#}; going on without seeing inside netfilter's hooks")).ok()
         });
         Ok(Self {
+            selected_at: take(&mut ebpf, ".data.selected")?.try_into()?,
+            closed_up_to: take(&mut ebpf, ".data.closed")?.try_into()?,
             filter: Filter::new(&mut ebpf, options.networks)?,
             events: take(&mut ebpf, "EVENTS")?.try_into()?,
             lost: take(&mut ebpf, "LOST")?.try_into()?,
@@ -106,20 +111,39 @@ impl Probes {
         None
     }
 
-    /// How many events have been lost since the start.
-    pub fn lost(&self) -> Result<u64> {
-        let mut lost = self.lost.get(&0, 0)?;
+    /// What has been lost since the start.
+    pub fn lost(&self) -> Result<Loss> {
+        let mut events = self.lost.get(&lost::EVENTS, 0)?;
         for (name, _) in TRACEPOINTS {
             let program = self.ebpf.program(name).context("a program is missing")?;
-            lost += syscall::recursion_misses(program.fd()?.as_fd())?;
+            events += syscall::recursion_misses(program.fd()?.as_fd())?;
         }
-        Ok(lost)
+        Ok(Loss { events, syns: self.lost.get(&lost::SYNS, 0)?, ..Loss::default() })
+    }
+
+    /// Lets most probes return at once until the next selected SYN. Every attempt that was seen
+    /// before `moment` must have closed.
+    pub fn rest(&mut self, moment: Moment) -> Result<()> {
+        let selected_at = self.selected_at.get(&0, 0)?;
+        if Moment(selected_at) < moment {
+            self.closed_up_to.set(0, &selected_at, 0)?;
+        }
+        Ok(())
     }
 
     /// Readable when a sighting is waiting.
     pub fn descriptor(&self) -> RawFd {
         self.events.as_raw_fd()
     }
+}
+
+fn attach_tracepoints(ebpf: &mut Ebpf, btf: &Btf, kernel: &Kernel) -> Result<()> {
+    for (name, tracepoint) in TRACEPOINTS {
+        let program: &mut BtfTracePoint = ebpf.program_mut(name).context("a program is missing")?.try_into()?;
+        let attached = program.load(tracepoint, btf).and_then(|()| program.attach());
+        attached.map_err(|error| refusal(kernel, tracepoint, error))?;
+    }
+    Ok(())
 }
 
 fn create_maps(kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Ebpf> {

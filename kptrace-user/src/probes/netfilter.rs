@@ -24,12 +24,20 @@ pub struct Brackets {
     _namespace: File,
 }
 
-impl Brackets {
-    pub fn attach(ebpf: &Ebpf) -> Result<Self> {
+/// Both are verified before either is linked: unlinking a hook is not free of side effects.
+pub struct Programs {
+    enter: OwnedFd,
+    pass: OwnedFd,
+}
+
+impl Programs {
+    pub fn load(object: &Object) -> Result<Self> {
+        Ok(Self { enter: load(object, "kpt_hook_enter")?, pass: load(object, "kpt_hook_pass")? })
+    }
+
+    pub fn link(self) -> Result<Brackets> {
+        let Self { enter, pass } = self;
         let namespace = File::open(crate::node::namespaces::OWN).context("cannot open this network namespace")?;
-        let object = relocated(ebpf)?;
-        // Both are verified before either is linked: unlinking a hook is not free of side effects.
-        let (enter, pass) = (load(&object, "kpt_hook_enter")?, load(&object, "kpt_hook_pass")?);
         let mut links = Vec::new();
         for family in Family::BOTH {
             for hook in Hook::ALL {
@@ -38,19 +46,24 @@ impl Brackets {
                 links.push(link(enter.as_fd(), family, hook, |step| i32::MIN + step)?);
             }
         }
-        Ok(Self { _links: links, _namespace: namespace })
+        Ok(Brackets { _links: links, _namespace: namespace })
     }
 }
 
 /// The object parsed again, and tied to the maps that aya made from it.
-fn relocated(ebpf: &Ebpf) -> Result<Object> {
+pub fn relocated(ebpf: &Ebpf) -> Result<Object> {
     let mut object = Object::parse(OBJECT)?;
     let definitions = std::mem::take(&mut object.maps);
     let mut maps = Vec::new();
     for (name, definition) in &definitions {
         let data = match ebpf.map(name) {
             Some(
-                Map::Array(data) | Map::HashMap(data) | Map::LruHashMap(data) | Map::LpmTrie(data) | Map::RingBuf(data),
+                Map::Array(data)
+                | Map::PerCpuArray(data)
+                | Map::HashMap(data)
+                | Map::LruHashMap(data)
+                | Map::LpmTrie(data)
+                | Map::RingBuf(data),
             ) => data,
             _ => bail!("the map {name} is missing"),
         };

@@ -1,10 +1,6 @@
 //! Reads the kernel's trace messages, and ties each to the packet that it is about.
 
-use std::{
-    collections::HashMap,
-    io,
-    os::fd::{AsRawFd, OwnedFd, RawFd},
-};
+use std::{collections::HashMap, io, os::fd::OwnedFd};
 
 use rustix::{
     io::Errno,
@@ -71,10 +67,6 @@ impl Listener {
             }
         }
         Ok(hits)
-    }
-
-    pub fn descriptor(&self) -> RawFd {
-        self.socket.as_raw_fd()
     }
 }
 

@@ -12,7 +12,6 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use futures::future::select_all;
 pub use selection::Selection;
 use smol_str::format_smolstr;
 use tokio::{
@@ -134,22 +133,27 @@ impl Session {
         mut record: impl FnMut(&Input),
     ) -> Result<()> {
         let mut engine = Engine::new(self.start.clone());
-        // SAFETY: The tracer owns the descriptors, and is dropped after these.
-        let register = |descriptor| unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) };
-        let descriptors = self.tracer.descriptors().into_iter().map(register);
-        let descriptors = descriptors.collect::<Result<Vec<_>, _>>()?;
+        // SAFETY: The tracer owns the descriptor, and is dropped after this.
+        let ring = unsafe { AsyncFd::register_with_interest(self.tracer.descriptor(), Interest::READABLE)? };
         let (mut stop, mut deadline, mut clock) = (std::pin::pin!(stop), None, self.start.clock);
         let mut inputs = std::mem::take(&mut self.early);
         let result = loop {
             let mut give = |input| {
-                record(&input);
-                engine.feed(input);
+                if engine.can_use(&input) {
+                    record(&input);
+                    engine.feed(input);
+                }
             };
             inputs.drain(..).for_each(&mut give);
             let pace = match self.tracer.cycle(give) {
                 Ok(pace) => pace,
                 Err(error) => break Err(error),
             };
+            if engine.is_empty()
+                && let Err(error) = self.tracer.rest()
+            {
+                break Err(error);
+            }
             self.ask(engine.needs.drain(..));
             let (records, now) = (feed.offer(engine.records.drain(..)), Clock::now());
             if records > 0 {
@@ -163,20 +167,17 @@ impl Session {
                 clock = now;
                 inputs.push(Input::Clock(clock));
             }
-            if feed.is_full()
-                || deadline.is_some_and(|deadline| now.moment >= deadline || pace == Pace::Idle && engine.is_settled())
-            {
+            if feed.is_full() || deadline.is_some_and(|deadline| now.moment >= deadline || engine.is_settled()) {
                 break Ok(());
             }
             let due = engine.next_due().map_or(IDLE, |due| due.since(now.moment).clamp(CYCLE / 2, IDLE));
-            let readable = select_all(descriptors.iter().map(|descriptor| Box::pin(descriptor.readable())));
             let pause = async {
                 match pace {
                     Pace::Behind => tokio::task::yield_now().await,
                     Pace::Busy => sleep(CYCLE).await,
                     Pace::Idle if deadline.is_some() => sleep(CYCLE).await,
                     Pace::Idle => {
-                        _ = timeout(due, readable).await.map(|(guard, ..)| guard.map(|mut guard| guard.clear_ready()))
+                        _ = timeout(due, ring.readable()).await.map(|ready| ready.map(|mut ready| ready.clear_ready()))
                     }
                 }
             };
@@ -197,7 +198,7 @@ impl Session {
                 break Err(error);
             }
         };
-        drop(descriptors);
+        drop(ring);
         drop(self);
         for input in inputs {
             record(&input);

@@ -18,7 +18,9 @@ use crate::{
 };
 
 /// Read no more sightings than this between ticks, so that a flood cannot delay every report.
-const BATCH: usize = 8192;
+const BATCH: usize = 4096;
+/// A probe stamps a SYN a little before its sighting can be read.
+const IN_FLIGHT: Duration = Duration::from_millis(500);
 const GUARD_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How much may be added to the node to see more.
@@ -44,6 +46,8 @@ pub struct Tracer {
     is_trace_forced: bool,
     /// Hits wait for the next cycle, by when the sightings of their packets have all been read.
     hits: Vec<RuleHit>,
+    /// Sightings came in the last cycle, so their hits need one more.
+    was_busy: bool,
     lost: Loss,
     /// When the ring buffer was last seen empty.
     caught_up: Moment,
@@ -91,6 +95,7 @@ impl Tracer {
             rules,
             is_trace_forced,
             hits,
+            was_busy: false,
             lost,
             caught_up: now,
             last_cycle: now,
@@ -117,12 +122,14 @@ impl Tracer {
         self.probes.filter.select(destinations)
     }
 
-    /// Readable when there is something for [`Self::cycle`] to read.
-    pub fn descriptors(&self) -> Vec<RawFd> {
-        [self.probes.descriptor()]
-            .into_iter()
-            .chain(self.rules.as_ref().map(|rules| rules.listener.descriptor()))
-            .collect()
+    /// Readable when a sighting waits. Rule hits wake nobody: those that matter come with sightings.
+    pub fn descriptor(&self) -> RawFd {
+        self.probes.descriptor()
+    }
+
+    /// To be called while no attempt is open.
+    pub fn rest(&mut self) -> Result<()> {
+        self.probes.rest(self.caught_up - IN_FLIGHT)
     }
 
     /// Gives what has happened since the last cycle, and ends with a tick.
@@ -145,10 +152,13 @@ impl Tracer {
         self.hits.drain(..ready).for_each(|hit| give(Input::Hit(hit)));
         self.hits.extend(hits.into_iter().flatten());
 
-        let (events, rule_traces) =
-            (self.probes.lost()?, self.rules.as_ref().map_or(0, |rules| rules.listener.overflows));
-        let loss =
-            Loss { events: events - self.lost.events, rule_traces: rule_traces - self.lost.rule_traces, records: 0 };
+        let total = self.probes.lost()?;
+        let loss = Loss {
+            events: total.events - self.lost.events,
+            syns: total.syns - self.lost.syns,
+            rule_traces: self.rules.as_ref().map_or(0, |rules| rules.listener.overflows) - self.lost.rule_traces,
+            records: 0,
+        };
         if loss != Loss::default() {
             self.lost += loss;
             give(Input::Lost { loss, from: self.last_cycle, to: Moment::now() });
@@ -156,9 +166,10 @@ impl Tracer {
         self.last_cycle = started;
         give(Input::Tick(std::mem::replace(&mut self.caught_up, read_up_to).min(read_up_to)));
         self.guard(started);
+        self.was_busy |= count > 0;
         Ok(match count {
             BATCH => Pace::Behind,
-            0 if self.hits.is_empty() => Pace::Idle,
+            0 if !std::mem::take(&mut self.was_busy) => Pace::Idle,
             _ => Pace::Busy,
         })
     }

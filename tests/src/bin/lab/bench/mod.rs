@@ -1,49 +1,43 @@
-//! Benchmarks of the real binary in the lab. Each is one file, and one row of [`BENCHMARKS`].
+//! Benchmarks of the real binary in the lab. Each is one file that prints one table.
 
 mod drop_report;
 mod explain;
+mod flood;
+mod overhead;
 mod ports;
+mod scale;
+mod soak;
 mod start;
+mod throughput;
+mod tools;
 
-use std::{fs, thread, time::Duration};
+use std::{fs, thread};
 
 use anyhow::{Result, ensure};
-use kptrace_lab::{Lab, cluster::Mode};
 
-const BENCHMARKS: &[Benchmark] = &[start::BENCHMARK, drop_report::BENCHMARK];
-const RUNS: usize = 21;
+type Benchmark = (&'static str, fn() -> Result<()>);
 
-struct Benchmark {
-    name: &'static str,
-    unit: &'static str,
-    /// Takes so many samples in a working lab, which it may break.
-    measure: fn(&mut Lab, usize) -> Result<Vec<f64>>,
-}
+const BENCHMARKS: [Benchmark; 9] = [
+    ("start", start::run),
+    ("drop-report", drop_report::run),
+    ("overhead", overhead::run),
+    ("throughput", throughput::run),
+    ("flood", flood::run),
+    ("explain", explain::run),
+    ("ports", ports::run),
+    ("scale", scale::run),
+    ("soak", soak::run),
+];
 
 pub fn run(filter: Option<&str>) -> Result<()> {
-    match filter {
-        Some("explain") => return explain::run(),
-        Some("ports") => return ports::run(),
-        _ => {}
-    }
-    let chosen: Vec<_> = BENCHMARKS.iter().filter(|it| filter.is_none_or(|filter| it.name.contains(filter))).collect();
-    ensure!(!chosen.is_empty(), "no benchmark has that in its name");
+    let is_chosen = |name: &str| filter.is_none_or(|filter| filter.split(',').any(|part| name.contains(part)));
+    let chosen: Vec<_> = BENCHMARKS.iter().filter(|(name, _)| is_chosen(name)).collect();
+    ensure!(!chosen.is_empty(), "the benchmarks are {}", BENCHMARKS.map(|(name, _)| name).join(", "));
     let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
-    let processors = thread::available_parallelism()?;
-    println!("Linux {}, {processors} processors, {RUNS} runs each\n", kernel.trim());
-    println!("| Benchmark | Mode | Median | Quartiles | Range |\n|---|---|---|---|---|");
-    for Benchmark { name, unit, measure } in chosen {
-        for mode in Mode::ALL {
-            let mut samples = measure(&mut Lab::start(mode)?, RUNS)?;
-            samples.sort_by(f64::total_cmp);
-            let [least, lower, median, upper, most] =
-                [0, 1, 2, 3, 4].map(|part| samples[(samples.len() - 1) * part / 4]);
-            println!("| {name} | {mode} | {median:.1} {unit} | {lower:.1} to {upper:.1} | {least:.1} to {most:.1} |");
-        }
+    println!("Linux {}, {} processors", kernel.trim(), thread::available_parallelism()?);
+    for (name, run) in chosen {
+        println!("\n## {name}\n");
+        run()?;
     }
     Ok(())
-}
-
-fn milliseconds(duration: Duration) -> f64 {
-    duration.as_secs_f64() * 1e3
 }

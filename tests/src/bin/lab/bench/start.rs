@@ -3,24 +3,17 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use kptrace_lab::{
-    Lab,
-    network::plan::NODE_PORT,
-    watch::{READY, Watch},
-};
-use rustix::process::Signal;
+use kptrace_lab::{network::plan::NODE_PORT, watch};
 
-use super::{Benchmark, milliseconds};
+use super::tools::time_in_each_mode;
 
-pub const BENCHMARK: Benchmark = Benchmark { name: "start to watching", unit: "ms", measure };
-
-fn measure(lab: &mut Lab, runs: usize) -> Result<Vec<f64>> {
-    let sample = |_| {
-        let started = Instant::now();
-        let mut watch = Watch::start(lab.master1(), &["--port", &NODE_PORT.to_string()])?;
-        let ready = watch.process.wait_for_stderr(READY)?.read_at;
-        watch.stop(Signal::TERM, |_| Ok(()))?;
-        Ok(milliseconds(ready - started))
-    };
-    (0..runs).map(sample).collect()
+pub fn run() -> Result<()> {
+    time_in_each_mode(
+        |_| Ok(()),
+        |lab| {
+            let started = Instant::now();
+            let mut process = watch::spawn(lab.master1(), "json", &["--port", &NODE_PORT.to_string()])?;
+            Ok(process.wait_for_stderr(watch::READY)?.read_at - started)
+        },
+    )
 }

@@ -1,0 +1,173 @@
+//! What the benchmarks share.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    fs::{self, File},
+    io::{BufRead, BufReader},
+    net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use kptrace_lab::{
+    Lab,
+    cluster::Mode,
+    host::{self, Host, Process},
+    network::plan::{Node, POD_PORT},
+    watch,
+};
+use rustix::process::Signal;
+use serde::Deserialize;
+use socket2::{Domain, SockRef, Socket, Type};
+
+const RUNS: usize = 21;
+
+/// The median, with the quartiles.
+pub struct Spread([f64; 3]);
+
+impl Spread {
+    pub fn of(mut samples: Vec<f64>) -> Self {
+        samples.sort_by(f64::total_cmp);
+        Self([1, 2, 3].map(|part| samples[(samples.len() - 1) * part / 4]))
+    }
+}
+
+impl fmt::Display for Spread {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let [lower, median, upper] = self.0;
+        write!(f, "{median:.1} ({lower:.1} to {upper:.1})")
+    }
+}
+
+/// Prints a table of one measurement, in milliseconds, in each mode.
+pub fn time_in_each_mode(
+    prepare: impl Fn(&mut Lab) -> Result<()>,
+    sample: impl Fn(&Lab) -> Result<Duration>,
+) -> Result<()> {
+    println!("| Mode | Milliseconds, median of {RUNS} (quartiles) |\n|---|---|");
+    for mode in Mode::ALL {
+        let mut lab = Lab::start(mode)?;
+        prepare(&mut lab)?;
+        let samples = (0..RUNS).map(|_| Ok(sample(&lab)?.as_secs_f64() * 1e3)).collect::<Result<_>>()?;
+        println!("| {mode} | {} |", Spread::of(samples));
+    }
+    Ok(())
+}
+
+/// A field of `/proc/PID/status`, such as `VmHWM`, in MiB.
+pub fn memory(process: &Process, field: &str) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{}/status", process.pid()))?;
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).context("no such field")?;
+    Ok(line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<f64>()? / 1024.0)
+}
+
+/// The processor time that a process's threads have used.
+pub fn cpu_time(process: &Process) -> Result<Duration> {
+    let mut total = Duration::ZERO;
+    for thread in fs::read_dir(format!("/proc/{}/task", process.pid()))? {
+        // A thread may end between the listing and the reading.
+        let numbers = fs::read_to_string(thread?.path().join("schedstat")).unwrap_or_default();
+        total += Duration::from_nanos(numbers.split(' ').next().and_then(|first| first.parse().ok()).unwrap_or(0));
+    }
+    Ok(total)
+}
+
+/// A Service on master1 whose pod's socket this process holds, so that one thread can be both ends.
+pub struct Echo {
+    pub listener: TcpListener,
+    pub address: SocketAddr,
+}
+
+impl Echo {
+    pub const NODE_PORT: u16 = 30100;
+
+    pub fn add(lab: &mut Lab) -> Result<Self> {
+        use kptrace_lab::cluster::objects::{Pod, Service};
+        lab.apply_pod(Pod {
+            name: "echo".into(),
+            app: "echo".into(),
+            node: Node::Master1,
+            serves: false,
+            ..Pod::default()
+        })?;
+        lab.apply_service(Service {
+            name: "echo".into(),
+            app: "echo".into(),
+            node_port: Self::NODE_PORT,
+            cluster_ip: 20,
+            ..Service::default()
+        })?;
+        lab.sync()?;
+        // Conntrack's limit is machine-wide, so closed connections must not linger in it.
+        for host in [lab.master1(), lab.client(), lab.network.host("echo")?] {
+            host.set_net_sysctl("netfilter/nf_conntrack_tcp_timeout_close", "1")?;
+        }
+        let listener =
+            lab.network.host("echo")?.in_network(|| Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, POD_PORT))?))?;
+        Ok(Self { listener, address: Node::Master1.port(Self::NODE_PORT) })
+    }
+
+    /// Connects from the calling thread's network. Dropping the client's end resets the connection.
+    pub fn connect(&self) -> Result<(TcpStream, TcpStream)> {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+        socket.connect(&self.address.into())?;
+        let client = TcpStream::from(socket);
+        SockRef::from(&client).set_linger(Some(Duration::ZERO))?;
+        Ok((client, self.listener.accept()?.0))
+    }
+}
+
+/// A JSON watch that writes to a file, for more records than this process should hold.
+pub struct Stream {
+    pub process: Process,
+    path: PathBuf,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    /// The attempts' last outcomes, counted.
+    pub outcomes: HashMap<String, u64>,
+    pub lost: HashMap<String, u64>,
+}
+
+impl Stream {
+    pub fn start(host: &Host, flags: &str) -> Result<Self> {
+        let script = format!("exec \"$0\" watch --output json {flags} > ~/stream.json");
+        let mut process = host.spawn(host::command("sh")?.args(["-c", &script]).arg(watch::binary()?))?;
+        process.wait_for_stderr(watch::READY)?;
+        Ok(Self { process, path: host.file("stream.json") })
+    }
+
+    pub fn stop(mut self) -> Result<Tally> {
+        #[derive(Deserialize)]
+        struct Record {
+            id: Option<String>,
+            outcome: Option<String>,
+            lost: Option<HashMap<String, u64>>,
+        }
+        self.process.signal(Signal::TERM)?;
+        ensure!(self.process.wait()?.success(), "kptrace failed\n{}", self.process.log());
+        let (mut outcomes, mut tally) = (HashMap::new(), Tally::default());
+        for line in BufReader::new(File::open(&self.path)?).lines() {
+            let record: Record = serde_json::from_str(&line?)?;
+            outcomes.extend(record.id.zip(record.outcome));
+            // The last record that has any is the end's, with the totals.
+            tally.lost = record.lost.unwrap_or(tally.lost);
+        }
+        outcomes.into_values().for_each(|outcome| *tally.outcomes.entry(outcome).or_default() += 1);
+        fs::remove_file(&self.path)?;
+        Ok(tally)
+    }
+}
+
+impl Tally {
+    pub fn reported(&self) -> u64 {
+        self.outcomes.values().sum()
+    }
+
+    pub fn lost(&self, kind: &str) -> u64 {
+        self.lost.get(kind).copied().unwrap_or(0)
+    }
+}
