@@ -19,6 +19,7 @@ pub struct Layout {
     pub skb_mark: u32,
     pub skb_input_index: u32,
     pub skb_conntrack: u32,
+    pub skb_extensions: u32,
     pub device_name: u32,
     pub device_index: u32,
     pub device_mtu: u32,
@@ -41,6 +42,8 @@ pub struct Layout {
     pub state_hook: u32,
     pub state_input: u32,
     pub state_output: u32,
+    /// Not an offset: the bit in `skb_extensions` of a packet that IPsec has decrypted, or 0.
+    pub ipsec_extension: u32,
     /// Not an offset: 1 if `kfree_skb` has a third argument, the drop's reason (Linux 5.17).
     pub has_drop_reason: u32,
 }

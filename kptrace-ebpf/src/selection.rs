@@ -5,9 +5,9 @@ use bytemuck::{Pod, Zeroable};
 use crate::Address;
 
 /// How many SYNs the kernel side remembers, so that it can recognise their replies.
-pub const FOLLOWED_SYNS: u32 = 65_536;
+pub const FOLLOWED_SYNS: u32 = 32_768;
 
-/// The port bitmap has one `u64` for each 64 ports.
+/// A port bitmap has one `u64` for each 64 ports.
 pub const PORT_WORDS: u32 = 1024;
 
 pub const MAX_TARGETS: u32 = 65_536;

@@ -17,8 +17,9 @@ use crate::kernel::frozen;
 // SAFETY: `Scope` is plain integers.
 static SCOPE: Scope = unsafe { core::mem::zeroed() };
 
+/// Two bitmaps: the ports selected on every address, then those selected on any.
 #[map]
-static PORTS: Array<u64> = Array::with_max_entries(PORT_WORDS, 0);
+static PORTS: Array<u64> = Array::with_max_entries(2 * PORT_WORDS, 0);
 
 #[map]
 static TARGETS: HashMap<Target, u8> = HashMap::with_max_entries(MAX_TARGETS, BPF_F_NO_PREALLOC);
@@ -50,12 +51,22 @@ pub fn tunnel_on_port(port: u16) -> u8 {
     }
 }
 
+/// Whether the port is selected on any address or on some.
+#[inline(always)]
+pub fn may_select(port: u16) -> bool {
+    has_port(PORT_WORDS, port)
+}
+
+#[inline(always)]
+fn has_port(first_word: u32, port: u16) -> bool {
+    PORTS.get(first_word + u32::from(port / 64)).is_some_and(|word| (word >> (port % 64)) & 1 == 1)
+}
+
 #[inline(always)]
 pub fn is_selected(flow: &Flow) -> bool {
     let port = flow.destination_port;
-    let word = PORTS.get(u32::from(port / 64)).copied().unwrap_or(0);
     let target = Target { address: flow.destination, port, version: flow.version as u16 };
-    ((word >> (port % 64)) & 1 == 1 || TARGETS.get_ptr(target).is_some())
+    (has_port(0, port) || TARGETS.get_ptr(target).is_some())
         && is_listed(list::FROM, flow.version, &flow.source).unwrap_or(true)
         && !is_listed(list::NOT_FROM, flow.version, &flow.source).unwrap_or(false)
         && is_listed(list::TO, flow.version, &flow.destination).unwrap_or(true)

@@ -117,9 +117,9 @@ impl Buffer {
     }
 
     #[inline(always)]
-    pub fn is_new_to_conntrack(self) -> bool {
-        const IP_CT_NEW: u64 = 2;
-        offset!(skb_conntrack) != ABSENT && field::<u64>(self.0, offset!(skb_conntrack)) & 7 == IP_CT_NEW
+    pub fn is_from_ipsec(self) -> bool {
+        offset!(ipsec_extension) != 0
+            && u32::from(field::<u8>(self.0, offset!(skb_extensions))) & offset!(ipsec_extension) != 0
     }
 
     /// The packet has no device in OUTPUT and in TCP. With no socket either, this gives 0.

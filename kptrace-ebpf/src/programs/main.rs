@@ -15,6 +15,7 @@ use kptrace_ebpf::event::point;
 
 use crate::{
     kernel::{Buffer, Device, field, offset},
+    parse::Opening,
     record::Place,
 };
 
@@ -29,7 +30,7 @@ pub fn kpt_received(context: BtfTracePointContext) -> i32 {
         return 0;
     }
     if let Some(headers) = buffer.headers_on_arrival() {
-        record::if_followed(buffer, headers, || Place {
+        record::if_followed(buffer, headers, Opening::BeforeNat, || Place {
             input: buffer.device(),
             ..Place::new(point::RECEIVED, buffer.namespace())
         });
@@ -41,11 +42,12 @@ pub fn kpt_received(context: BtfTracePointContext) -> i32 {
 pub fn kpt_sent(context: BtfTracePointContext) -> i32 {
     let buffer = Buffer(context.arg(0));
     // Without netfilter programs, this is where a local SYN is first seen.
-    if gate::is_idle() && !(buffer.is_locally_made() && buffer.is_on_node()) {
+    let opening = if buffer.is_locally_made() && buffer.is_on_node() { Opening::AfterNat } else { Opening::Never };
+    if opening == Opening::Never && gate::is_idle() {
         return 0;
     }
     if let Some(headers) = buffer.headers() {
-        record::if_followed(buffer, headers, || Place {
+        record::if_followed(buffer, headers, opening, || Place {
             output: buffer.device(),
             ..Place::new(point::SENT, buffer.namespace())
         });
@@ -65,7 +67,7 @@ pub fn kpt_dropped(context: BtfTracePointContext) -> i32 {
         0
     };
     if let Some(headers) = buffer.headers() {
-        record::if_followed(buffer, headers, || Place {
+        record::if_followed(buffer, headers, Opening::AfterNat, || Place {
             input: buffer.device(),
             drop_location,
             drop_reason,
@@ -95,15 +97,14 @@ fn in_hook(context: u64, point: u8) -> i32 {
     let buffer = Buffer(field(context, offset!(context_skb)));
     let state: u64 = field(context, offset!(context_state));
     let hook = field(state, offset!(state_hook));
-    // A SYN out of IPsec's transport mode arrives on no device, but it does get a conntrack entry.
-    let may_be_first = match point {
-        point::HOOK_ENTERED => hook == NF_INET_LOCAL_OUT,
-        _ => hook == NF_INET_PRE_ROUTING && buffer.is_new_to_conntrack(),
-    };
+    // A SYN out of IPsec's transport mode arrives on no device.
+    let may_be_first = point == point::HOOK_ENTERED
+        && (hook == NF_INET_LOCAL_OUT || hook == NF_INET_PRE_ROUTING && buffer.is_from_ipsec());
     if !may_be_first && gate::is_idle() {
         return NF_ACCEPT;
     }
-    record::if_followed(buffer, buffer.network_headers(), || {
+    let opening = if may_be_first { Opening::BeforeNat } else { Opening::Never };
+    record::if_followed(buffer, buffer.network_headers(), opening, || {
         Place {
             hook,
             input: Device(kernel::read(state, offset!(state_input))),

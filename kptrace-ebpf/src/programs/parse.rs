@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use kptrace_ebpf::event::{Flow, Packet, kind, tunnel};
 
-use crate::{follow, kernel};
+use crate::{follow, gate, kernel};
 
 pub const ETHERTYPE_IPV4: u16 = 0x0800;
 pub const ETHERTYPE_IPV6: u16 = 0x86dd;
@@ -24,6 +24,14 @@ const ACK: u8 = 0x10;
 pub struct Headers {
     pub start: u64,
     pub length: u32,
+}
+
+/// Whether a SYN can be seen for the first time at a place, and with which port.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Opening {
+    BeforeNat,
+    AfterNat,
+    Never,
 }
 
 /// A handshake packet.
@@ -50,20 +58,29 @@ struct Payload {
 }
 
 impl Headers {
-    /// The hot path: one read settles plain TCP that is no handshake, and UDP that is no tunnel.
+    /// The hot path: one read settles plain TCP that is not followed, and UDP that is no tunnel.
     #[inline(always)]
-    pub fn may_be_handshake(self) -> bool {
-        let bytes: [u8; 56] = kernel::read(self.start, 0);
-        let (protocol, port, flags) = match bytes[0] {
-            0x45 => (bytes[9], [bytes[22], bytes[23]], bytes[33]),
-            0x60..=0x6f => (bytes[6], [bytes[42], bytes[43]], bytes[53]),
+    pub fn may_be_followed(self, opening: Opening) -> bool {
+        let words: [u32; 14] = kernel::read(self.start, 0);
+        let byte = |index: usize| words[index / 4].to_ne_bytes()[index % 4];
+        let (protocol, [ports, sequence, acknowledged, flags]) = match byte(0) {
+            0x45 => (byte(9), [words[5], words[6], words[7], words[8]]),
+            0x60..=0x6f => (byte(6), [words[10], words[11], words[12], words[13]]),
             first => return first >> 4 == 4,
         };
-        match protocol {
-            TCP => flags & (SYN | RST) != 0,
-            UDP => follow::tunnel_on_port(u16::from_be_bytes(port)) != tunnel::NONE,
-            _ => true,
-        }
+        let port = u32::from_be(ports) as u16;
+        let number = match (protocol, flags.to_ne_bytes()[1] & (SYN | RST | ACK)) {
+            (TCP, 0 | ACK) => return false,
+            (TCP, SYN) if opening == Opening::AfterNat || opening == Opening::BeforeNat && follow::may_select(port) => {
+                return true;
+            }
+            (TCP, SYN) => u32::from_be(sequence),
+            (TCP, RST) => u32::from_be(sequence).wrapping_sub(1),
+            (TCP, _) => u32::from_be(acknowledged).wrapping_sub(1),
+            (UDP, _) => return follow::tunnel_on_port(port) != tunnel::NONE,
+            _ => return true,
+        };
+        !gate::is_idle() && follow::syn_of(number).is_some()
     }
 
     /// Fills `parsed`, which starts out zeroed, if this is a handshake packet.

@@ -12,7 +12,7 @@ use kptrace_ebpf::event::{Event, Flow, HEADER_ROOM, conntrack, kind, lost, point
 use crate::{
     NF_INET_PRE_ROUTING, follow, gate,
     kernel::{self, Buffer, Device},
-    parse::{Headers, Parsed},
+    parse::{Headers, Opening, Parsed},
 };
 
 #[map]
@@ -45,8 +45,8 @@ impl Place {
 }
 
 #[inline(always)]
-pub fn if_followed(buffer: Buffer, headers: Headers, place: impl FnOnce() -> Place) {
-    if !headers.may_be_handshake() {
+pub fn if_followed(buffer: Buffer, headers: Headers, opening: Opening, place: impl FnOnce() -> Place) {
+    if !headers.may_be_followed(opening) {
         return;
     }
     let mut parsed = Parsed::zeroed();

@@ -91,9 +91,13 @@ impl<'a> Btf<'a> {
         self.named(FUNCTION, name).next().is_some()
     }
 
+    pub fn tracepoint_type(&self, tracepoint: &str) -> Option<u32> {
+        let name = format!("btf_trace_{tracepoint}");
+        self.types.iter().position(|found| found.kind == TYPEDEF && self.is(found.name, &name)).map(|id| id as u32)
+    }
+
     pub fn tracepoint_arguments(&self, tracepoint: &str) -> Option<usize> {
-        let typedef = self.named(TYPEDEF, &format!("btf_trace_{tracepoint}")).next()?;
-        let pointer = self.resolve(typedef.target)?;
+        let pointer = self.resolve(self.tracepoint_type(tracepoint)?)?;
         // The first parameter is the tracepoint's own.
         (self.resolve(pointer.target)?.items.len() / 8).checked_sub(1)
     }

@@ -61,17 +61,16 @@ impl Filter {
         Ok(Self {
             ports: take(ebpf, "PORTS")?.try_into()?,
             targets: take(ebpf, "TARGETS")?.try_into()?,
-            words: vec![0; PORT_WORDS as usize],
+            words: vec![0; 2 * PORT_WORDS as usize],
             addresses: HashSet::new(),
         })
     }
 
     /// Changes only what differs, so that what stays selected is never missed.
     pub fn select(&mut self, destinations: &Destinations) -> Result<()> {
-        let mut words = vec![0u64; PORT_WORDS as usize];
-        for port in destinations.ports.iter().cloned().flatten() {
-            words[usize::from(port / 64)] |= 1 << (port % 64);
-        }
+        let everywhere = || destinations.ports.iter().cloned().flatten();
+        let somewhere = everywhere().chain(destinations.addresses.iter().map(|address| address.port));
+        let words = [bitmap(everywhere()), bitmap(somewhere)].concat();
         for (index, (new, old)) in (0..).zip(words.iter().zip(&self.words)) {
             if new != old {
                 self.ports.set(index, new, 0)?;
@@ -92,6 +91,12 @@ impl Filter {
         self.addresses.clone_from(&destinations.addresses);
         Ok(())
     }
+}
+
+fn bitmap(ports: impl Iterator<Item = u16>) -> Vec<u64> {
+    let mut words = vec![0; PORT_WORDS as usize];
+    ports.for_each(|port| words[usize::from(port / 64)] |= 1 << (port % 64));
+    words
 }
 
 pub(super) fn take(ebpf: &mut Ebpf, name: &str) -> Result<Map> {

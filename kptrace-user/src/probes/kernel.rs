@@ -7,7 +7,7 @@ use kptrace_ebpf::layout::{ABSENT, Layout};
 use rustix::thread::CapabilitySet;
 use smol_str::SmolStr;
 
-use super::btf::Btf;
+use super::{TRACEPOINTS, btf::Btf};
 
 pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 
@@ -17,6 +17,8 @@ pub struct Kernel {
     /// Their numbers differ from kernel to kernel.
     pub drop_reasons: HashMap<u32, SmolStr>,
     pub has_netfilter_programs: bool,
+    /// The BTF type of each of [`TRACEPOINTS`].
+    pub tracepoint_types: [u32; 3],
 }
 
 impl Kernel {
@@ -38,7 +40,8 @@ impl Kernel {
         })?;
         let btf = Btf::parse(&bytes).with_context(|| format!("cannot use {}", path.display()))?;
         // Enterprise kernels backport, so the features decide and the version only explains.
-        if !btf.has_function("bpf_ringbuf_reserve") || btf.tracepoint_arguments("kfree_skb").is_none() {
+        let tracepoint_types = TRACEPOINTS.map(|(_, name)| btf.tracepoint_type(name).unwrap_or(0));
+        if !btf.has_function("bpf_ringbuf_reserve") || tracepoint_types.contains(&0) {
             return Err(too_old(&release));
         }
         let mut drop_reasons = btf.enum_names("skb_drop_reason");
@@ -46,7 +49,13 @@ impl Kernel {
             *name = name.trim_start_matches("SKB_DROP_REASON_").into();
         }
         let layout = layout(&btf)?;
-        Ok(Self { release, drop_reasons, has_netfilter_programs: layout.context_skb != ABSENT, layout })
+        Ok(Self {
+            release,
+            drop_reasons,
+            tracepoint_types,
+            has_netfilter_programs: layout.context_skb != ABSENT,
+            layout,
+        })
     }
 
     pub fn is_older_than(&self, version: (u32, u32)) -> bool {
@@ -106,6 +115,7 @@ fn layout(btf: &Btf) -> Result<Layout> {
         skb_mark: required("sk_buff.mark")?,
         skb_input_index: required("sk_buff.skb_iif")?,
         skb_conntrack: optional("sk_buff._nfct"),
+        skb_extensions: optional("sk_buff.active_extensions"),
         device_name: required("net_device.name")?,
         device_index: required("net_device.ifindex")?,
         device_mtu: required("net_device.mtu")?,
@@ -128,6 +138,11 @@ fn layout(btf: &Btf) -> Result<Layout> {
         state_hook: optional("nf_hook_state.hook"),
         state_input: optional("nf_hook_state.in"),
         state_output: optional("nf_hook_state.out"),
+        ipsec_extension: btf
+            .enum_names("skb_ext_id")
+            .iter()
+            .find(|(_, name)| *name == "SKB_EXT_SEC_PATH")
+            .map_or(0, |(bit, _)| 1 << bit),
         has_drop_reason: (btf.tracepoint_arguments("kfree_skb") >= Some(3)).into(),
     })
 }

@@ -6,18 +6,18 @@ mod decode;
 mod filter;
 pub mod kernel;
 mod netfilter;
+mod programs;
 mod syscall;
 
 use std::{
     collections::HashMap,
-    os::fd::{AsFd, AsRawFd, RawFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd, RawFd},
 };
 
 use anyhow::{Context, Result, anyhow};
 use aya::{
-    Btf, Ebpf, EbpfLoader,
+    Ebpf, EbpfLoader,
     maps::{Array, MapData, RingBuf},
-    programs::{BtfTracePoint, ProgramError},
 };
 use aya_log::EbpfLogger;
 pub use decode::disguise;
@@ -25,7 +25,7 @@ pub use filter::{Destinations, Filter, Networks};
 use kptrace_ebpf::{event::lost, selection::Scope};
 use smol_str::SmolStr;
 
-use self::{filter::take, kernel::Kernel, netfilter::Brackets};
+use self::{filter::take, kernel::Kernel, netfilter::Brackets, syscall::ProgramKind};
 use crate::{net::Namespace, observation::Sighting, report::Loss, time::Moment};
 
 /// Built from `kptrace-ebpf` by `cargo xtask ebpf`.
@@ -57,28 +57,35 @@ pub struct Probes {
     drop_reasons: HashMap<u32, SmolStr>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     brackets: Option<Brackets>,
-    ebpf: Ebpf,
+    /// Each program with its link.
+    tracepoints: Vec<(OwnedFd, OwnedFd)>,
 }
 
 impl Probes {
     /// Attaches everything, with nothing selected yet.
     pub fn attach(kernel: &Kernel, options: &Options) -> Result<Self> {
         let is_debugging = log::log_enabled!(log::Level::Debug);
-        let (ebpf, btf) = std::thread::scope(|scope| {
-            let btf = scope.spawn(Btf::from_sys_fs);
-            (create_maps(kernel, options, is_debugging), btf.join())
-        });
-        let mut ebpf = ebpf?;
-        let btf = btf.map_err(|_| anyhow!("the reader crashed"))?.context("cannot read the kernel's BTF")?;
-        // Verifying is most of the time that starting takes, so the two kinds are verified at once.
-        let object = options.hooks.then(|| netfilter::relocated(&ebpf));
-        let (attached, programs) = std::thread::scope(|scope| {
-            let programs = scope.spawn(|| object.map(|object| netfilter::Programs::load(&object?)));
-            (attach_tracepoints(&mut ebpf, &btf, kernel), programs.join())
-        });
-        attached?;
-        let brackets = programs.map_err(|_| anyhow!("the loader crashed"))?.and_then(|programs| {
-            let linked = programs.and_then(netfilter::Programs::link);
+        let mut ebpf = create_maps(kernel, options, is_debugging)?;
+        // aya has parsed the kernel's BTF in many small pieces, which glibc would keep for ever.
+        #[cfg(target_env = "gnu")]
+        // SAFETY: The call has no preconditions.
+        let _ = unsafe { libc::malloc_trim(0) };
+        let kinds = kernel.tracepoint_types.map(ProgramKind::Tracepoint);
+        let mut wanted: Vec<_> = TRACEPOINTS.iter().map(|(name, _)| *name).zip(kinds).collect();
+        if options.hooks {
+            wanted.extend(["kpt_hook_enter", "kpt_hook_pass"].map(|name| (name, ProgramKind::Netfilter)));
+        }
+        // All are verified before any is linked: unlinking a hook is not free of side effects.
+        let mut loaded = programs::load_all(&ebpf, &wanted)?.into_iter();
+        let mut tracepoints = Vec::new();
+        for ((_, name), program) in TRACEPOINTS.iter().zip(&mut loaded) {
+            let program = program.map_err(|error| refusal(kernel, name, &error))?;
+            let link = syscall::link_tracepoint_program(program.as_fd());
+            tracepoints.push((program, link.with_context(|| format!("cannot attach to the tracepoint {name}"))?));
+        }
+        let brackets = loaded.next().zip(loaded.next()).and_then(|(enter, pass)| {
+            let programs = enter.and_then(|enter| Ok((enter, pass?))).context("the kernel refused a netfilter program");
+            let linked = programs.and_then(|(enter, pass)| Brackets::link(enter, pass));
             linked.inspect_err(|error| log::warn!("{error:#}; going on without seeing inside netfilter's hooks")).ok()
         });
         Ok(Self {
@@ -90,7 +97,7 @@ impl Probes {
             drop_reasons: kernel.drop_reasons.clone(),
             logger: is_debugging.then(|| EbpfLogger::init(&mut ebpf)).transpose()?,
             brackets,
-            ebpf,
+            tracepoints,
         })
     }
 
@@ -114,9 +121,8 @@ impl Probes {
     /// What has been lost since the start.
     pub fn lost(&self) -> Result<Loss> {
         let mut events = self.lost.get(&lost::EVENTS, 0)?;
-        for (name, _) in TRACEPOINTS {
-            let program = self.ebpf.program(name).context("a program is missing")?;
-            events += syscall::recursion_misses(program.fd()?.as_fd())?;
+        for (program, _) in &self.tracepoints {
+            events += syscall::recursion_misses(program.as_fd())?;
         }
         Ok(Loss { events, syns: self.lost.get(&lost::SYNS, 0)?, ..Loss::default() })
     }
@@ -135,15 +141,6 @@ impl Probes {
     pub fn descriptor(&self) -> RawFd {
         self.events.as_raw_fd()
     }
-}
-
-fn attach_tracepoints(ebpf: &mut Ebpf, btf: &Btf, kernel: &Kernel) -> Result<()> {
-    for (name, tracepoint) in TRACEPOINTS {
-        let program: &mut BtfTracePoint = ebpf.program_mut(name).context("a program is missing")?.try_into()?;
-        let attached = program.load(tracepoint, btf).and_then(|()| program.attach());
-        attached.map_err(|error| refusal(kernel, tracepoint, error))?;
-    }
-    Ok(())
 }
 
 fn create_maps(kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Ebpf> {
@@ -175,18 +172,12 @@ fn create_maps(kernel: &Kernel, options: &Options, is_debugging: bool) -> Result
 
 const FORBIDDEN: &str = "Kernel lockdown, a seccomp profile or a user namespace can forbid BPF even to root; run kptrace on the node itself";
 
-fn refusal(kernel: &Kernel, tracepoint: &str, error: ProgramError) -> anyhow::Error {
-    match error {
-        ProgramError::LoadError { io_error, verifier_log } if io_error.raw_os_error() != Some(libc::EPERM) => {
-            log::info!("the verifier's log:\n{verifier_log}");
-            anyhow!(
-                "Linux {} refused the probe for {tracepoint} ({io_error}). With -v kptrace prints the verifier's log, for a bug report",
-                kernel.release
-            )
-        }
-        ProgramError::LoadError { io_error, .. } => {
-            anyhow!("cannot load the probe for {tracepoint}: {io_error}. {FORBIDDEN}")
-        }
-        other => anyhow!(other).context(format!("cannot attach to the tracepoint {tracepoint}")),
+fn refusal(kernel: &Kernel, tracepoint: &str, error: &std::io::Error) -> anyhow::Error {
+    if error.raw_os_error() == Some(libc::EPERM) {
+        return anyhow!("cannot load the probe for {tracepoint}: {error}. {FORBIDDEN}");
     }
+    anyhow!(
+        "Linux {} refused the probe for {tracepoint} ({error}). With -v kptrace prints the verifier's log, for a bug report",
+        kernel.release
+    )
 }

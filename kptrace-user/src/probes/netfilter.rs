@@ -1,17 +1,14 @@
-//! Loads and links the netfilter programs, a type that aya does not know.
+//! Links the netfilter programs around each hook.
 
 use std::{
-    collections::HashSet,
     fs::File,
     io,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
 use anyhow::{Context, Result, bail};
-use aya::{Ebpf, maps::Map};
-use aya_obj::Object;
 
-use super::{OBJECT, syscall};
+use super::syscall;
 use crate::net::{Family, Hook};
 
 /// How many kptraces can bracket one hook.
@@ -24,19 +21,8 @@ pub struct Brackets {
     _namespace: File,
 }
 
-/// Both are verified before either is linked: unlinking a hook is not free of side effects.
-pub struct Programs {
-    enter: OwnedFd,
-    pass: OwnedFd,
-}
-
-impl Programs {
-    pub fn load(object: &Object) -> Result<Self> {
-        Ok(Self { enter: load(object, "kpt_hook_enter")?, pass: load(object, "kpt_hook_pass")? })
-    }
-
-    pub fn link(self) -> Result<Brackets> {
-        let Self { enter, pass } = self;
+impl Brackets {
+    pub fn link(enter: OwnedFd, pass: OwnedFd) -> Result<Self> {
         let namespace = File::open(crate::node::namespaces::OWN).context("cannot open this network namespace")?;
         let mut links = Vec::new();
         for family in Family::BOTH {
@@ -46,46 +32,8 @@ impl Programs {
                 links.push(link(enter.as_fd(), family, hook, |step| i32::MIN + step)?);
             }
         }
-        Ok(Brackets { _links: links, _namespace: namespace })
+        Ok(Self { _links: links, _namespace: namespace })
     }
-}
-
-/// The object parsed again, and tied to the maps that aya made from it.
-pub fn relocated(ebpf: &Ebpf) -> Result<Object> {
-    let mut object = Object::parse(OBJECT)?;
-    let definitions = std::mem::take(&mut object.maps);
-    let mut maps = Vec::new();
-    for (name, definition) in &definitions {
-        let data = match ebpf.map(name) {
-            Some(
-                Map::Array(data)
-                | Map::PerCpuArray(data)
-                | Map::HashMap(data)
-                | Map::LruHashMap(data)
-                | Map::LpmTrie(data)
-                | Map::RingBuf(data),
-            ) => data,
-            _ => bail!("the map {name} is missing"),
-        };
-        maps.push((name.as_str(), data.fd().as_fd().as_raw_fd(), definition));
-    }
-    let sections: HashSet<usize> = object.functions.keys().map(|(section, _)| *section).collect();
-    object.relocate_maps(maps.into_iter(), &sections)?;
-    object.relocate_calls(&sections)?;
-    Ok(object)
-}
-
-fn load(object: &Object, name: &str) -> Result<OwnedFd> {
-    let program = object.programs.get(name).with_context(|| format!("the program {name} is missing"))?;
-    let instructions = &object.functions[&program.function_key()].instructions;
-    syscall::load_netfilter_program(name, instructions, &mut [])
-        .or_else(|_| {
-            let mut log = vec![0; 1 << 16];
-            let again = syscall::load_netfilter_program(name, instructions, &mut log);
-            log::info!("the verifier's log for {name}:\n{}", crate::text::from_c(&log));
-            again
-        })
-        .context("the kernel refused a netfilter program")
 }
 
 /// A priority that another program has gives EBUSY, so each kptrace steps to a free one.

@@ -1,4 +1,4 @@
-//! The `bpf(2)` commands for which aya has no safe call.
+//! The `bpf(2)` commands that kptrace makes itself.
 
 use std::{
     io,
@@ -9,12 +9,25 @@ use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_insn, bpf_prog_
 
 use crate::net::{Family, Hook};
 
-pub fn load_netfilter_program(name: &str, instructions: &[bpf_insn], log: &mut [u8]) -> io::Result<OwnedFd> {
+#[derive(Clone, Copy)]
+pub enum ProgramKind {
+    Netfilter,
+    /// With the tracepoint's BTF type.
+    Tracepoint(u32),
+}
+
+pub fn load_program(name: &str, kind: ProgramKind, instructions: &[bpf_insn], log: &mut [u8]) -> io::Result<OwnedFd> {
     let mut attributes = zeroed();
     // SAFETY: Every field of the union is plain integers, and all of it is initialised.
     let load = unsafe { &mut attributes.__bindgen_anon_3 };
-    load.prog_type = bpf_prog_type::BPF_PROG_TYPE_NETFILTER as u32;
-    load.expected_attach_type = bpf_attach_type::BPF_NETFILTER as u32;
+    (load.prog_type, load.expected_attach_type, load.attach_btf_id) = match kind {
+        ProgramKind::Netfilter => {
+            (bpf_prog_type::BPF_PROG_TYPE_NETFILTER as u32, bpf_attach_type::BPF_NETFILTER as u32, 0)
+        }
+        ProgramKind::Tracepoint(id) => {
+            (bpf_prog_type::BPF_PROG_TYPE_TRACING as u32, bpf_attach_type::BPF_TRACE_RAW_TP as u32, id)
+        }
+    };
     load.insns = instructions.as_ptr() as u64;
     load.insn_cnt = instructions.len() as u32;
     load.license = c"Dual MIT/GPL".as_ptr() as u64;
@@ -39,6 +52,13 @@ pub fn link_netfilter_program(program: BorrowedFd, family: Family, hook: Hook, p
         (netfilter.pf, netfilter.hooknum, netfilter.priority) = (family.number().into(), hook as u32, priority);
         bpf(bpf_cmd::BPF_LINK_CREATE, &mut attributes).map(|fd| OwnedFd::from_raw_fd(fd))
     }
+}
+
+pub fn link_tracepoint_program(program: BorrowedFd) -> io::Result<OwnedFd> {
+    let mut attributes = zeroed();
+    attributes.raw_tracepoint.prog_fd = program.as_raw_fd() as u32;
+    // SAFETY: The attributes hold no pointers, and the call returns a new descriptor.
+    unsafe { bpf(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
 /// How often the kernel skipped a program because it was already running on that CPU.

@@ -7,8 +7,9 @@ use std::ops::RangeInclusive;
 
 use crate::{netlink::Writer, probes::TunnelPorts};
 
-/// Traced packets a second, for each of the chains that end in a trace, after a burst as large.
+/// Traced packets a second, for each of the chains that end in a trace, after a burst.
 const RATE: u32 = 200;
+const BURST: u32 = 50;
 
 /// More selected ports than this are traced as the one range that covers them.
 const MAX_RANGES: usize = 16;
@@ -135,7 +136,7 @@ impl Expression {
                 data.be32(1, REGISTER).be32(2, *comparison as u32).nested(3, |value| value.bytes(1, bytes));
             }),
             Limit => add("limit", &|data| {
-                data.bytes(1, &u64::from(RATE).to_be_bytes()).bytes(2, &1u64.to_be_bytes()).be32(3, RATE);
+                data.bytes(1, &u64::from(RATE).to_be_bytes()).bytes(2, &1u64.to_be_bytes()).be32(3, BURST);
             }),
             SetTrace => {
                 add("immediate", &|data| _ = data.be32(1, REGISTER).nested(2, |value| value.bytes(1, &[1])));
