@@ -1,10 +1,13 @@
 //! What kptrace says: the one set of types behind every output. Their serialised form is the JSON
 //! output, which scripts depend on, so a field may be added but never changed or removed.
 
+mod schema;
+
 use std::{fmt, sync::Arc};
 
 use bytes::Bytes;
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
@@ -31,11 +34,14 @@ pub enum Record {
 }
 
 /// One connection attempt.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Report {
+    #[schemars(with = "String")]
     pub id: SmolStr,
     /// When its first SYN was seen.
+    #[schemars(schema_with = "schema::time")]
     pub time: Timestamp,
+    #[schemars(with = "String")]
     pub node: SmolStr,
     pub protocol: &'static str,
     pub syns: u32,
@@ -49,6 +55,7 @@ pub struct Report {
     pub reply_microseconds: Option<u64>,
     pub service: Option<Service>,
     pub pod: Option<Pod>,
+    #[schemars(schema_with = "schema::process")]
     pub listener: Option<Process>,
     pub cause: Option<Cause>,
     pub rule: Option<Rule>,
@@ -79,7 +86,7 @@ impl Report {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum HandledBy {
     Dnat,
@@ -87,8 +94,9 @@ pub enum HandledBy {
     None,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, JsonSchema, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Outcome {
     Answered,
     Refused,
@@ -97,11 +105,14 @@ pub enum Outcome {
     Unknown,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, JsonSchema)]
 pub struct Service {
     #[serde(flatten)]
+    #[schemars(schema_with = "schema::object_name")]
     pub name: ObjectName,
+    #[schemars(with = "Option<String>")]
     pub port_name: Option<SmolStr>,
+    #[schemars(schema_with = "schema::source")]
     pub source: Source,
 }
 
@@ -114,10 +125,12 @@ impl fmt::Display for Service {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, JsonSchema)]
 pub struct Pod {
     #[serde(flatten)]
+    #[schemars(schema_with = "schema::object_name")]
     pub name: ObjectName,
+    #[schemars(with = "Option<String>")]
     pub node: Option<SmolStr>,
 }
 
@@ -128,8 +141,9 @@ impl fmt::Display for Pod {
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Cause {
+    #[schemars(schema_with = "schema::code")]
     pub code: CauseCode,
     pub certainty: Certainty,
     pub direction: Direction,
@@ -140,21 +154,21 @@ pub struct Cause {
     pub fix: Fix,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Certainty {
     Observed,
     Inferred,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Direction {
     Request,
     Reply,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 pub struct Fix {
     pub summary: String,
     /// For a shell. kptrace never runs it.
@@ -164,11 +178,15 @@ pub struct Fix {
     pub persistence: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Rule {
+    #[schemars(schema_with = "schema::backend")]
     pub backend: Backend,
+    #[schemars(schema_with = "schema::table_family")]
     pub family: TableFamily,
+    #[schemars(with = "String")]
     pub table: SmolStr,
+    #[schemars(with = "String")]
     pub chain: SmolStr,
     pub policy: bool,
     pub position: Option<usize>,
@@ -202,21 +220,25 @@ impl fmt::Display for Rule {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Note {
+    #[schemars(schema_with = "schema::code")]
     pub code: NoteCode,
     pub summary: String,
 }
 
 /// A packet at one place on its path, as it was when it left that place.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Step {
+    #[schemars(schema_with = "schema::time")]
     pub time: Timestamp,
     pub scope: Scope,
     pub place: StepPlace,
     pub packet: StepPacket,
     pub verdict: StepVerdict,
+    #[schemars(with = "Option<String>")]
     pub in_device: Option<SmolStr>,
+    #[schemars(with = "Option<String>")]
     pub out_device: Option<SmolStr>,
     /// For an ICMP error, the source and destination of the SYN that it quotes.
     pub source: Address,
@@ -227,6 +249,7 @@ pub struct Step {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub icmp: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
     pub drop_reason: Option<SmolStr>,
     /// The packet's headers, from its first IP header on.
     #[serde(skip)]
@@ -234,7 +257,7 @@ pub struct Step {
 }
 
 /// Whose network namespace a step is in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Scope {
     Node,
@@ -242,7 +265,7 @@ pub enum Scope {
     ClientPod,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum StepPlace {
     Received,
@@ -253,7 +276,7 @@ pub enum StepPlace {
     Hook(Hook),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum StepPacket {
     Syn,
@@ -262,7 +285,7 @@ pub enum StepPacket {
     IcmpError,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum StepVerdict {
     Passed,
@@ -271,7 +294,7 @@ pub enum StepVerdict {
     Taken,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct StepTunnel {
     pub kind: TunnelKind,
     pub source: Address,
@@ -279,15 +302,17 @@ pub struct StepTunnel {
 }
 
 /// News about the tracing itself.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Status {
+    #[schemars(schema_with = "schema::time")]
     pub time: Timestamp,
+    #[schemars(with = "String")]
     pub node: SmolStr,
     #[serde(flatten)]
     pub event: StatusEvent,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 #[serde(tag = "event", rename_all = "kebab-case")]
 pub enum StatusEvent {
     Start(Setup),
@@ -317,7 +342,7 @@ pub enum StatusEvent {
 }
 
 /// What is being watched, and with which evidence.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Setup {
     pub version: String,
     pub kernel: String,
@@ -345,7 +370,7 @@ impl Setup {
 }
 
 /// What could not be kept.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Loss {
     /// Sightings that did not fit in the ring buffer, or for which a probe was skipped.
     pub events: u64,

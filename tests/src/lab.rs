@@ -142,6 +142,17 @@ impl Lab {
         self.proxies.get_mut(&node).with_context(|| format!("{node} runs no kube-proxy"))?.freeze()
     }
 
+    /// Kills a node's kube-proxy, starts one with the usual settings, and waits for its rules.
+    pub fn restart_proxy(&mut self, node: Node) -> Result<()> {
+        self.proxies.remove(&node);
+        self.proxies.insert(node, KubeProxy::start(self.node(node), self.mode, &Settings::default())?);
+        self.sync()
+    }
+
+    pub fn control_plane(&mut self) -> &mut ControlPlane {
+        self.control_plane.as_mut().expect("the lab is not being dropped")
+    }
+
     /// Waits until each running kube-proxy has applied all that the API server holds.
     pub fn sync(&mut self) -> Result<()> {
         let marks = self.write_marker()?;

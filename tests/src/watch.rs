@@ -4,10 +4,11 @@ use std::{
     env,
     path::{self, PathBuf},
     process::Command,
+    sync::LazyLock,
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -23,6 +24,15 @@ const WARNING: &str = "kptrace: warning:";
 
 /// Several times the slowest verdict, which follows three seconds of unanswered ARP.
 const VERDICT_PATIENCE: Duration = Duration::from_secs(15);
+
+static SCHEMA: LazyLock<(boon::Schemas, boon::SchemaIndex)> = LazyLock::new(|| {
+    let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
+    let published = serde_json::from_str(include_str!("../../docs/schema.json")).expect("the schema is JSON");
+    compiler.enable_format_assertions();
+    compiler.add_resource("urn:kptrace:schema", published).expect("the schema's name is a URI");
+    let index = compiler.compile("urn:kptrace:schema", &mut schemas).expect("the schema is valid");
+    (schemas, index)
+});
 
 /// The binary under test.
 pub fn binary() -> Result<PathBuf> {
@@ -113,7 +123,7 @@ impl Watch {
     }
 
     fn explain(&self, error: anyhow::Error) -> anyhow::Error {
-        anyhow::anyhow!("{error:#}\n{}", self.process.log())
+        anyhow!("{error:#}\n{}", self.process.log())
     }
 }
 
@@ -137,6 +147,13 @@ impl Output {
     pub fn of(process: &Process) -> Result<Self> {
         let records = process.stdout().into_iter().map(|line| parse(&line.text)).collect::<Result<_>>()?;
         Ok(Self { records, stderr: process.stderr_text() })
+    }
+
+    /// Requires every record to be valid by `docs/schema.json`.
+    pub fn require_schema(&self) -> Result<()> {
+        let (schemas, index) = &*SCHEMA;
+        let validate = |record| schemas.validate(record, *index).map_err(|error| anyhow!("{error:#}\nin {record}"));
+        self.records.iter().try_for_each(validate)
     }
 
     /// Requires the host's [`RECORDING`] to replay as exactly these records.

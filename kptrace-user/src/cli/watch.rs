@@ -1,6 +1,7 @@
 //! `kptrace watch`.
 
-use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
+use std::{
+ net::{Ipv4Addr, SocketAddr},ops::RangeInclusive, path::PathBuf, time::Duration};
 
 use anyhow::{Result, anyhow, ensure};
 use ipnet::IpNet;
@@ -14,7 +15,7 @@ use super::{signals::Signals, values};
 use crate::{
     cluster::Sources,
     facts::ObjectName,
-    output::{Feed, Format, Gate, Origin},
+    output::{Feed, Format, Gate, Metrics, Origin},
     probes::Networks,
     recording::Recorder,
     report::Status,
@@ -40,6 +41,9 @@ pub struct Watch {
     /// Also record everything to this new file, for `kptrace replay`
     #[arg(short, long, value_name = "FILE", help_heading = "Output")]
     write: Option<PathBuf>,
+    /// Serve Prometheus metrics at this address, such as 127.0.0.1:9469
+    #[arg(long, value_name = "ADDR", value_parser = listening_address, help_heading = "Output")]
+    metrics: Option<SocketAddr>,
     #[command(flatten)]
     sources: Sources,
     #[command(flatten)]
@@ -77,11 +81,23 @@ impl SelectionFlags {
     }
 }
 
+/// As in Prometheus's own flags, `:9469` is every address. A port alone is the safer loopback.
+fn listening_address(text: &str) -> Result<SocketAddr, String> {
+    let address = match text.split_once(':') {
+        Some(("", port)) => values::port(port).ok().map(|port| (Ipv4Addr::UNSPECIFIED, port).into()),
+        Some(("localhost", port)) => values::port(port).ok().map(|port| (Ipv4Addr::LOCALHOST, port).into()),
+        Some(_) => text.parse().ok(),
+        None => values::port(text).ok().map(|port| (Ipv4Addr::LOCALHOST, port).into()),
+    };
+    address.ok_or_else(|| "expected an IP address and port, such as 127.0.0.1:9469, [::]:9469 or :9469".into())
+}
+
 impl Watch {
     pub async fn run(self) -> Result<()> {
         let format = Format::choose(self.output)?;
         // Opening a pipe waits for its reader, which Ctrl-C must be able to end.
         let mut recorder = self.write.as_deref().map(Recorder::create).transpose()?;
+        let metrics = self.metrics.map(Metrics::serve).transpose()?;
         let mut signals = Signals::catch()?;
         // A limit on the size of files then gives an error, as a full disk does, and not sudden death.
         let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
@@ -92,6 +108,7 @@ impl Watch {
             () = signals.next() => return Ok(()),
         };
         let mut feed = Feed::start(self.gate, format, Origin::Live)?;
+        feed.metrics = metrics;
         let (notices, node) = (feed.notices(), session.start.node.clone());
         let tell = |event| _ = notices.send(Status { time: jiff::Timestamp::now(), node: node.clone(), event });
         recorder.iter_mut().for_each(|recorder| recorder.begin(&session.start));

@@ -1,8 +1,11 @@
 //! The outputs. Each shows records and decides nothing.
 
+mod community_id;
 mod feed;
 mod json;
+mod metrics;
 mod pcapng;
+mod siem;
 pub mod story;
 mod text;
 mod tui;
@@ -16,6 +19,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 pub use feed::{Feed, Gate};
 pub use json::{SCHEMA, append_line as append_json, write_line as write_json};
+pub use metrics::Metrics;
 
 use crate::report::{Record, Status, StatusEvent};
 
@@ -29,6 +33,10 @@ pub enum Format {
     Text,
     /// One object a line
     Json,
+    /// Elastic Common Schema: one event for each attempt, when it closes
+    Ecs,
+    /// OCSF Network Activity: one event for each attempt, when it closes
+    Ocsf,
     /// The headers at each step, for Wireshark
     Pcapng,
 }
@@ -76,6 +84,8 @@ impl Format {
             Self::Tui => tui::show(records, origin == Origin::Replay),
             Self::Text => write_stream(text::Text::new(story::Look::for_stdout()), records, origin),
             Self::Json => write_stream(json::Json, records, origin),
+            Self::Ecs => write_stream(siem::Ecs, records, origin),
+            Self::Ocsf => write_stream(siem::Ocsf, records, origin),
             Self::Pcapng => write_stream(pcapng::Pcapng::new()?, records, origin),
         }
     }
@@ -99,7 +109,12 @@ fn write_stream(mut stream: impl Stream, records: &Receiver<Record>, origin: Ori
         }
         out.flush()?;
     };
-    ignore_closed_pipe(write_all())
+    let written: io::Result<()> = write_all();
+    // Whoever reads a service's log must learn why it ended.
+    if origin == Origin::Live && written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        crate::logging::say("the reader of the output has gone, so tracing ends");
+    }
+    ignore_closed_pipe(written)
 }
 
 /// A reader such as `head` leaves when it has enough, which is no failure.

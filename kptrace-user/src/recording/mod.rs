@@ -10,6 +10,8 @@ mod player;
 mod reader;
 mod recorder;
 #[cfg(test)]
+pub mod sample;
+#[cfg(test)]
 mod tests;
 
 pub use player::Replay;

@@ -6,6 +6,7 @@
 use std::{fs, sync::Mutex};
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::api::{self, Api};
@@ -21,7 +22,9 @@ static IDLE: Mutex<Vec<ControlPlane>> = Mutex::new(Vec::new());
 pub struct ControlPlane {
     pub host: Host,
     pub api: Api,
-    _processes: [Process; 3],
+    gateway: Process,
+    server: Process,
+    etcd: Process,
 }
 
 /// The tokens are fixed, since nothing outside the lab's namespaces can reach the server.
@@ -96,7 +99,43 @@ impl ControlPlane {
         host.sh("openssl ecparam -name prime256v1 -genkey -noout -out ~/accounts.key")?;
 
         let etcd = host.spawn(host::command("etcd")?.arg(format!("--data-dir={FILES}/etcd")))?;
-        let mut server = host.spawn(host::command("kube-apiserver")?.args([
+        let mut server = spawn_server(&host)?;
+        // The server writes its key after its certificate.
+        wait::until("the API server's certificate", || {
+            server.ensure_running()?;
+            Ok(host.file("apiserver.key").exists().then_some(()))
+        })?;
+        let port = format!("--port={}", api::PORT);
+        let gateway = host.spawn(host::command("kubectl")?.args(["proxy", &port]))?;
+        let api = Api::new(host.clone());
+        let mut control_plane = Self { host, api, gateway, server, etcd };
+        control_plane.wait_until_ready()?;
+        Ok(control_plane)
+    }
+
+    /// Kills the API server, as a crash would. etcd keeps its objects.
+    pub fn kill_server(&mut self) -> Result<()> {
+        self.server.signal(Signal::KILL)?;
+        self.server.wait().map(drop)
+    }
+
+    pub fn restart_server(&mut self) -> Result<()> {
+        self.server = spawn_server(&self.host)?;
+        self.wait_until_ready()
+    }
+
+    fn wait_until_ready(&mut self) -> Result<()> {
+        // Several control planes may be starting at once on few processors.
+        wait::within(wait::PATIENCE * 4, "the API server", || {
+            self.server.ensure_running()?;
+            Ok(self.api.is_ready().then_some(()))
+        })
+        .with_context(|| format!("{}{}{}", self.etcd.log(), self.server.log(), self.gateway.log()))
+    }
+}
+
+fn spawn_server(host: &Host) -> Result<Process> {
+host.spawn(host::command("kube-apiserver")?.args([
             "--etcd-servers=http://127.0.0.1:2379",
             &format!("--advertise-address={}", CONTROL_PLANE.v4),
             &format!("--cert-dir={FILES}"),
@@ -108,21 +147,5 @@ impl ControlPlane {
             &format!("--service-cluster-ip-range={SERVICE_CIDRS}"),
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
             "--enable-priority-and-fairness=false",
-        ]))?;
-        // The server writes its key after its certificate.
-        wait::until("the API server's certificate", || {
-            server.ensure_running()?;
-            Ok(host.file("apiserver.key").exists().then_some(()))
-        })?;
-        let port = format!("--port={}", api::PORT);
-        let gateway = host.spawn(host::command("kubectl")?.args(["proxy", &port]))?;
-        let api = Api::new(host.clone());
-        // Several control planes may be starting at once on few processors.
-        wait::within(wait::PATIENCE * 4, "the API server", || {
-            server.ensure_running()?;
-            Ok(api.is_ready().then_some(()))
-        })
-        .with_context(|| format!("{}{}{}", etcd.log(), server.log(), gateway.log()))?;
-        Ok(Self { host, api, _processes: [gateway, server, etcd] })
-    }
+        ]))
 }

@@ -131,6 +131,7 @@ impl Scenario {
         let expectation = self.expect.resolve(self.mode, read_only);
         let output = watch.conclude(|output| expectation.check(output.only_attempt()?))?;
         drop(connection);
+        output.require_schema()?;
         output.require_same_replay(node)?;
         if self.apply_fix {
             let attempt = output.only_attempt()?;

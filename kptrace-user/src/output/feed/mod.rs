@@ -14,7 +14,7 @@ use foldhash::HashSet;
 use smol_str::SmolStr;
 use tokio::sync::{Notify, oneshot};
 
-use super::{Format, Origin};
+use super::{Format, Metrics, Origin};
 use crate::report::{Record, Status, StatusEvent};
 
 const QUEUE: usize = 4096;
@@ -35,6 +35,8 @@ pub struct Gate {
 pub struct Feed {
     gate: Gate,
     format: Format,
+    /// They count every record, whether or not it is shown.
+    pub metrics: Option<Metrics>,
     /// The attempts that have been shown and are still open: their later records must be too.
     admitted: HashSet<SmolStr>,
     shown: u64,
@@ -67,7 +69,7 @@ impl Feed {
         })?;
         let (admitted, held, last) = Default::default();
         let notices = mpsc::channel();
-        Ok(Self { gate, format, admitted, shown: 0, sender, held, notices, last, has_ended, outcome })
+        Ok(Self { gate, format, metrics: None, admitted, shown: 0, sender, held, notices, last, has_ended, outcome })
     }
 
     /// A way in for statuses that do not come from the engine.
@@ -155,6 +157,9 @@ impl Feed {
 
     /// A record that the format would not write takes no room, and cannot count as lost.
     fn admits(&mut self, record: &Record) -> bool {
+        if let Some(metrics) = &mut self.metrics {
+            metrics.count(record);
+        }
         let is_admitted = match record {
             Record::Status(_) => true,
             Record::Closed(report) => self.admitted.remove(&report.id),
@@ -168,3 +173,6 @@ impl Feed {
         is_admitted && self.format.uses(record)
     }
 }
+
+#[cfg(test)]
+mod tests;
