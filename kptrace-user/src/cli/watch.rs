@@ -1,7 +1,11 @@
 //! `kptrace watch`.
 
 use std::{
- net::{Ipv4Addr, SocketAddr},ops::RangeInclusive, path::PathBuf, time::Duration};
+    net::{Ipv4Addr, SocketAddr},
+    ops::RangeInclusive,
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow, ensure};
 use ipnet::IpNet;

@@ -70,11 +70,6 @@ impl Outside {
         Self { ipv4, ipv6, node: None }
     }
 
-    /// For a SYN from any outside client to the node's main address.
-    pub fn predict(&self, port: u16, family: Family) -> Prediction {
-        self.predict_syn(Syn { port, family, from: None, to: None })
-    }
-
     fn rules(&self, family: Family) -> &Result<Ruleset, Doubt> {
         if family == Family::Ipv4 { &self.ipv4 } else { &self.ipv6 }
     }

@@ -46,8 +46,11 @@ fn require_same(found: &[Record], expected: &[Record]) {
 }
 
 fn warnings(records: &[Record]) -> Vec<&str> {
-    let events = records.iter().filter_map(|record| if let Record::Status(it) = record { Some(&it.event) } else { None });
-    events.filter_map(|it| if let StatusEvent::RecordingLost { reason, .. } = it { Some(&**reason) } else { None }).collect()
+    let events =
+        records.iter().filter_map(|record| if let Record::Status(it) = record { Some(&it.event) } else { None });
+    events
+        .filter_map(|it| if let StatusEvent::RecordingLost { reason, .. } = it { Some(&**reason) } else { None })
+        .collect()
 }
 
 fn refusal(source: impl Read + Send + 'static) -> String {

@@ -135,17 +135,17 @@ impl ControlPlane {
 }
 
 fn spawn_server(host: &Host) -> Result<Process> {
-host.spawn(host::command("kube-apiserver")?.args([
-            "--etcd-servers=http://127.0.0.1:2379",
-            &format!("--advertise-address={}", CONTROL_PLANE.v4),
-            &format!("--cert-dir={FILES}"),
-            &format!("--token-auth-file={FILES}/tokens.csv"),
-            "--authorization-mode=RBAC",
-            "--service-account-issuer=https://kubernetes.default.svc",
-            &format!("--service-account-key-file={FILES}/accounts.key"),
-            &format!("--service-account-signing-key-file={FILES}/accounts.key"),
-            &format!("--service-cluster-ip-range={SERVICE_CIDRS}"),
-            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
-            "--enable-priority-and-fairness=false",
-        ]))
+    host.spawn(host::command("kube-apiserver")?.args([
+        "--etcd-servers=http://127.0.0.1:2379",
+        &format!("--advertise-address={}", CONTROL_PLANE.v4),
+        &format!("--cert-dir={FILES}"),
+        &format!("--token-auth-file={FILES}/tokens.csv"),
+        "--authorization-mode=RBAC",
+        "--service-account-issuer=https://kubernetes.default.svc",
+        &format!("--service-account-key-file={FILES}/accounts.key"),
+        &format!("--service-account-signing-key-file={FILES}/accounts.key"),
+        &format!("--service-cluster-ip-range={SERVICE_CIDRS}"),
+        "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+        "--enable-priority-and-fairness=false",
+    ]))
 }

@@ -137,7 +137,10 @@ impl Metrics {
         self.last_sweep = now;
         for (_, series) in self.services.extract_if(|_, series| series.last_attempt.duration_until(now) >= STALE) {
             self.handshakes.remove(&series.labels);
-            series.attempts.into_keys().for_each(|result| _ = self.attempts.remove(&with_result(&series.labels, result)));
+            series
+                .attempts
+                .into_keys()
+                .for_each(|result| _ = self.attempts.remove(&with_result(&series.labels, result)));
         }
     }
 }

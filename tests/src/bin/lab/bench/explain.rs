@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use kptrace_lab::watch;
 
-use super::{RUNS, milliseconds};
+use super::tools::{RUNS, milliseconds};
 
 const RULES: usize = 200_000;
 const ENDPOINTS: usize = 5;

@@ -11,7 +11,7 @@ use kptrace_lab::{
 };
 use serde_json::{Value, json};
 
-use super::milliseconds;
+use super::tools::milliseconds;
 
 /// With the dashboard's own.
 const NODE_PORTS: usize = 1000;

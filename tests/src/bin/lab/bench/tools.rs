@@ -22,7 +22,11 @@ use rustix::process::Signal;
 use serde::Deserialize;
 use socket2::{Domain, SockRef, Socket, Type};
 
-const RUNS: usize = 21;
+pub const RUNS: usize = 21;
+
+pub fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
 
 /// The median, with the quartiles.
 pub struct Spread([f64; 3]);
@@ -50,7 +54,7 @@ pub fn time_in_each_mode(
     for mode in Mode::ALL {
         let mut lab = Lab::start(mode)?;
         prepare(&mut lab)?;
-        let samples = (0..RUNS).map(|_| Ok(sample(&lab)?.as_secs_f64() * 1e3)).collect::<Result<_>>()?;
+        let samples = (0..RUNS).map(|_| sample(&lab).map(milliseconds)).collect::<Result<_>>()?;
         println!("| {mode} | {} |", Spread::of(samples));
     }
     Ok(())
