@@ -45,6 +45,8 @@ pub struct Report {
     pub node: SmolStr,
     pub protocol: &'static str,
     pub syns: u32,
+    /// The SYN's sequence number, which every node on its way sees.
+    pub sequence: Option<u32>,
     pub client: Address,
     pub destination: Address,
     pub dnat: Option<Address>,
@@ -61,6 +63,21 @@ pub struct Report {
     pub rule: Option<Rule>,
     pub notes: Vec<Note>,
     pub path: Vec<Step>,
+    /// Where several nodes saw it, what each did, in the order in which the SYN reached them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hops: Vec<Hop>,
+}
+
+/// One node's share of an attempt, as that node alone would tell it.
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct Hop {
+    #[schemars(with = "String")]
+    pub node: SmolStr,
+    pub client: Address,
+    pub destination: Address,
+    pub dnat: Option<Address>,
+    pub snat: Option<Address>,
+    pub outcome: Outcome,
 }
 
 impl Report {
@@ -147,6 +164,10 @@ pub struct Cause {
     pub code: CauseCode,
     pub certainty: Certainty,
     pub direction: Direction,
+    /// In an attempt that several nodes saw, the one that the cause and its fix are about.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub node: Option<SmolStr>,
     /// The hook inside which the packet was dropped.
     pub hook: Option<Hook>,
     pub summary: String,
@@ -232,6 +253,10 @@ pub struct Note {
 pub struct Step {
     #[schemars(schema_with = "schema::time")]
     pub time: Timestamp,
+    /// In an attempt that several nodes saw, the one that saw this step, by whose clock it is timed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub node: Option<SmolStr>,
     pub scope: Scope,
     pub place: StepPlace,
     pub packet: StepPacket,

@@ -57,7 +57,7 @@ impl Verdict {
         let (certainty, direction) = (Certainty::Inferred, Direction::Request);
         let fix =
             Fix { summary: "As root, `kptrace watch` shows what happens to a client's SYN.".into(), ..Fix::default() };
-        Self::failure(Cause { code, certainty, direction, hook: None, summary, evidence: Vec::new(), fix })
+        Self::failure(Cause { code, certainty, direction, node: None, hook: None, summary, evidence: Vec::new(), fix })
     }
 }
 

@@ -88,6 +88,7 @@ fn report(case: &Case, id: AttemptId) -> Report {
         node: case.start.node.clone(),
         protocol: "tcp",
         syns: attempt.syns,
+        sequence: Some(attempt.sequence),
         client: attempt.tuple.source,
         destination: attempt.tuple.destination,
         dnat: journey.dnat,
@@ -110,5 +111,6 @@ fn report(case: &Case, id: AttemptId) -> Report {
         notes: notes::find(case, cause.as_ref()),
         cause,
         path: path::steps(journey, case.start.clock),
+        hops: Vec::new(),
     }
 }

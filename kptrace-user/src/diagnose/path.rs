@@ -43,6 +43,7 @@ fn step(place: StepPlace, verdict: StepVerdict, first: &Seen, last: &Seen, clock
     };
     Step {
         time: clock.timestamp(last.time),
+        node: None,
         scope: last.scope,
         place,
         packet,

@@ -57,6 +57,8 @@ impl Setting<'_> {
             node: self.node.map(|node| node.name.clone()).unwrap_or_default(),
             protocol: "tcp",
             syns: 0,
+            sequence: None,
+            hops: Vec::new(),
             client: self.address(self.packet.source),
             destination: self.address(self.packet.destination),
             dnat: is_translated.then_some(target),
@@ -125,6 +127,7 @@ impl Setting<'_> {
             let is_stopped = *hook == branch.hook && branch.outcome != evaluate::Outcome::Passed;
             let step = Step {
                 time: Timestamp::now(),
+                node: None,
                 scope: Scope::Node,
                 place: StepPlace::Hook(*hook),
                 packet: StepPacket::Syn,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::case::Case;
 use crate::{
@@ -87,7 +87,18 @@ pub fn find(case: &Case) -> Option<Cause> {
 }
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, strum::EnumIter, strum::IntoStaticStr,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::EnumIter,
+    strum::IntoStaticStr,
 )]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
@@ -103,6 +114,7 @@ pub enum CauseCode {
     HairpinOff,
     KernelDrop,
     LoopbackBind,
+    LostInTransit,
     NeighbourUnreachable,
     NetworkPolicy,
     NoEndpoints,
@@ -134,7 +146,7 @@ impl fmt::Display for CauseCode {
 impl Cause {
     pub fn new(code: CauseCode, summary: String) -> Self {
         let (certainty, direction) = (Certainty::Observed, Direction::Request);
-        Self { code, certainty, direction, hook: None, summary, evidence: Vec::new(), fix: Fix::default() }
+        Self { code, certainty, direction, node: None, hook: None, summary, evidence: Vec::new(), fix: Fix::default() }
     }
 
     /// Places it at a drop.

@@ -53,6 +53,7 @@ pub fn answered(number: u32, second: i64, pod: u32) -> Report {
     let (time, endpoint) = (at(second), address(&format!("10.32.{}.2:8080", pod + 1)));
     let step = |place, packet, (source, destination), devices: (&str, &str)| Step {
         time,
+        node: None,
         scope: Scope::Node,
         place,
         packet,
@@ -74,6 +75,8 @@ pub fn answered(number: u32, second: i64, pod: u32) -> Report {
         node: "master1".into(),
         protocol: "tcp",
         syns: 1,
+        sequence: Some(number),
+        hops: Vec::new(),
         client,
         destination,
         dnat: Some(endpoint),
@@ -159,6 +162,7 @@ fn cause(code: CauseCode, summary: &str, evidence: &str) -> Cause {
         code,
         certainty: Certainty::Observed,
         direction: Direction::Request,
+        node: None,
         hook: None,
         summary: summary.into(),
         evidence: vec![evidence.into()],
