@@ -17,11 +17,18 @@ use crate::{
     wait,
 };
 
+const ELSEWHERE: &str = "the API server runs on another machine";
+
 static IDLE: Mutex<Vec<ControlPlane>> = Mutex::new(Vec::new());
 
 pub struct ControlPlane {
     pub host: Host,
     pub api: Api,
+    /// `None` if it runs on another machine.
+    processes: Option<Processes>,
+}
+
+struct Processes {
     gateway: Process,
     server: Process,
     etcd: Process,
@@ -45,6 +52,14 @@ impl User {
 }
 
 impl ControlPlane {
+    /// The API server's port, and that of the gateway through which the lab writes objects.
+    pub const PORTS: [u16; 2] = [6443, api::PORT];
+
+    /// Lends out a control plane of another machine's. `host` relays its ports and has its certificate.
+    pub fn adopt(host: Host) {
+        IDLE.lock().expect("no holder panics").push(Self { api: Api::new(host.clone()), host, processes: None });
+    }
+
     /// An empty control plane that is plugged into no LAN.
     pub fn take() -> Result<Self> {
         let idle = IDLE.lock().expect("no holder panics").pop();
@@ -108,29 +123,31 @@ impl ControlPlane {
         let port = format!("--port={}", api::PORT);
         let gateway = host.spawn(host::command("kubectl")?.args(["proxy", &port]))?;
         let api = Api::new(host.clone());
-        let mut control_plane = Self { host, api, gateway, server, etcd };
+        let mut control_plane = Self { host, api, processes: Some(Processes { gateway, server, etcd }) };
         control_plane.wait_until_ready()?;
         Ok(control_plane)
     }
 
     /// Kills the API server, as a crash would. etcd keeps its objects.
     pub fn kill_server(&mut self) -> Result<()> {
-        self.server.signal(Signal::KILL)?;
-        self.server.wait().map(drop)
+        let server = &mut self.processes.as_mut().context(ELSEWHERE)?.server;
+        server.signal(Signal::KILL)?;
+        server.wait().map(drop)
     }
 
     pub fn restart_server(&mut self) -> Result<()> {
-        self.server = spawn_server(&self.host)?;
+        self.processes.as_mut().context(ELSEWHERE)?.server = spawn_server(&self.host)?;
         self.wait_until_ready()
     }
 
     fn wait_until_ready(&mut self) -> Result<()> {
+        let Processes { gateway, server, etcd } = self.processes.as_mut().context(ELSEWHERE)?;
         // Several control planes may be starting at once on few processors.
         wait::within(wait::PATIENCE * 4, "the API server", || {
-            self.server.ensure_running()?;
+            server.ensure_running()?;
             Ok(self.api.is_ready().then_some(()))
         })
-        .with_context(|| format!("{}{}{}", self.etcd.log(), self.server.log(), self.gateway.log()))
+        .with_context(|| format!("{}{}{}", etcd.log(), server.log(), gateway.log()))
     }
 }
 
