@@ -51,6 +51,7 @@ pub fn start(sources: Sources, selection: Selection, events: Events) -> io::Resu
 struct Follower<'a> {
     server: Option<Server>,
     knowledge: RefCell<Knowledge>,
+    backlog: RefCell<Backlog>,
     events: &'a Events,
     /// Wakes whatever waits for the knowledge to change.
     changed: Notify,
@@ -60,7 +61,8 @@ async fn run(sources: &Sources, selection: &Selection, needs: mpsc::Receiver<Nee
     let (server, file) = sources.open().await?;
     let knowledge = Knowledge { file, is_awaited: server.is_some(), is_changed: true, ..Knowledge::default() };
     let words = server.as_ref().map_or(knowledge.fallback().into(), |server| format!("the API server {}", server.url));
-    let follower = Follower { server, knowledge: knowledge.into(), events, changed: Notify::new() };
+    let follower =
+        Follower { server, knowledge: knowledge.into(), backlog: RefCell::default(), events, changed: Notify::new() };
     follower.send(Event::Source(words)).await;
     tokio::select! {
         () = follower.follow_forever() => Ok(()),
@@ -73,6 +75,12 @@ impl Follower<'_> {
     async fn send(&self, event: Event) {
         // The receiver goes only when kptrace ends.
         let _ = self.events.send(event).await;
+    }
+
+    /// The engine forgets what the cluster said when its source changes, so it must be answered anew.
+    async fn announce(&self, change: Input) {
+        self.backlog.borrow_mut().forget_answers();
+        self.send(Event::Input(change)).await;
     }
 
     fn update(&self, change: impl FnOnce(&mut Knowledge)) {
@@ -103,7 +111,7 @@ impl Follower<'_> {
         if !std::mem::replace(is_lost, true) {
             let fallback = self.knowledge.borrow().fallback();
             let reason = format!("cannot use the API server {}: {reason}. Services come from {fallback}", server.url);
-            self.send(Event::Input(Input::ApiLost(reason))).await;
+            self.announce(Input::ApiLost(reason)).await;
         }
     }
 
@@ -156,7 +164,7 @@ impl Follower<'_> {
                 log::warn!("cannot read endpoints from the API server, so pods go unnamed: {reason}");
             }
             if std::mem::take(is_lost) {
-                self.send(Event::Input(Input::ApiBack)).await;
+                self.announce(Input::ApiBack).await;
             }
             std::future::pending().await
         };
@@ -204,21 +212,22 @@ impl Follower<'_> {
     }
 
     async fn answer_all(&self, mut needs: mpsc::Receiver<Need>) {
-        let mut backlog = Backlog::default();
+        let backlog = || self.backlog.borrow_mut();
         loop {
             self.until(|knowledge| !knowledge.is_awaited).await;
-            std::iter::from_fn(|| needs.try_recv().ok()).for_each(|need| backlog.add(need));
+            std::iter::from_fn(|| needs.try_recv().ok()).for_each(|need| backlog().add(need));
             let now = Moment::now();
-            match backlog.next() {
+            let next = backlog().next();
+            match next {
                 Some((query, due)) if due <= now => {
-                    backlog.take(&query, now);
+                    backlog().take(&query, now);
                     let mut fact = Fact { query, read_at: now, answer: None };
-                    backlog.rest(&fact, now);
+                    backlog().rest(&fact, now);
                     fact.answer = self.answer_from_memory(&fact.query);
                     self.complete(fact).await;
                 }
                 next => match timeout(next.map_or(REREAD_RULES, |(_, due)| due.since(now)), needs.recv()).await {
-                    Ok(Some(need)) => backlog.add(need),
+                    Ok(Some(need)) => backlog().add(need),
                     Ok(None) => return,
                     Err(_) => {}
                 },

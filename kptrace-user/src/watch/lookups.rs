@@ -22,6 +22,7 @@ use crate::{
 
 /// A question that is not asked in time only makes a report less specific.
 const QUEUE: usize = 8192;
+const MAX_WANTED: usize = 4096;
 /// After each answer, its question rests this many times as long as it took. A flood of failures
 /// must not keep a troubled node busy with reading its own rules.
 const REST: u32 = 4;
@@ -70,12 +71,21 @@ pub struct Backlog {
 }
 
 impl Backlog {
+    /// A question that comes just after its answer has crossed it on the way, and is not answered twice.
     pub fn add(&mut self, Need { query, not_before }: Need) {
-        if self.answered.get(&query).is_some_and(|(read_at, _)| *read_at >= not_before) {
+        if self.answered.get(&query).is_some_and(|(read_at, rested)| *read_at >= not_before && *rested > Moment::now())
+        {
+            return;
+        }
+        if self.wanted.len() >= MAX_WANTED && !self.wanted.contains_key(&query) {
             return;
         }
         let (first, last) = self.wanted.entry(query).or_insert((not_before, not_before));
         (*first, *last) = (not_before.min(*first), not_before.max(*last));
+    }
+
+    pub fn forget_answers(&mut self) {
+        self.answered.clear();
     }
 
     /// The question that is due first, and when.
