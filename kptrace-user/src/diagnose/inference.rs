@@ -95,7 +95,8 @@ impl<'a> Case<'a> {
 
     /// Its table stops invalid packets, and SYNs to a Service that it does not translate.
     fn may_be_stopped_by_proxy(&self, fall: Fall) -> bool {
-        if self.start.setup.proxy_mode != Some(Backend::Nftables.to_string()) {
+        let is_before_hooks = self.start.setup.hooks && fall.hook().is_none();
+        if is_before_hooks || self.start.setup.proxy_mode != Some(Backend::Nftables.to_string()) {
             return false;
         }
         let is_untranslated =

@@ -40,6 +40,12 @@ impl Cause {
             NearMiss::MarkOverwritten { mark, by } => {
                 let text = by.as_ref().and_then(|rule| rule.text.as_ref());
                 self.evidence.extend(text.map(|text| format!("The mark is lost at: {text}")));
+                // An accept alone would leave the SYN unmasqueraded, and its reply would take another way.
+                for command in self.fix.command.iter_mut().chain(&mut self.fix.undo) {
+                    if let Some(matching) = command.strip_suffix("-j ACCEPT") {
+                        *command = format!("{command} && {matching}--syn -j MARK --or-mark {mark}");
+                    }
+                }
                 let culprit = by.as_ref().map_or("something else".into(), ToString::to_string);
                 (
                     format!("KUBE-FORWARD would accept it with the mark {mark}, but {culprit} overwrites that mark."),
