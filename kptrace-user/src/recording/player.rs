@@ -119,12 +119,12 @@ impl Player {
         self.ready.extend(self.engine.records.drain(..));
     }
 
-    /// Half of a packet's story can look like another story, so the engine is told that events
-    /// were lost from the last tick on. Nobody knows how many, so they are left out of its counts.
+    /// Half of a packet's story, or of the facts about it, can look like another story, so whatever is not
+    /// yet reported is taken to have lost events. Nobody knows how many, so they are left out of the counts.
     fn cut(&mut self) {
         self.warn(format!("{} is cut short, and is replayed up to {:.3}", self.name, self.time()));
         let loss = Loss { events: 1, ..Loss::default() };
-        self.engine.feed(Input::Lost { loss, from: self.now, to: Moment(u64::MAX) });
+        self.engine.feed(Input::Lost { loss, from: Moment::default(), to: Moment(u64::MAX) });
         self.end();
         self.ready.retain_mut(|record| {
             let Record::Status(status) = record else { return true };

@@ -104,6 +104,32 @@ fn a_cut_anywhere_warns_and_blames_nothing_new() {
     assert_eq!(most, whole.len());
 }
 
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 48, ..crate::testing::seeded() })]
+
+    #[test]
+    fn inputs_in_disorder_still_close_each_attempt_once(
+        moves in prop::collection::vec((any::<prop::sample::Index>(), any::<prop::sample::Index>(), any::<bool>()), 1..60),
+    ) {
+        let (start, mut inputs) = inputs();
+        for (from, to, is_lost) in moves {
+            let input = inputs.remove(from.index(inputs.len()));
+            if !is_lost {
+                inputs.insert(to.index(inputs.len()), input);
+            }
+        }
+        let mut open = std::collections::BTreeSet::new();
+        for record in live(&start, &inputs) {
+            match record {
+                Record::Attempt(report) => _ = open.insert(report.id.clone()),
+                Record::Closed(report) => prop_assert!(open.remove(&report.id), "{} closed unreported", report.id),
+                Record::Status(_) => {}
+            }
+        }
+        prop_assert!(open.is_empty(), "{:?} never closed", open);
+    }
+}
+
 #[test]
 fn a_fact_of_an_unknown_shape_is_unanswered() {
     let change = |line: &str| {
