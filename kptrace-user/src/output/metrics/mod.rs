@@ -16,7 +16,7 @@ use prometheus_client::{
 
 use crate::{
     facts::ObjectName,
-    report::{CauseCode, Outcome, Record, Report, StatusEvent},
+    report::{CauseCode, Loss, Outcome, Record, Report, StatusEvent},
     text::printable,
 };
 
@@ -79,7 +79,7 @@ impl Metrics {
         registry.register("attempts", "Connection attempts, counted when they close", metrics.attempts.clone());
         let help = "From a SYN's arrival until its SYN-ACK left";
         registry.register_with_unit("handshake", help, Unit::Seconds, metrics.handshakes.clone());
-        registry.register("lost", "Kernel events, rule traces and output records lost", metrics.lost.clone());
+        registry.register("lost", "SYNs, kernel events, rule traces and output records lost", metrics.lost.clone());
         registry.register("api_lost", "1 while the API server cannot be used", metrics.api_lost.clone());
         (metrics, registry)
     }
@@ -90,8 +90,8 @@ impl Metrics {
             Record::Closed(report) => self.count_attempt(report),
             Record::Status(status) => match &status.event {
                 // A counter that starts at zero lets `increase` see the first loss.
-                StatusEvent::Start(_) => self.count_losses([0; 3]),
-                StatusEvent::Lost { lost } => self.count_losses([lost.events, lost.rule_traces, lost.records]),
+                StatusEvent::Start(_) => self.count_losses(Loss::default()),
+                StatusEvent::Lost { lost } => self.count_losses(*lost),
                 StatusEvent::ApiLost { .. } => _ = self.api_lost.set(1),
                 StatusEvent::ApiBack => _ = self.api_lost.set(0),
                 _ => {}
@@ -99,8 +99,8 @@ impl Metrics {
         }
     }
 
-    fn count_losses(&self, counts: [u64; 3]) {
-        for (kind, count) in ["events", "rule_traces", "records"].into_iter().zip(counts) {
+    fn count_losses(&self, Loss { syns, events, rule_traces, records }: Loss) {
+        for (kind, count) in [("syns", syns), ("events", events), ("rule_traces", rule_traces), ("records", records)] {
             self.lost.get_or_create(&[("kind", kind)]).inc_by(count);
         }
     }
