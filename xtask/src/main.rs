@@ -3,6 +3,7 @@
 #[path = "../../tests/src/cache.rs"]
 mod cache;
 mod checks;
+mod dist;
 mod ebpf;
 mod install;
 mod lab;
@@ -16,6 +17,8 @@ use flags::{Xtask, XtaskCmd};
 use xshell::Shell;
 
 mod flags {
+    use crate::product::Architecture;
+
     xflags::xflags! {
         /// Builds, tests and demonstrates kptrace.
         cmd xtask {
@@ -47,12 +50,15 @@ mod flags {
             cmd faults {
                 optional filter: String
             }
-            /// Measure how soon kptrace is tracing, and how soon it reports a drop. Needs root.
+            /// Run the benchmarks, or those named in a list with commas. Needs root.
             cmd bench {
                 optional filter: String
             }
-            /// Build one static binary to copy onto a node.
-            cmd dist {}
+            /// Build one static binary, and pack it as a tarball and a .deb.
+            cmd dist {
+                /// x86_64 or aarch64; by default this machine's.
+                optional architecture: Architecture
+            }
         }
     }
 }
@@ -86,6 +92,6 @@ fn run(command: XtaskCmd) -> Result<()> {
         XtaskCmd::Lab(lab) => lab::up(sh, lab.mode.as_deref(), lab.scenario.as_deref()),
         XtaskCmd::Faults(faults) => lab::faults(sh, faults.filter.as_deref()),
         XtaskCmd::Bench(bench) => lab::bench(sh, bench.filter.as_deref()),
-        XtaskCmd::Dist(_) => product::dist(sh),
+        XtaskCmd::Dist(dist) => dist::run(sh, dist.architecture.map_or_else(product::Architecture::own, Ok)?),
     }
 }

@@ -1,0 +1,74 @@
+//! Packs the static binary as a tarball and as a Debian package.
+
+use std::{fs, os::unix::fs::symlink, path::Path};
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::{
+    install,
+    product::{self, Architecture},
+};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const MAX_BYTES: u64 = 15_000_000;
+const COMPLETIONS: [(&str, &str); 3] = [
+    ("bash", "share/bash-completion/completions/kptrace"),
+    ("zsh", "share/zsh/vendor-completions/_kptrace"),
+    ("fish", "share/fish/vendor_completions.d/kptrace.fish"),
+];
+
+pub fn run(sh: &Shell, architecture: Architecture) -> Result<()> {
+    install::debian(sh, &[("dpkg-deb", "dpkg")])?;
+    let binary = product::static_binary(sh, architecture)?;
+    let size = fs::metadata(&binary)?.len();
+    ensure!(size <= MAX_BYTES, "the binary has {size} bytes, and may have {MAX_BYTES}");
+
+    let (directory, scratch) = (sh.create_dir(product::target_directory()?.join("dist"))?, sh.create_temp_dir()?);
+    let (scratch, name) = (scratch.path(), format!("kptrace-{VERSION}-{}", architecture.rust_name()));
+    lay_out(sh, &binary, &scratch.join(&name))?;
+    let tarball = directory.join(format!("{name}.tar.gz"));
+    cmd!(sh, "tar --create --gzip --sort=name --owner=0 --group=0 --file {tarball} --directory {scratch} {name}")
+        .run()?;
+
+    let root = sh.create_dir(scratch.join("package"))?;
+    fs::rename(scratch.join(&name), root.join("usr"))?;
+    symlink("kptrace", root.join("usr/bin/kubectl-kptrace"))?;
+    sh.write_file(root.join("DEBIAN/control"), control(architecture, size))?;
+    cmd!(sh, "dpkg-deb --root-owner-group -Zxz --build {root} {directory}").run()?;
+
+    let _inside = sh.push_dir(&directory);
+    let files = sh.read_dir(".")?;
+    let packages = files.iter().filter_map(|path| path.file_name()).filter(|name| *name != "SHA256SUMS");
+    sh.write_file("SHA256SUMS", cmd!(sh, "sha256sum {packages...}").read()? + "\n")?;
+    println!("The binary has {size} bytes. Its packages are in {}", directory.display());
+    Ok(())
+}
+
+/// As under `/usr`.
+fn lay_out(sh: &Shell, binary: &Path, prefix: &Path) -> Result<()> {
+    sh.copy_file(binary, sh.create_dir(prefix.join("bin"))?)?;
+    sh.copy_file("deploy/kptrace.service", sh.create_dir(prefix.join("lib/systemd/system"))?)?;
+    for file in ["README.md", "LICENSE-MIT", "LICENSE-APACHE"] {
+        sh.copy_file(file, sh.create_dir(prefix.join("share/doc/kptrace"))?)?;
+    }
+    // Another architecture's binary cannot be run here, and would print the same.
+    let own = product::static_binary(sh, Architecture::own()?)?;
+    for (shell, path) in COMPLETIONS {
+        sh.write_file(prefix.join(path), cmd!(sh, "{own} completions {shell}").read()? + "\n")?;
+    }
+    let manual = sh.create_dir(prefix.join("share/man/man1"))?;
+    cmd!(sh, "{own} manual-pages {manual}").quiet().run()?;
+    Ok(cmd!(sh, "gzip --best --no-name --recursive {manual}").quiet().run()?)
+}
+
+fn control(architecture: Architecture, size: u64) -> String {
+    format!(
+        "Package: kptrace\nVersion: {VERSION}\nArchitecture: {}\nMaintainer: The kptrace authors\n\
+         Installed-Size: {}\nSuggests: iptables, nftables\nSection: net\nPriority: optional\n\
+         Description: explains what a Kubernetes node did with a TCP SYN\n \
+         It names the Service, the rule and the cause of a failed connection,\n and says how to fix it.\n",
+        architecture.debian_name(),
+        size.div_ceil(1024)
+    )
+}
