@@ -8,6 +8,7 @@ mod check;
 mod cli;
 mod cluster;
 mod diagnose;
+mod doctor;
 mod engine;
 mod evaluate;
 mod explain;

@@ -60,6 +60,7 @@ impl Explain {
                 self.explain(&Outside::saved(dump), family, look, out)?
             }
             None => {
+                crate::node::container::warn_if_inside();
                 let node = Outside::live().context("without --rules FILE, explain reads the node that it runs on")?;
                 self.explain(&node, asked.unwrap_or(Family::Ipv4), look, out)?
             }
@@ -94,6 +95,7 @@ impl Explain {
             Some(Doubt::Undecided) if self.from.is_none() || self.to.is_none() => {
                 format!("--from and --to may settle it, and `kptrace watch --port {}` will.", self.port)
             }
+            Some(Doubt::EbpfProxy(proxy)) => proxy.advice().into(),
             Some(Doubt::NoAddress(_)) => "Name one with --to.".into(),
             _ => format!("`kptrace watch --port {}` is needed, on the node.", self.port),
         };

@@ -1,14 +1,16 @@
 //! The command line.
 
 mod check;
+mod doctor;
 mod explain;
+mod generate;
 mod ports;
 mod replay;
 mod signals;
 mod values;
 mod watch;
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{ArgAction, Parser, Subcommand};
@@ -38,6 +40,13 @@ enum Command {
     Ports(ports::Ports),
     /// Test whether the NodePorts work, for monitoring
     Check(check::Check),
+    /// Say what this kernel and these permissions allow, and what to change
+    Doctor(doctor::Doctor),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages, for packagers
+    #[command(hide = true)]
+    ManualPages { directory: PathBuf },
 }
 
 /// The outputs of a command that looks once and ends.
@@ -70,6 +79,9 @@ fn execute(command: Command) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match command {
         Command::Check(check) => Ok(runtime.block_on(check.run())),
+        Command::Doctor(doctor) => runtime.block_on(doctor.run()),
+        Command::Completions { shell } => generate::completions(shell),
+        Command::ManualPages { directory } => generate::manual_pages(&directory),
         Command::Ports(ports) => runtime.block_on(ports.run()),
         Command::Explain(explain) => runtime.block_on(explain.run()),
         Command::Replay(replay) => runtime.block_on(replay.run()),

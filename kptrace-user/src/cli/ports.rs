@@ -32,6 +32,7 @@ pub struct Ports {
 
 impl Ports {
     pub async fn run(self) -> Result<ExitCode> {
+        crate::node::container::warn_if_inside();
         let survey = Survey::take(&self.sources).await?;
         survey.gaps.iter().for_each(|gap| log::warn!("{gap}"));
         let (roles, general) = (ports::roles(&survey, &self.ports), ports::general_notes(&survey));

@@ -28,6 +28,17 @@ pub struct Server {
 impl Sources {
     /// Reads the credentials and the file, and connects to nothing. Warns if there is no server to ask.
     pub async fn open(&self) -> Result<(Option<Server>, Option<Catalog>)> {
+        let (server, file) = self.find().await?;
+        if let (Some(Err(error)), None) = (&server, &file) {
+            log::warn!(
+                "{error:#}, so Services come from kube-proxy's rules alone (--kubeconfig or --services tells more)"
+            );
+        }
+        Ok((server.and_then(Result::ok), file))
+    }
+
+    /// The server is `None` if none is wanted. Only a bad file or kubeconfig that the user named is an error.
+    pub async fn find(&self) -> Result<(Option<Result<Server>>, Option<Catalog>)> {
         let file = self.file.as_deref().map(file::read).transpose()?;
         if self.no_api {
             return Ok((None, file));
@@ -40,13 +51,8 @@ impl Sources {
             Ok(Server { client: Client::try_from(config)?, url })
         });
         match server {
-            Ok(server) => return Ok((Some(server), file)),
-            Err(error) if self.credentials.are_explicit() => return Err(error),
-            Err(_) if file.is_some() => {}
-            Err(error) => log::warn!(
-                "{error:#}, so Services come from kube-proxy's rules alone (--kubeconfig or --services tells more)"
-            ),
+            Err(error) if self.credentials.are_explicit() => Err(error),
+            server => Ok((Some(server), file)),
         }
-        Ok((None, file))
     }
 }

@@ -13,6 +13,7 @@ use crate::{
     engine::Start,
     facts::{
         Facts,
+        ebpf_proxy::EbpfProxy,
         node::{Link, Listener},
         rules::{Action, Backend, ProxyEntry, ProxyRules},
     },
@@ -158,6 +159,11 @@ impl<'a> Case<'a> {
 
     pub fn proxy(&self) -> Option<&'a ProxyRules> {
         self.facts.proxy(self.destination())?.as_ref()
+    }
+
+    /// What serves Services with eBPF, on a node where kube-proxy has no rules.
+    pub fn ebpf_proxy(&self) -> Option<EbpfProxy> {
+        EbpfProxy::among(self.links()).filter(|_| self.facts.proxy(self.destination()).is_some_and(Option::is_none))
     }
 
     pub fn entry(&self) -> Option<&'a ProxyEntry> {

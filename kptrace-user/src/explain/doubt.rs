@@ -9,7 +9,10 @@ use super::{
 use crate::{
     diagnose::Decision,
     evaluate::{Branch, Obstacle, Outcome},
-    facts::rules::{Action, Rule},
+    facts::{
+        ebpf_proxy::EbpfProxy,
+        rules::{Action, Rule},
+    },
     net::{Family, Hook},
     rules::save::Extent,
 };
@@ -29,6 +32,7 @@ pub enum Doubt {
     /// Two sets of rules would translate it differently, and the kernel's order between them is not known.
     RivalTranslations,
     Ipvs,
+    EbpfProxy(EbpfProxy),
     TooComplex,
     Unreadable(String),
     NoRules(Family),
@@ -51,6 +55,7 @@ impl fmt::Display for Doubt {
                 f.write_str("two backends have rules that translate the SYN, and either may be first")
             }
             Self::Ipvs => f.write_str("kube-proxy is in IPVS mode, where no rule says what becomes of the SYN"),
+            Self::EbpfProxy(proxy) => f.write_str(&proxy.blind_spot()),
             Self::TooComplex => f.write_str("the rules branch or loop too often to be followed"),
             Self::Unreadable(error) => write!(f, "the rules cannot be read: {error}"),
             Self::NoRules(family) => write!(f, "the dump has no {family} rules"),

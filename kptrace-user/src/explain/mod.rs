@@ -23,6 +23,7 @@ pub use view::Explanation;
 use self::{node::Node, ruleset::Ruleset};
 use crate::{
     evaluate::Branch,
+    facts::ebpf_proxy::EbpfProxy,
     net::Family,
     rules::{Rulebook, save::Dump},
 };
@@ -79,6 +80,11 @@ impl Outside {
             Ok(rules) => rules,
             Err(reason) => return Prediction::CannotJudge { reason: reason.clone(), possible: Vec::new() },
         };
+        if let Some(proxy) = self.node.as_ref().and_then(|node| EbpfProxy::among(&node.links))
+            && rules.proxies.is_empty()
+        {
+            return Prediction::CannotJudge { reason: Doubt::EbpfProxy(proxy), possible: Vec::new() };
+        }
         let Some(setting) = outsider::Setting::new(syn, rules, self.node.as_ref()) else {
             return Prediction::CannotJudge { reason: Doubt::NoAddress(syn.family), possible: Vec::new() };
         };

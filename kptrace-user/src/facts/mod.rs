@@ -5,6 +5,7 @@
 //! needed, and a recording holds exactly the facts that were used.
 
 pub mod cluster;
+pub mod ebpf_proxy;
 pub mod evaluation;
 pub mod node;
 pub mod passage;

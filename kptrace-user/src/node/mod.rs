@@ -1,6 +1,7 @@
 //! Reads facts about the node from netlink and `/proc`. Nothing here changes anything.
 
 pub mod classifiers;
+pub mod container;
 pub mod kube_proxy;
 pub mod links;
 pub mod namespaces;

@@ -8,6 +8,7 @@ pub mod kernel;
 mod netfilter;
 mod programs;
 mod syscall;
+mod trial;
 
 use std::{
     collections::HashMap,
@@ -24,6 +25,7 @@ pub use decode::disguise;
 pub use filter::{Destinations, Filter, Networks};
 use kptrace_ebpf::{event::lost, selection::Scope};
 use smol_str::SmolStr;
+pub use trial::verify;
 
 use self::{filter::take, kernel::Kernel, netfilter::Brackets, syscall::ProgramKind};
 use crate::{net::Namespace, observation::Sighting, report::Loss, time::Moment};

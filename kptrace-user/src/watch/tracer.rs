@@ -8,7 +8,7 @@ use crate::{
     engine::Input,
     net::Namespace,
     netlink::Socket,
-    node::{links, namespaces},
+    node::{container, links, namespaces},
     observation::RuleHit,
     probes::{self, Destinations, Networks, Probes, TunnelPorts, kernel::Kernel},
     report::Loss,
@@ -67,6 +67,7 @@ impl Tracer {
         let namespace =
             namespaces::at(namespaces::OWN).context("cannot identify this network namespace; is /proc mounted?")?;
         let tunnel_ports = links::tunnel_ports(&links::read(&mut Socket::new()).context("cannot list the devices")?);
+        container::warn_if_inside();
         let hazards = Hazards::read(&kernel);
         let is_safe = |objection: Option<&str>, is_forced: bool| {
             objection.filter(|_| !is_forced).inspect(|why| log::warn!("{why}")).is_none()

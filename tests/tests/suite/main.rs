@@ -3,6 +3,7 @@
 mod api_server;
 mod check;
 mod cleanup;
+mod doctor;
 mod endurance;
 mod errors;
 mod explain;
@@ -33,6 +34,7 @@ fn main() -> Result<ExitCode> {
         api_server::tests(),
         cleanup::tests(),
         check::tests(),
+        doctor::tests(),
         endurance::tests(),
         explain::tests(),
         ports::tests(),

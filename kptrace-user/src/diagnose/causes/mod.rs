@@ -18,6 +18,7 @@ const FINDERS: &[fn(&Case) -> Option<Cause>] = &[
     source_range::find,
     conntrack_full::find,
     // No translation, or the wrong one.
+    proxy_not_visible::find,
     untracked::find,
     stale_conntrack::find,
     address_not_served::find,
@@ -65,6 +66,7 @@ mod no_listener;
 mod no_local_endpoints;
 mod no_reply;
 mod no_route;
+mod proxy_not_visible;
 mod remote_error;
 mod reply_lost;
 mod reply_misrouted;
@@ -123,6 +125,7 @@ pub enum CauseCode {
     NoReply,
     NoRoute,
     PortTaken,
+    ProxyNotVisible,
     ReplyLost,
     ReplyMisrouted,
     ReplyNotTranslated,

@@ -48,8 +48,7 @@ pub fn find(case: &Case) -> Option<Cause> {
 
 /// Whether the Service can work although netfilter translates nothing.
 fn is_served_without_rules(case: &Case, intent: &Intent) -> bool {
-    let is_other_proxy =
-        case.links().iter().any(|link| matches!(link.name.as_str(), "kube-ipvs0" | "cilium_host" | "bpfin.cali"));
+    let is_other_proxy = case.links().iter().any(|link| link.name == "kube-ipvs0") || case.ebpf_proxy().is_some();
     // A node-local DNS cache takes a ClusterIP for itself, and a load balancer may be a real machine.
     let is_answered_elsewhere = case.is_answered() && intent.role != Role::NodePort;
     is_other_proxy && case.entry().is_none() || is_answered_elsewhere || intent.endpoint(case.destination()).is_some()

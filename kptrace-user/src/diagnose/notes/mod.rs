@@ -13,6 +13,7 @@ use crate::report::{Cause, Note};
 #[strum(serialize_all = "kebab-case")]
 pub enum NoteCode {
     EarlierSynFailed,
+    EbpfProxy,
     EventsLost,
     InputRuleIrrelevant,
     ListenerBypassed,
@@ -27,6 +28,7 @@ pub fn find(case: &Case, cause: Option<&Cause>) -> Vec<Note> {
     let notes = [
         (NoteCode::EventsLost, warnings::events_lost(case)),
         (NoteCode::WrongCluster, warnings::wrong_cluster(case)),
+        (NoteCode::EbpfProxy, warnings::ebpf_proxy(case, cause)),
         (NoteCode::ListenerBypassed, misleading::listener_bypassed(case)),
         (NoteCode::InputRuleIrrelevant, misleading::input_rule_irrelevant(case)),
         (NoteCode::OtherPortsForwarded, cause.and_then(|cause| misleading::other_ports_forwarded(case, cause))),

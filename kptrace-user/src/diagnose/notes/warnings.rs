@@ -1,6 +1,13 @@
 //! Things that limit a report, or that will bite later.
 
-use crate::{attempt::Leg, diagnose::case::Case, facts::rules::Backend, net::Family, report::Outcome, text};
+use crate::{
+    attempt::Leg,
+    diagnose::case::Case,
+    facts::rules::Backend,
+    net::Family,
+    report::{Cause, CauseCode, Outcome},
+    text,
+};
 
 pub fn events_lost(case: &Case) -> Option<String> {
     case.telling.is_lossy.then(|| {
@@ -18,6 +25,16 @@ pub fn wrong_cluster(case: &Case) -> Option<String> {
     Some(format!(
         "The API server {server} has no Node with this node's addresses, so its Services are not used. Check --kubeconfig and --context."
     ))
+}
+
+/// Without knowledge of Services, any failed SYN may have been for one.
+pub fn ebpf_proxy(case: &Case, cause: Option<&Cause>) -> Option<String> {
+    let may_be_for_service = case.intent.as_ref().map_or(cause.is_some(), |intent| intent.wants_translation());
+    if !may_be_for_service || cause.is_some_and(|cause| cause.code == CauseCode::ProxyNotVisible) {
+        return None;
+    }
+    let proxy = case.ebpf_proxy()?;
+    Some(format!("{}. {}", text::capitalized(&proxy.blind_spot()), proxy.advice()))
 }
 
 pub fn two_rule_sets(case: &Case) -> Option<String> {
