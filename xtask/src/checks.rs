@@ -6,6 +6,7 @@ use xshell::{Shell, cmd};
 use crate::{
     ebpf, install, lab,
     product::{self, Profile},
+    vm,
 };
 
 pub fn lint(sh: &Shell) -> Result<()> {
@@ -25,7 +26,9 @@ pub fn test(sh: &Shell, filter: Option<&str>) -> Result<()> {
     let lab = cmd!(sh, "cargo test --no-fail-fast --package kptrace-lab --package xtask {filter...}")
         .env("KPTRACE", product::binary(sh, Profile::Debug)?)
         .run();
+    let kernels = if filter.is_none_or(|filter| filter == "vm") { vm::short_set(sh) } else { Ok(()) };
     object?;
     units?;
-    Ok(lab?)
+    lab?;
+    kernels
 }

@@ -125,7 +125,7 @@ fn conda(sh: &Shell, prefix: &Path, proof: &str, packages: &[String]) -> Result<
 }
 
 /// Whether `program` is an existing absolute path, on PATH, or among the administrator's tools.
-fn exists(program: &str) -> bool {
+pub fn exists(program: &str) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
     let mut directories = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
     directories.any(|directory| directory.join(program).exists())

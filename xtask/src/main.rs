@@ -9,6 +9,7 @@ mod install;
 mod lab;
 mod product;
 mod reproducible;
+mod vm;
 
 use std::{path::Path, process::ExitCode};
 
@@ -48,6 +49,12 @@ mod flags {
             }
             /// Check, without kptrace, that each scenario's client sees what the scenario says.
             cmd faults {
+                optional filter: String
+            }
+            /// Run the scenarios in QEMU on Debian's kernel 5.10, 6.1 or 6.12. Needs root.
+            cmd vm {
+                required kernel: String
+                /// Only the tests whose name contains one of these words, separated by commas.
                 optional filter: String
             }
             /// Run the benchmarks, or those named in a list with commas. Needs root.
@@ -91,6 +98,7 @@ fn run(command: XtaskCmd) -> Result<()> {
         XtaskCmd::Ebpf(_) => ebpf::update(sh),
         XtaskCmd::Lab(lab) => lab::up(sh, lab.mode.as_deref(), lab.scenario.as_deref()),
         XtaskCmd::Faults(faults) => lab::faults(sh, faults.filter.as_deref()),
+        XtaskCmd::Vm(vm) => vm::run(sh, &vm.kernel, vm.filter.as_deref()),
         XtaskCmd::Bench(bench) => lab::bench(sh, bench.filter.as_deref()),
         XtaskCmd::Dist(dist) => dist::run(sh, dist.architecture.map_or_else(product::Architecture::own, Ok)?),
     }

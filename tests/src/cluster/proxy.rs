@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::{
     cache,
-    host::{self, FILES, Host, Process},
+    host::{self, FILES, Host, Process, vm::Kernel},
     network::plan::POD_CIDRS,
     wait,
 };
@@ -20,10 +20,18 @@ pub enum Mode {
     IptablesNft,
     IptablesLegacy,
     Nftables,
+    /// Only in a virtual machine, since not every kernel has it.
+    #[value(skip)]
+    Ipvs,
 }
 
 impl Mode {
     pub const ALL: [Self; 3] = [Self::IptablesNft, Self::IptablesLegacy, Self::Nftables];
+
+    /// kube-proxy refuses nftables mode before Linux 5.13.
+    pub fn runs_on(self, kernel: Kernel) -> bool {
+        self != Self::Nftables || kernel != Kernel::Linux5_10
+    }
 
     /// The backend of the nodes' `iptables` command.
     pub fn iptables_backend(self) -> &'static str {
@@ -34,6 +42,7 @@ impl Mode {
     pub fn list_rules(self) -> &'static str {
         match self {
             Self::Nftables => "nft list ruleset",
+            Self::Ipvs => "ipvsadm --save --numeric",
             _ => "iptables-save; ip6tables-save",
         }
     }
@@ -45,6 +54,7 @@ impl fmt::Display for Mode {
             Self::IptablesNft => "iptables-nft",
             Self::IptablesLegacy => "iptables-legacy",
             Self::Nftables => "nftables",
+            Self::Ipvs => "ipvs",
         })
     }
 }
@@ -89,7 +99,11 @@ impl KubeProxy {
         command.args([
             format!("--kubeconfig={FILES}/kubeconfig").as_str(),
             &format!("--cluster-cidr={POD_CIDRS}"),
-            if mode == Mode::Nftables { "--proxy-mode=nftables" } else { "--proxy-mode=iptables" },
+            match mode {
+                Mode::IptablesNft | Mode::IptablesLegacy => "--proxy-mode=iptables",
+                Mode::Nftables => "--proxy-mode=nftables",
+                Mode::Ipvs => "--proxy-mode=ipvs",
+            },
             "--iptables-min-sync-period=0s",
             // With these, kube-proxy leaves machine-wide settings alone.
             "--conntrack-max-per-core=0",

@@ -2,6 +2,7 @@
 
 pub mod holder;
 mod process;
+pub mod vm;
 
 use std::{
     env,

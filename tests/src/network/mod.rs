@@ -12,7 +12,7 @@ use plan::{Addresses, CLIENT, CONTROL_PLANE, Node};
 use crate::{
     client::{Dial, Sees},
     cluster::Mode,
-    host::Host,
+    host::{Host, vm},
     wait,
 };
 
@@ -30,6 +30,7 @@ pub struct Network {
 impl Network {
     /// Builds the LAN and the nodes, on which `iptables` is the backend of `mode`.
     pub fn new(mode: Mode) -> Result<Self> {
+        vm::load_node_modules()?;
         let lan = Host::new("lan")?;
         // The LAN is a switch: it must not run the packets that it carries through netfilter.
         lan.set_net_sysctl("bridge/bridge-nf-call-iptables", "0")

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::pattern;
-use crate::cluster::Mode;
+use crate::{cluster::Mode, host::vm::Kernel};
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Expectation {
@@ -28,16 +28,27 @@ pub struct Expectation {
 }
 
 impl Expectation {
-    /// What can be expected of a watch in this mode.
-    pub fn resolve(&self, mode: Mode, read_only: bool) -> Self {
+    /// What can be expected of a watch in this mode, on this machine or in a virtual one.
+    pub fn resolve(&self, mode: Mode, kernel: Option<Kernel>, read_only: bool) -> Self {
         let mut expectation = self.clone();
         if let Some(backend) = expectation.record.pointer_mut("/rule/backend").filter(|name| *name == "iptables") {
             *backend = format!("iptables-{}", mode.iptables_backend()).into();
         }
         // No trace covers these, so the same rule must be found from its text, and the cause must say so.
-        let is_untraced = read_only || expectation.record["rule"]["backend"] == "iptables-legacy";
+        let is_untraced = read_only
+            || kernel.is_some_and(|kernel| !kernel.has_rule_trace())
+            || expectation.record["rule"]["backend"] == "iptables-legacy";
         if is_untraced && expectation.is_firewalls_verdict() {
             expectation.cause["certainty"] = "inferred".into();
+        }
+        if let Some(cause) = expectation.cause.as_object_mut().filter(|_| kernel.is_some()) {
+            cause.entry("certainty").or_insert("observed".into());
+        }
+        // Only netfilter programs see a packet in a hook.
+        if let Some(path) = expectation.record.get_mut("path").and_then(Value::as_array_mut)
+            && kernel.is_some_and(|kernel| !kernel.has_netfilter_programs())
+        {
+            path.retain(|step| step["place"].as_str().is_none_or(|place| place != place.to_uppercase()));
         }
         expectation
     }

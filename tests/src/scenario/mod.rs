@@ -19,6 +19,7 @@ use crate::{
     Lab, Options,
     client::{Connection, Dial, Sees},
     cluster::{Mode, proxy::Settings},
+    host::vm::Kernel,
     network::plan::{DASHBOARD, NODE_PORT, Node},
     runner,
     watch::{RECORDING, Watch},
@@ -29,6 +30,9 @@ use crate::{
 pub struct Scenario {
     #[serde(skip)]
     mode: Mode,
+    /// `None` outside a virtual machine.
+    #[serde(skip)]
+    kernel: Option<Kernel>,
     /// Besides the watched node and the one that the client connects to, which always run it.
     #[serde(default)]
     kube_proxy: BTreeMap<Node, Settings>,
@@ -86,7 +90,7 @@ impl Connect {
 pub fn trials(check: fn(&Scenario) -> Result<()>) -> Result<Vec<Trial>> {
     let mut trials = Vec::new();
     for name in file::names()? {
-        for scenario in file::load(&name)? {
+        for scenario in file::load(&name, Kernel::running()?)? {
             trials.push(runner::trial(format!("scenario::{name}::{}", scenario.mode), move || check(&scenario)));
         }
     }
@@ -95,7 +99,7 @@ pub fn trials(check: fn(&Scenario) -> Result<()>) -> Result<Vec<Trial>> {
 
 impl Scenario {
     pub fn load(name: &str, mode: Mode) -> Result<Self> {
-        let mut scenarios = file::load(name)?.into_iter();
+        let mut scenarios = file::load(name, Kernel::running()?)?.into_iter();
         scenarios
             .find(|scenario| scenario.mode == mode)
             .with_context(|| format!("{name} does not apply in {mode} mode"))
@@ -120,15 +124,15 @@ impl Scenario {
         let node = stage.lab.node(self.watch.on);
         let watch = Watch::start(node, &[&self.watch.args[..], &["--write".into(), RECORDING.into()]].concat())?;
         let read_only = self.watch.args.iter().any(|argument| argument == "--read-only");
-        let twin = (self.expect.is_firewalls_verdict() && !read_only)
+        let twin = (self.expect.is_firewalls_verdict() && !read_only && self.kernel.is_none_or(Kernel::has_rule_trace))
             .then(|| Watch::start(node, &[&self.watch.args[..], &["--read-only".into()]].concat()))
             .transpose()?;
         let connection = self.connect.run(&stage.lab)?;
         if let Some(twin) = twin {
-            let expectation = self.expect.resolve(self.mode, true);
+            let expectation = self.expect.resolve(self.mode, self.kernel, true);
             twin.conclude(|output| expectation.check(output.only_attempt()?)).context("with --read-only")?;
         }
-        let expectation = self.expect.resolve(self.mode, read_only);
+        let expectation = self.expect.resolve(self.mode, self.kernel, read_only);
         let output = watch.conclude(|output| expectation.check(output.only_attempt()?))?;
         drop(connection);
         output.require_schema()?;

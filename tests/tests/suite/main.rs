@@ -9,6 +9,7 @@ mod errors;
 mod explain;
 mod guards;
 mod interference;
+mod kernels;
 mod ports;
 mod recording;
 mod selection;
@@ -24,12 +25,19 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use kptrace_lab::{
+    host::vm::{self, Kernel},
     runner,
     scenario::{self, Scenario},
 };
 use libtest_mimic::Arguments;
 
 fn main() -> Result<ExitCode> {
+    if vm::is_wanted() {
+        return vm::boot();
+    }
+    if Kernel::running()?.is_some() {
+        return run_in_vm();
+    }
     let modules = [
         api_server::tests(),
         cleanup::tests(),
@@ -44,6 +52,7 @@ fn main() -> Result<ExitCode> {
         errors::tests(),
         guards::tests(),
         interference::tests(),
+        kernels::tests(),
         selection::tests(),
         silence::tests(),
         stopping::tests(),
@@ -52,4 +61,16 @@ fn main() -> Result<ExitCode> {
     ];
     let trials = modules.into_iter().flatten().chain(scenario::trials(Scenario::check_diagnosis)?).collect();
     Ok(runner::run(Arguments::from_args(), trials))
+}
+
+/// Since a boot takes long, the filter may list several words, separated by commas.
+fn run_in_vm() -> Result<ExitCode> {
+    vm::borrow_control_plane()?;
+    let mut arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let filter = arguments.filter.take().unwrap_or_default();
+    let mut trials = kernels::vm_tests();
+    trials.extend(scenario::trials(Scenario::check_diagnosis)?);
+    trials.retain(|trial| filter.split(',').any(|word| trial.name().contains(word)));
+    anyhow::ensure!(!trials.is_empty(), "no test's name contains `{filter}`");
+    Ok(runner::run(arguments, trials))
 }

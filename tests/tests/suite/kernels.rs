@@ -1,0 +1,111 @@
+//! What must hold on every kernel, whatever it offers.
+
+use anyhow::{Context, Result, ensure};
+use kptrace_lab::{
+    Lab,
+    client::{Dial, Sees},
+    cluster::Mode,
+    host::{
+        self, Host,
+        vm::{self, Kernel},
+    },
+    network::plan::Node,
+    runner,
+    scenario::pattern,
+    watch::{self, READY, Watch},
+};
+use libtest_mimic::Trial;
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::{ports::Run, support::*};
+
+tests![the_silent_master_is_explained_without_tools];
+
+/// The first needs a machine in which nothing has used netfilter yet.
+pub fn vm_tests() -> Vec<Trial> {
+    let first = [
+        runner::trial("kernels::a_bare_machine_gets_no_module".into(), a_bare_machine_gets_no_module),
+        runner::trial("kernels::a_node_gets_no_module_and_old_nft_still_lists".into(), watching_leaves_a_node_alone),
+    ];
+    first.into_iter().chain(tests()).collect()
+}
+
+fn require_no_new_module(work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let before = vm::loaded_modules()?;
+    work()?;
+    let after = vm::loaded_modules()?;
+    let new: Vec<_> = after.difference(&before).collect();
+    ensure!(new.is_empty(), "kptrace made the kernel load {new:?}");
+    Ok(())
+}
+
+fn a_bare_machine_gets_no_module() -> Result<()> {
+    let host = Host::new("master1")?;
+    host.ip("link set lo up")?;
+    let loaded = vm::loaded_modules()?;
+    ensure!(!loaded.contains("nfnetlink") && !loaded.contains("inet_diag"), "the machine is not bare: {loaded:?}");
+    require_no_new_module(|| {
+        let watch = Watch::start(&host, &with_port(&["--no-api"]))?;
+        Dial::to(([127, 0, 0, 1], 30465).into()).expect(&host, &Sees::Refused)?;
+        watch
+            .conclude(|output| pattern::require(&json!({"cause": {"code": "no-listener"}}), output.only_attempt()?))?;
+        Run::as_root(&host, "ports --no-api --output json")?.require(0, json!([])).map(drop)
+    })
+}
+
+fn watching_leaves_a_node_alone() -> Result<()> {
+    let kernel = Kernel::running()?.context("this is not a virtual machine")?;
+    let old_nft = std::env::var("KPTRACE_OLD_NFT").context("KPTRACE_OLD_NFT is not set: use `cargo xtask vm`")?;
+    let nft = format!("LD_LIBRARY_PATH='{old_nft}/usr/lib/x86_64-linux-gnu' '{old_nft}/usr/sbin/nft'");
+    let mut lab = Lab::start(Mode::IptablesNft)?;
+    silence_master1(&mut lab)?;
+    let node = lab.master1();
+    ensure!(node.sh(&format!("{nft} --version"))?.contains("v0.9.8"), "that is not Debian 11's nft");
+    node.sh(&format!("{nft} list ruleset"))?;
+    require_no_new_module(|| {
+        let watch = Watch::start(node, &PORT)?;
+        let listing = node.sh(&format!("{nft} list ruleset"))?;
+        ensure!(listing.contains("KUBE-SERVICES"), "kube-proxy's rules are not listed:\n{listing}");
+        ensure!(listing.contains("nftrace set 1") == kernel.has_rule_trace(), "on {kernel}, nft lists:\n{listing}");
+        let connection = lab.connect(Node::Master1.node_port(), &Sees::Timeout)?;
+        let setup = json!({"hooks": kernel.has_netfilter_programs(), "rule_trace": kernel.has_rule_trace()});
+        let output = watch.conclude(|output| {
+            require_setup(output, &setup)?;
+            require_attempts(output, &[connection.source_port], &dropped_by_policy())
+        });
+        output.map(drop)
+    })
+}
+
+fn the_silent_master_is_explained_without_tools() -> Result<()> {
+    // kptrace looks in the administrator's directories whatever PATH says, so those are emptied too.
+    const WITHOUT_TOOLS: &str = r#"for directory in /usr/sbin /sbin; do mount -t tmpfs none $directory; done
+        PATH=/nonexistent exec "$0" watch --output json --port 30465"#;
+    let mut lab = Lab::start(Mode::IptablesNft)?;
+    silence_master1(&mut lab)?;
+    let mut command = host::command("unshare")?;
+    let mut process =
+        lab.master1().spawn(command.args(["--mount", "sh", "-ec", WITHOUT_TOOLS]).arg(watch::binary()?))?;
+    process.wait_for_stderr(READY)?;
+    lab.connect(Node::Master1.node_port(), &Sees::Timeout)?;
+
+    let mut expected = json!({
+        "outcome": "dropped",
+        "dnat": {"ip": "10.32.2.2", "port": 8443},
+        "service": {"name": "kubernetes-dashboard"},
+        "cause": {"code": "firewall-drop", "hook": "FORWARD"},
+    });
+    if Kernel::running()?.is_none_or(Kernel::has_rule_trace) {
+        expected["rule"] = json!({"table": "filter", "chain": "FORWARD", "policy": true});
+    }
+    let mut watch = Watch { process };
+    let check = |output: &watch::Output| {
+        let attempt = output.only_attempt()?;
+        pattern::require(&expected, attempt)?;
+        ensure!(pattern::text(&attempt["cause"]["summary"]).contains("KUBE-FORWARD"), "the missing jump is not named");
+        Ok(())
+    };
+    watch.wait_until(check)?;
+    watch.stop(Signal::TERM, check).map(drop)
+}

@@ -1,0 +1,71 @@
+//! Runs the lab's tests on Debian's kernels. The suite boots the machine; this fetches its parts.
+
+mod debian;
+mod images;
+
+use std::{path::PathBuf, thread};
+
+use anyhow::{Context, Result, anyhow};
+use images::{KERNELS, Kernel};
+use xshell::{Shell, cmd};
+
+use crate::{
+    install, lab,
+    product::{self, Profile},
+};
+
+/// What CI runs on every kernel.
+const SHORT_SET: &str = "kernels::";
+
+pub fn run(sh: &Shell, series: &str, filter: Option<&str>) -> Result<()> {
+    let known = KERNELS.map(|kernel| kernel.series).join(", ");
+    let kernel = KERNELS.into_iter().find(|kernel| kernel.series == series);
+    let kernel = kernel.with_context(|| format!("there is no kernel {series}: choose one of {known}"))?;
+    Parts::install(sh)?.test(sh, kernel, filter)
+}
+
+/// Runs the short set on all kernels at once, since each machine has one processor.
+pub fn short_set(sh: &Shell) -> Result<()> {
+    let parts = &Parts::install(sh)?;
+    let outcomes = thread::scope(|scope| {
+        let runs = KERNELS.map(|kernel| {
+            let sh = sh.clone();
+            scope.spawn(move || parts.test(&sh, kernel, Some(SHORT_SET)))
+        });
+        runs.map(|run| run.join().unwrap_or_else(|_| Err(anyhow!("a machine's thread panicked"))))
+    });
+    outcomes.into_iter().collect()
+}
+
+/// What is the same for every kernel.
+struct Parts {
+    kptrace: PathBuf,
+    qemu: PathBuf,
+    old_nft: PathBuf,
+}
+
+impl Parts {
+    fn install(sh: &Shell) -> Result<Self> {
+        lab::ensure_root("the virtual machine's lab")?;
+        install::lab_tools(sh)?;
+        install::debian(
+            sh,
+            &[("depmod", "kmod"), ("/usr/share/doc/busybox-static", "busybox-static"), ("ipvsadm", "ipvsadm")],
+        )?;
+        Ok(Self {
+            kptrace: product::binary(sh, Profile::Debug)?,
+            qemu: images::qemu(sh)?,
+            old_nft: images::old_nft(sh)?,
+        })
+    }
+
+    fn test(&self, sh: &Shell, kernel: Kernel, filter: Option<&str>) -> Result<()> {
+        cmd!(sh, "cargo test --package kptrace-lab --package xtask --test suite -- {filter...}")
+            .env("KPTRACE", &self.kptrace)
+            .env("KPTRACE_VM_KERNEL", kernel.install(sh)?)
+            .env("KPTRACE_VM_QEMU", &self.qemu)
+            .env("KPTRACE_OLD_NFT", &self.old_nft)
+            .run()
+            .with_context(|| format!("on Linux {}", kernel.series))
+    }
+}
