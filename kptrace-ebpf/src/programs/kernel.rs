@@ -53,6 +53,17 @@ pub fn copy(to: &mut [u8], from: u64) {
     unsafe { bpf_probe_read_kernel(to.as_mut_ptr().cast(), to.len() as u32, from as *const _) };
 }
 
+/// Makes the verifier forget what it knows of a value, by copying it onto itself.
+///
+/// Before 6.2 the verifier keeps apart any two ways through a program that differ in one number, so
+/// the ways through each step multiply. After this they are one again.
+#[inline(always)]
+pub fn blur<T: Pod>(value: &mut T) {
+    let place = core::ptr::from_mut(value);
+    // SAFETY: The helper writes exactly the value, and any bytes are a `T`.
+    unsafe { bpf_probe_read_kernel(place.cast(), size_of::<T>() as u32, place.cast()) };
+}
+
 /// A `struct sk_buff`.
 #[derive(Clone, Copy)]
 pub struct Buffer(pub u64);

@@ -88,10 +88,14 @@ impl Headers {
     pub fn parse(self, parsed: &mut Parsed) -> Option<()> {
         let packet = &mut parsed.packet;
         let mut payload = self.ip(0, &mut packet.flow)?;
-        if let Some(inner) = self.tunnel(payload, packet) {
+        kernel::blur(packet);
+        if let Some(mut inner) = self.tunnel(payload, packet) {
+            kernel::blur(&mut inner);
+            kernel::blur(packet);
             packet.outer = packet.flow;
             packet.outer_id = payload.id;
             payload = self.ip(inner, &mut packet.flow)?;
+            kernel::blur(packet);
         }
         match payload.protocol as u8 {
             TCP => self.tcp(payload, parsed),
@@ -108,7 +112,10 @@ impl Headers {
     #[inline(always)]
     fn ip(self, offset: u32, flow: &mut Flow) -> Option<Payload> {
         let mut payload: Payload = bytemuck::Zeroable::zeroed();
-        read_ip(self.start, self.length, offset, flow, &mut payload).then_some(payload)
+        read_ip(self.start, self.length, offset, flow, &mut payload).then(|| {
+            kernel::blur(&mut payload);
+            payload
+        })
     }
 
     /// Where the inner IP header starts, if this is a tunnel packet.

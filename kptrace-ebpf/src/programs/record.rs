@@ -50,8 +50,12 @@ pub fn if_followed(buffer: Buffer, headers: Headers, opening: Opening, place: im
         return;
     }
     let mut parsed = Parsed::zeroed();
-    if parse(headers.start, headers.length, &mut parsed) {
-        record(buffer, headers.start, headers.length, &parsed, &place());
+    let mut bounds = [headers.start, headers.length.into()];
+    kernel::blur(&mut bounds);
+    let [start, length] = bounds;
+    if parse(start, length as u32, &mut parsed) {
+        kernel::blur(&mut parsed);
+        record(buffer, start, length as u32, &parsed, &place());
     }
 }
 
@@ -69,12 +73,14 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
     }
     let is_reply = !matches!(packet.kind, kind::SYN | kind::CLIENT_RESET);
     let mut origin = Flow::zeroed();
-    let state = buffer.conntrack(packet.flow.version, is_reply, &mut origin);
+    let mut state = buffer.conntrack(packet.flow.version, is_reply, &mut origin);
     if packet.tunnel != tunnel::NONE {
         // The entry is the outer packet's.
         origin.version = 0;
     }
 
+    kernel::blur(&mut origin);
+    kernel::blur(&mut state);
     let selected = packet.kind == kind::SYN
         && place.namespace == follow::node_namespace()
         && (origin.version != 0 || is_as_the_client_sent_it(buffer, parsed, place, state))

@@ -58,7 +58,11 @@ pub struct Listener {
     pub is_ipv6_only: bool,
     /// Connections that wait for `accept`.
     pub queued: u32,
-    pub backlog: u32,
+    /// `None` if the kernel could only be asked by loading a module.
+    pub backlog: Option<u32>,
+    /// Without a backlog, whether any listener of its namespace has ever been full.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_overflows: bool,
 }
 
 impl Listener {
@@ -70,7 +74,7 @@ impl Listener {
     }
 
     pub fn is_full(&self) -> bool {
-        self.queued > self.backlog
+        self.backlog.map_or(self.queued > 0 && self.has_overflows, |backlog| self.queued > backlog)
     }
 }
 

@@ -4,9 +4,11 @@ pub mod classifiers;
 pub mod container;
 pub mod kube_proxy;
 pub mod links;
+pub mod modules;
 pub mod namespaces;
 pub mod processes;
 pub mod routes;
+mod socket_tables;
 pub mod sockets;
 pub mod symbols;
 

@@ -5,6 +5,9 @@ use std::{
     io::{self, BufRead, BufReader},
 };
 
+/// Of an address, in hexadecimal digits.
+const WIDTH: usize = 16;
+
 /// Reading the whole list takes tens of milliseconds, and holding it would take megabytes.
 pub fn function_at(address: u64) -> io::Result<String> {
     let lines = BufReader::with_capacity(1 << 16, File::open("/proc/kallsyms")?);
@@ -12,17 +15,18 @@ pub fn function_at(address: u64) -> io::Result<String> {
 }
 
 fn nearest(mut lines: impl BufRead, address: u64) -> io::Result<Option<String>> {
-    let (mut line, mut best) = (String::new(), (0, None));
-    while lines.read_line(&mut line)? > 0 {
-        let mut words = line.split_ascii_whitespace();
-        let start = words.next().and_then(|hex| u64::from_str_radix(hex, 16).ok()).unwrap_or(0);
-        if best.0 < start && start <= address {
-            // The compiler's suffixes, as in `ip_rcv_core.isra.0`, are not in the source.
-            best = (start, words.nth(1).and_then(|name| name.split('.').next()).map(String::from));
+    // Addresses all have one width, so they compare as text, and few of the lines need parsing.
+    let wanted = format!("{address:016x}");
+    let (mut line, mut best) = (Vec::new(), vec![b'0'; WIDTH]);
+    while lines.read_until(b'\n', &mut line)? > 0 {
+        if line.len() > WIDTH && line[..WIDTH] > best[..WIDTH] && line[..WIDTH] <= *wanted.as_bytes() {
+            std::mem::swap(&mut line, &mut best);
         }
         line.clear();
     }
-    Ok(best.1)
+    // The compiler's suffixes, as in `ip_rcv_core.isra.0`, are not in the source.
+    let best = String::from_utf8_lossy(&best);
+    Ok(best.split_ascii_whitespace().nth(2).and_then(|name| name.split('.').next()).map(String::from))
 }
 
 #[cfg(test)]
@@ -31,8 +35,9 @@ mod tests {
 
     #[test]
     fn the_function_is_the_last_that_starts_before_the_address() {
-        let symbols = "0300 t later\t[module]\n0100 T first\n0200 t ip_rcv_core.isra.0\n";
+        let symbols =
+            "0000000000000300 t later\t[module]\n0000000000000100 T first\n0000000000000200 t ip_rcv_core.isra.0\n";
         assert_eq!(nearest(symbols.as_bytes(), 0x2ff).unwrap().as_deref(), Some("ip_rcv_core"));
-        assert_eq!(nearest("0000 T hidden\n".as_bytes(), 0x2ff).unwrap(), None);
+        assert_eq!(nearest("0000000000000000 T hidden\n".as_bytes(), 0x2ff).unwrap(), None);
     }
 }

@@ -18,10 +18,14 @@ const POINTER: u32 = 2;
 /// `volatile`, `const`, `restrict` and type tags.
 const QUALIFIERS: [u32; 4] = [9, 10, 11, 18];
 
+#[derive(Clone)]
 pub struct Btf<'a> {
-    strings: &'a [u8],
+    /// The kernel's, then those of a module, whose offsets go on where the kernel's end.
+    strings: Vec<&'a [u8]>,
     /// By id; `void` is 0.
     types: Vec<Type<'a>>,
+    /// The ids of each kind.
+    kinds: [Vec<u32>; 20],
 }
 
 #[derive(Clone, Copy, Default)]
@@ -40,13 +44,19 @@ fn word(bytes: &[u8], index: usize) -> Option<u32> {
 
 impl<'a> Btf<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
+        let mut btf = Self { strings: Vec::new(), types: vec![Type::default()], kinds: Default::default() };
+        btf.add(bytes).map(|()| btf)
+    }
+
+    /// Adds the types of a module, whose BTF is a continuation of the kernel's. There is room for one.
+    pub fn add(&mut self, bytes: &'a [u8]) -> Result<()> {
         ensure!(bytes.starts_with(&0xeb9f_u16.to_ne_bytes()), "it does not start as BTF does");
         let section = |index| {
             let start = word(bytes, 1)? as usize + word(bytes, index)? as usize;
             bytes.get(start..start + word(bytes, index + 1)? as usize)
         };
         let (mut rest, strings) = section(2).zip(section(4)).context("it is cut short")?;
-        let mut types = vec![Type::default()];
+        self.strings.push(strings);
         while let (Some(name), Some(info), Some(target)) = (word(rest, 0), word(rest, 1), word(rest, 2)) {
             let (kind, count) = ((info >> 24) & 0x7f, (info & 0xff_ffff) as usize);
             let length = match kind {
@@ -59,9 +69,10 @@ impl<'a> Btf<'a> {
             };
             let items;
             (items, rest) = rest[12..].split_at_checked(length).context("it is cut short")?;
-            types.push(Type { name, kind, target, items });
+            self.kinds[kind as usize].push(self.types.len() as u32);
+            self.types.push(Type { name, kind, target, items });
         }
-        Ok(Self { strings, types })
+        Ok(())
     }
 
     /// The byte offset of a path such as `net_device.nd_net.net`. An array stands for its first item.
@@ -81,10 +92,14 @@ impl<'a> Btf<'a> {
         let values = self.named(ENUM, name).flat_map(|found| found.items.chunks_exact(8));
         values
             .filter_map(|value| {
-                let name = crate::text::from_c(self.strings.get(word(value, 0)? as usize..)?);
+                let name = crate::text::from_c(self.string(word(value, 0)?)?);
                 Some((word(value, 1)?, name.into()))
             })
             .collect()
+    }
+
+    pub fn has_structure(&self, name: &str) -> bool {
+        self.named(STRUCT, name).next().is_some()
     }
 
     pub fn has_function(&self, name: &str) -> bool {
@@ -93,7 +108,7 @@ impl<'a> Btf<'a> {
 
     pub fn tracepoint_type(&self, tracepoint: &str) -> Option<u32> {
         let name = format!("btf_trace_{tracepoint}");
-        self.types.iter().position(|found| found.kind == TYPEDEF && self.is(found.name, &name)).map(|id| id as u32)
+        self.ids(TYPEDEF, &name).next()
     }
 
     pub fn tracepoint_arguments(&self, tracepoint: &str) -> Option<usize> {
@@ -103,11 +118,23 @@ impl<'a> Btf<'a> {
     }
 
     fn named(&self, kind: u32, name: &str) -> impl Iterator<Item = Type<'a>> {
-        self.types.iter().copied().filter(move |found| found.kind == kind && self.is(found.name, name))
+        self.ids(kind, name).map(|id| self.types[id as usize])
+    }
+
+    fn ids(&self, kind: u32, name: &str) -> impl Iterator<Item = u32> {
+        self.kinds[kind as usize].iter().copied().filter(move |id| self.is(self.types[*id as usize].name, name))
+    }
+
+    /// From that offset to the end of the strings.
+    fn string(&self, offset: u32) -> Option<&'a [u8]> {
+        match (self.strings.as_slice(), offset as usize) {
+            ([own, module], offset) if offset >= own.len() => module.get(offset - own.len()..),
+            (strings, offset) => strings[0].get(offset..),
+        }
     }
 
     fn is(&self, string: u32, name: &str) -> bool {
-        let rest = self.strings.get(string as usize..).and_then(|at| at.strip_prefix(name.as_bytes()));
+        let rest = self.string(string).and_then(|at| at.strip_prefix(name.as_bytes()));
         rest.is_some_and(|rest| rest.first() == Some(&0))
     }
 

@@ -3,13 +3,11 @@
 use std::{collections::HashSet, net::IpAddr, ops::RangeInclusive};
 
 use anyhow::{Context, Result};
-use aya::{
-    Ebpf,
-    maps::{Array, HashMap, LpmTrie, Map, MapData, lpm_trie::Key},
-};
+use aya::maps::{Array, HashMap, LpmTrie, MapData, lpm_trie::Key};
 use ipnet::IpNet;
 use kptrace_ebpf::selection::{Network, PORT_WORDS, Target, list};
 
+use super::maps::Maps;
 use crate::net::Address;
 
 /// Limits on a SYN's addresses, whatever its port. An empty list limits nothing.
@@ -51,16 +49,16 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub(super) fn new(ebpf: &mut Ebpf, networks: &Networks) -> Result<Self> {
-        let mut trie: LpmTrie<_, Bytes<{ size_of::<Network>() }>, u8> = take(ebpf, "NETWORKS")?.try_into()?;
+    pub(super) fn new(maps: &mut Maps, networks: &Networks) -> Result<Self> {
+        let mut trie: LpmTrie<_, Bytes<{ size_of::<Network>() }>, u8> = maps.take("NETWORKS")?.try_into()?;
         for (list, network) in networks.entries() {
             let (version, address) = encode(network.network());
             let key = bytemuck::cast(Network { list, version, address });
             trie.insert(&Key::new(Network::TAG_BITS + u32::from(network.prefix_len()), key), 1, 0)?;
         }
         Ok(Self {
-            ports: take(ebpf, "PORTS")?.try_into()?,
-            targets: take(ebpf, "TARGETS")?.try_into()?,
+            ports: maps.take("PORTS")?.try_into()?,
+            targets: maps.take("TARGETS")?.try_into()?,
             words: vec![0; 2 * PORT_WORDS as usize],
             addresses: HashSet::new(),
         })
@@ -97,10 +95,6 @@ fn bitmap(ports: impl Iterator<Item = u16>) -> Vec<u64> {
     let mut words = vec![0; PORT_WORDS as usize];
     ports.for_each(|port| words[usize::from(port / 64)] |= 1 << (port % 64));
     words
-}
-
-pub(super) fn take(ebpf: &mut Ebpf, name: &str) -> Result<Map> {
-    ebpf.take_map(name).with_context(|| format!("the map {name} is missing"))
 }
 
 fn encode(ip: IpAddr) -> (u16, kptrace_ebpf::Address) {

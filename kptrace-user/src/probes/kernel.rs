@@ -1,6 +1,6 @@
 //! What the running kernel offers, found out before anything is attached.
 
-use std::{collections::HashMap, fs, io, path::Path};
+use std::{borrow::Cow, collections::HashMap, fs, io, path::Path};
 
 use anyhow::{Context, Result, anyhow, bail};
 use kptrace_ebpf::layout::{ABSENT, Layout};
@@ -17,6 +17,8 @@ pub struct Kernel {
     /// Their numbers differ from kernel to kernel.
     pub drop_reasons: HashMap<u32, SmolStr>,
     pub has_netfilter_programs: bool,
+    /// Whether the nft trace leaves alone a packet that a rule has stolen, and may have freed.
+    pub is_rule_trace_safe: bool,
     /// The BTF type of each of [`TRACEPOINTS`].
     pub tracepoint_types: [u32; 3],
 }
@@ -38,6 +40,8 @@ impl Kernel {
             ),
             _ => anyhow!("cannot read {}: {error}", path.display()),
         })?;
+        let of_module = |name: &str| fs::read(path.with_file_name(name)).ok();
+        let (conntrack, nftables) = (of_module("nf_conntrack"), of_module("nf_tables"));
         let btf = Btf::parse(&bytes).with_context(|| format!("cannot use {}", path.display()))?;
         // Enterprise kernels backport, so the features decide and the version only explains.
         let tracepoint_types = TRACEPOINTS.map(|(_, name)| btf.tracepoint_type(name).unwrap_or(0));
@@ -48,23 +52,32 @@ impl Kernel {
         for name in drop_reasons.values_mut() {
             *name = name.trim_start_matches("SKB_DROP_REASON_").into();
         }
-        let layout = layout(&btf)?;
+        let layout = layout(&btf, &defining("nf_conn", &btf, &conntrack))?;
+        // The fix, in 5.19 and in backports, gave the trace its own copy of the packet's id.
+        let tracing = defining("nft_traceinfo", &btf, &nftables);
+        let is_rule_trace_safe = tracing.offset("nft_traceinfo.skbid").is_some() || !is_older_than(&release, (5, 19));
         Ok(Self {
             release,
             drop_reasons,
+            is_rule_trace_safe,
             tracepoint_types,
             has_netfilter_programs: layout.context_skb != ABSENT,
             layout,
         })
     }
-
-    pub fn is_older_than(&self, version: (u32, u32)) -> bool {
-        is_older_than(&self.release, version)
-    }
 }
 
-pub fn has_built_in_nftables() -> bool {
-    fs::read(BTF_PATH).is_ok_and(|bytes| Btf::parse(&bytes).is_ok_and(|btf| btf.has_function("nft_do_chain")))
+/// The kernel's BTF, with that of a module if only the module can describe `structure`.
+fn defining<'a, 'b>(structure: &str, btf: &'b Btf<'a>, module: &'a Option<Vec<u8>>) -> Cow<'b, Btf<'a>> {
+    let extended = module.as_ref().filter(|_| !btf.has_structure(structure)).and_then(|bytes| {
+        let mut extended = btf.clone();
+        extended.add(bytes).ok().map(|()| extended)
+    });
+    extended.map_or(Cow::Borrowed(btf), Cow::Owned)
+}
+
+pub fn has_built_in_function(name: &str) -> bool {
+    fs::read(BTF_PATH).is_ok_and(|bytes| Btf::parse(&bytes).is_ok_and(|btf| btf.has_function(name)))
 }
 
 fn is_older_than(release: &str, version: (u32, u32)) -> bool {
@@ -99,11 +112,12 @@ pub fn require_privileges() -> Result<()> {
     bail!("tracing needs root (this process lacks {missing}). Run the same command with sudo")
 }
 
-fn layout(btf: &Btf) -> Result<Layout> {
+fn layout(btf: &Btf, conntrack: &Btf) -> Result<Layout> {
     let required = |path: &str| {
         btf.offset(path).with_context(|| format!("this kernel's BTF has no field {path}, which kptrace reads"))
     };
     let optional = |path: &str| btf.offset(path).unwrap_or(ABSENT);
+    let of_conntrack = |path: &str| conntrack.offset(path).unwrap_or(ABSENT);
     Ok(Layout {
         skb_head: required("sk_buff.head")?,
         skb_data: required("sk_buff.data")?,
@@ -128,11 +142,11 @@ fn layout(btf: &Btf) -> Result<Layout> {
         socket_file: required("socket.file")?,
         file_inode: required("file.f_inode")?,
         inode_number: required("inode.i_ino")?,
-        conntrack_status: optional("nf_conn.status"),
-        conntrack_source: optional("nf_conn.tuplehash.tuple.src.u3"),
-        conntrack_source_port: optional("nf_conn.tuplehash.tuple.src.u"),
-        conntrack_destination: optional("nf_conn.tuplehash.tuple.dst.u3"),
-        conntrack_destination_port: optional("nf_conn.tuplehash.tuple.dst.u"),
+        conntrack_status: of_conntrack("nf_conn.status"),
+        conntrack_source: of_conntrack("nf_conn.tuplehash.tuple.src.u3"),
+        conntrack_source_port: of_conntrack("nf_conn.tuplehash.tuple.src.u"),
+        conntrack_destination: of_conntrack("nf_conn.tuplehash.tuple.dst.u3"),
+        conntrack_destination_port: of_conntrack("nf_conn.tuplehash.tuple.dst.u"),
         context_state: optional("bpf_nf_ctx.state"),
         context_skb: optional("bpf_nf_ctx.skb"),
         state_hook: optional("nf_hook_state.hook"),

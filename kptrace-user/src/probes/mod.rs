@@ -5,6 +5,7 @@ mod btf;
 mod decode;
 mod filter;
 pub mod kernel;
+mod maps;
 mod netfilter;
 mod programs;
 mod syscall;
@@ -16,18 +17,16 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use aya::{
-    Ebpf, EbpfLoader,
-    maps::{Array, MapData, RingBuf},
-};
+use aya::maps::{Array, MapData, RingBuf};
 use aya_log::EbpfLogger;
+use aya_obj::Object;
 pub use decode::disguise;
 pub use filter::{Destinations, Filter, Networks};
 use kptrace_ebpf::{event::lost, selection::Scope};
 use smol_str::SmolStr;
 pub use trial::verify;
 
-use self::{filter::take, kernel::Kernel, netfilter::Brackets, syscall::ProgramKind};
+use self::{kernel::Kernel, maps::Maps, netfilter::Brackets, syscall::ProgramKind};
 use crate::{net::Namespace, observation::Sighting, report::Loss, time::Moment};
 
 /// Built from `kptrace-ebpf` by `cargo xtask ebpf`.
@@ -67,18 +66,15 @@ impl Probes {
     /// Attaches everything, with nothing selected yet.
     pub fn attach(kernel: &Kernel, options: &Options) -> Result<Self> {
         let is_debugging = log::log_enabled!(log::Level::Debug);
-        let mut ebpf = create_maps(kernel, options, is_debugging)?;
-        // aya has parsed the kernel's BTF in many small pieces, which glibc would keep for ever.
-        #[cfg(target_env = "gnu")]
-        // SAFETY: The call has no preconditions.
-        let _ = unsafe { libc::malloc_trim(0) };
+        let mut object = Object::parse(OBJECT)?;
+        let mut maps = create_maps(&mut object, kernel, options, is_debugging)?;
         let kinds = kernel.tracepoint_types.map(ProgramKind::Tracepoint);
         let mut wanted: Vec<_> = TRACEPOINTS.iter().map(|(name, _)| *name).zip(kinds).collect();
         if options.hooks {
             wanted.extend(["kpt_hook_enter", "kpt_hook_pass"].map(|name| (name, ProgramKind::Netfilter)));
         }
         // All are verified before any is linked: unlinking a hook is not free of side effects.
-        let mut loaded = programs::load_all(&ebpf, &wanted)?.into_iter();
+        let mut loaded = programs::load_all(&object, &wanted).into_iter();
         let mut tracepoints = Vec::new();
         for ((_, name), program) in TRACEPOINTS.iter().zip(&mut loaded) {
             let program = program.map_err(|error| refusal(kernel, name, &error))?;
@@ -91,13 +87,13 @@ impl Probes {
             linked.inspect_err(|error| log::warn!("{error:#}; going on without seeing inside netfilter's hooks")).ok()
         });
         Ok(Self {
-            selected_at: take(&mut ebpf, ".data.selected")?.try_into()?,
-            closed_up_to: take(&mut ebpf, ".data.closed")?.try_into()?,
-            filter: Filter::new(&mut ebpf, options.networks)?,
-            events: take(&mut ebpf, "EVENTS")?.try_into()?,
-            lost: take(&mut ebpf, "LOST")?.try_into()?,
+            selected_at: maps.take(".data.selected")?.try_into()?,
+            closed_up_to: maps.take(".data.closed")?.try_into()?,
+            filter: Filter::new(&mut maps, options.networks)?,
+            events: maps.take("EVENTS")?.try_into()?,
+            lost: maps.take("LOST")?.try_into()?,
             drop_reasons: kernel.drop_reasons.clone(),
-            logger: is_debugging.then(|| EbpfLogger::init(&mut ebpf)).transpose()?,
+            logger: tracepoints.first().filter(|_| is_debugging).and_then(|(program, _)| logger(program)),
             brackets,
             tracepoints,
         })
@@ -124,7 +120,8 @@ impl Probes {
     pub fn lost(&self) -> Result<Loss> {
         let mut events = self.lost.get(&lost::EVENTS, 0)?;
         for (program, _) in &self.tracepoints {
-            events += syscall::recursion_misses(program.as_fd())?;
+            // How often the kernel skipped it because it was already running on that CPU.
+            events += syscall::program_info(program.as_fd())?.recursion_misses;
         }
         Ok(Loss { events, syns: self.lost.get(&lost::SYNS, 0)?, ..Loss::default() })
     }
@@ -145,7 +142,7 @@ impl Probes {
     }
 }
 
-fn create_maps(kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Ebpf> {
+fn create_maps(object: &mut Object, kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Maps> {
     // Before 5.11, maps count against the limit on locked memory. Later kernels need no raise.
     let unlimited = rustix::process::Rlimit { current: None, maximum: None };
     let _ = rustix::process::setrlimit(rustix::process::Resource::Memlock, unlimited);
@@ -159,17 +156,21 @@ fn create_maps(kernel: &Kernel, options: &Options, is_debugging: bool) -> Result
     };
     // At level 0 the verifier removes the logging code.
     let log_level = if is_debugging { u8::MAX } else { 0 };
-    EbpfLoader::new()
-        .override_global("LAYOUT", bytemuck::bytes_of(&kernel.layout), true)
-        .override_global("SCOPE", bytemuck::bytes_of(&scope), true)
-        .override_global(aya_log::LEVEL, &log_level, true)
-        .load(OBJECT)
-        .map_err(|error| {
-            log::info!("{error:?}");
-            let error = anyhow!(error);
-            let cause = error.root_cause().to_string();
-            anyhow!("cannot create BPF maps: {}. {FORBIDDEN}", cause.lines().next().unwrap_or_default())
-        })
+    let globals = [
+        ("LAYOUT", bytemuck::bytes_of(&kernel.layout)),
+        ("SCOPE", bytemuck::bytes_of(&scope)),
+        (aya_log::LEVEL, &[log_level]),
+    ];
+    Maps::create(object, &globals).map_err(|error| {
+        log::info!("{error:?}");
+        let cause = error.root_cause().to_string();
+        anyhow!("cannot create BPF maps: {}. {FORBIDDEN}", cause.lines().next().unwrap_or_default())
+    })
+}
+
+fn logger(program: &OwnedFd) -> Option<EbpfLogger<&'static dyn log::Log>> {
+    let id = syscall::program_info(program.as_fd()).ok()?.id;
+    EbpfLogger::init_from_id(id).inspect_err(|error| log::debug!("the probes' log cannot be read: {error}")).ok()
 }
 
 const FORBIDDEN: &str = "Kernel lockdown, a seccomp profile or a user namespace can forbid BPF even to root; run kptrace on the node itself";

@@ -61,8 +61,29 @@ pub fn link_tracepoint_program(program: BorrowedFd) -> io::Result<OwnedFd> {
     unsafe { bpf(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
-/// How often the kernel skipped a program because it was already running on that CPU.
-pub fn recursion_misses(program: BorrowedFd) -> io::Result<u64> {
+/// # Safety
+///
+/// `map` must be an array whose values have the size of `value`.
+pub unsafe fn set_only_value(map: BorrowedFd, value: &[u8]) -> io::Result<()> {
+    let (mut attributes, index) = (zeroed(), 0u32);
+    // SAFETY: The union is plain integers. The key and the value outlive the call, and have the map's sizes.
+    unsafe {
+        let element = &mut attributes.__bindgen_anon_2;
+        (element.map_fd, element.key) = (map.as_raw_fd() as u32, &raw const index as u64);
+        element.__bindgen_anon_1.value = value.as_ptr() as u64;
+        bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, &mut attributes).map(drop)
+    }
+}
+
+/// The verifier takes the values of a frozen map for constants.
+pub fn freeze(map: BorrowedFd) -> io::Result<()> {
+    let mut attributes = zeroed();
+    attributes.__bindgen_anon_2.map_fd = map.as_raw_fd() as u32;
+    // SAFETY: The attributes hold no pointers.
+    unsafe { bpf(bpf_cmd::BPF_MAP_FREEZE, &mut attributes).map(drop) }
+}
+
+pub fn program_info(program: BorrowedFd) -> io::Result<bpf_prog_info> {
     // SAFETY: `bpf_prog_info` is plain integers. It outlives the call, which is told its size.
     unsafe {
         let mut info: bpf_prog_info = std::mem::zeroed();
@@ -71,7 +92,7 @@ pub fn recursion_misses(program: BorrowedFd) -> io::Result<u64> {
         attributes.info.info = &raw mut info as u64;
         attributes.info.info_len = size_of::<bpf_prog_info>() as u32;
         bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attributes)?;
-        Ok(info.recursion_misses)
+        Ok(info)
     }
 }
 

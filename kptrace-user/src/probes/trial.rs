@@ -1,9 +1,11 @@
 //! Has the kernel verify the programs and attaches none, since detaching a hook has side effects.
 
 use anyhow::{Context, Result};
+use aya_obj::Object;
 
 use super::{
-    Networks, Options, TRACEPOINTS, TunnelPorts, create_maps, kernel::Kernel, programs, refusal, syscall::ProgramKind,
+    Networks, OBJECT, Options, TRACEPOINTS, TunnelPorts, create_maps, kernel::Kernel, programs, refusal,
+    syscall::ProgramKind,
 };
 use crate::net::Namespace;
 
@@ -11,11 +13,12 @@ use crate::net::Namespace;
 pub fn verify(kernel: &Kernel) -> Result<Result<()>> {
     let tunnel_ports = &TunnelPorts { vxlan: Vec::new(), geneve: Vec::new() };
     let options = Options { namespace: Namespace(1), networks: &Networks::default(), tunnel_ports, hooks: true };
-    let ebpf = create_maps(kernel, &options, false)?;
+    let mut object = Object::parse(OBJECT)?;
+    let _maps = create_maps(&mut object, kernel, &options, false)?;
     let kinds = kernel.tracepoint_types.map(ProgramKind::Tracepoint);
     let mut wanted: Vec<_> = TRACEPOINTS.iter().map(|(name, _)| *name).zip(kinds).collect();
     wanted.push(("kpt_hook_enter", ProgramKind::Netfilter));
-    let mut loaded = programs::load_all(&ebpf, &wanted)?.into_iter();
+    let mut loaded = programs::load_all(&object, &wanted).into_iter();
     for ((_, name), program) in TRACEPOINTS.iter().zip(&mut loaded) {
         program.map_err(|error| refusal(kernel, name, &error))?;
     }

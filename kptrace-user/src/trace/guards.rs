@@ -9,16 +9,16 @@ use crate::{net::Family, probes::kernel::Kernel, rules::legacy};
 pub struct Hazards {
     pub has_queue_listener: bool,
     pub panics_on_warning: bool,
-    pub is_before_5_19: bool,
+    pub mishandles_stolen_packets: bool,
     pub logs_legacy_traces: bool,
 }
 
 impl Hazards {
     pub fn read(kernel: &Kernel) -> Self {
-        Self::read_from(Path::new("/proc"), kernel.is_older_than((5, 19)))
+        Self::read_from(Path::new("/proc"), !kernel.is_rule_trace_safe)
     }
 
-    fn read_from(proc: &Path, is_before_5_19: bool) -> Self {
+    fn read_from(proc: &Path, mishandles_stolen_packets: bool) -> Self {
         // A file is missing when its module is not loaded, and then so is its hazard.
         let read = |path: &str| fs::read_to_string(proc.join(path)).unwrap_or_default();
         let loggers = read("net/netfilter/nf_log");
@@ -31,7 +31,7 @@ impl Hazards {
         Self {
             has_queue_listener: !read("net/netfilter/nfnetlink_queue").trim().is_empty(),
             panics_on_warning: !matches!(read("sys/kernel/panic_on_warn").trim(), "" | "0"),
-            is_before_5_19,
+            mishandles_stolen_packets,
             logs_legacy_traces: Family::BOTH
                 .into_iter()
                 .any(|family| has_logger(family) && !read(legacy::table_list(family)).trim().is_empty()),
@@ -53,7 +53,7 @@ impl Hazards {
                 "kernel.panic_on_warn is set, and nft tracing trips a warning in some kernels, so \
                  rules are not traced (--force-rule-trace overrides)",
             )
-        } else if self.is_before_5_19 {
+        } else if self.mishandles_stolen_packets {
             Some("nft tracing is unsafe before Linux 5.19, so rules are not traced (--force-rule-trace overrides)")
         } else if self.logs_legacy_traces {
             Some(

@@ -3,6 +3,7 @@
 //! kptrace adds one table whose only action is to set the trace bit on handshake packets, and
 //! listens to the traces that follow.
 
+pub mod breaker;
 pub mod guards;
 mod listener;
 mod program;

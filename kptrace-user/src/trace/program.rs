@@ -57,7 +57,7 @@ pub enum Comparison {
 use Comparison::*;
 use Expression::*;
 
-pub fn rules(ports: &[RangeInclusive<u16>], tunnels: &TunnelPorts) -> Vec<Rule> {
+pub fn rules(ports: &[RangeInclusive<u16>], tunnels: &TunnelPorts, is_limited: bool) -> Vec<Rule> {
     let protocol = |number: u8| vec![LoadProtocol, Compare(Equal, vec![number])];
     let byte = |offset: u32, value: u8| vec![Load { offset, length: 1 }, Compare(Equal, vec![value])];
     let bits = |offset: u32, mask: u8, comparison, value: u8| {
@@ -92,7 +92,7 @@ pub fn rules(ports: &[RangeInclusive<u16>], tunnels: &TunnelPorts) -> Vec<Rule> 
         add(chain, &[bits(start, 0xf0, Equal, 0x60), byte(start + 6, TCP), handshake(40)], Goto(TUNNELLED));
     }
     for chain in [SYNS, REPLIES, TUNNELLED] {
-        add(chain, &[vec![Limit]], SetTrace);
+        add(chain, &[Vec::from_iter(is_limited.then_some(Limit))], SetTrace);
     }
     rules
 }

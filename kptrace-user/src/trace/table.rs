@@ -21,6 +21,7 @@ use super::{
 use crate::{
     facts::rules::TableFamily,
     netlink::{self, Attributes, Socket, Writer},
+    node::modules::NFT_LIMIT,
     probes::TunnelPorts,
     rules::nft::header,
 };
@@ -36,6 +37,8 @@ pub struct Table {
     socket: Socket,
     name: CString,
     tunnels: TunnelPorts,
+    /// Whether the kernel limits the rate of traces. Having it do so must not load a module.
+    pub is_limited: bool,
 }
 
 impl Table {
@@ -43,7 +46,8 @@ impl Table {
     pub fn create(tunnels: TunnelPorts) -> io::Result<Self> {
         // A process id alone could repeat, in another PID namespace.
         let name = format!("{TABLE_PREFIX}{}-{:04x}", std::process::id(), RandomState::new().hash_one(()) as u16);
-        let mut table = Self { socket: Socket::new(), name: CString::new(name)?, tunnels };
+        let mut table =
+            Self { socket: Socket::new(), name: CString::new(name)?, tunnels, is_limited: NFT_LIMIT.is_in_kernel() };
         table.commit(|batch, name| {
             batch.request().set_create().set_excl().op_newtable_do(&inet()).encode().push_name(name).push_flags(OWNER);
             for chain in program::CHAINS {
@@ -67,7 +71,7 @@ impl Table {
 
     /// Replaces the rules at once. With no ports nothing is traced, but the hooks stay.
     pub fn select(&mut self, ports: &[RangeInclusive<u16>]) -> io::Result<()> {
-        let rules = if ports.is_empty() { Vec::new() } else { program::rules(ports, &self.tunnels) };
+        let rules = if ports.is_empty() { Vec::new() } else { program::rules(ports, &self.tunnels, self.is_limited) };
         self.commit(|batch, name| {
             for chain in program::CHAINS {
                 let mut flush = batch.request().op_delrule_do(&inet());

@@ -1,6 +1,6 @@
 //! Everything that kptrace puts into the kernel, as one source of inputs. Dropping it removes it all.
 
-use std::{os::fd::RawFd, time::Duration};
+use std::{ops::RangeInclusive, os::fd::RawFd, time::Duration};
 
 use anyhow::{Context, Result};
 
@@ -14,7 +14,11 @@ use crate::{
     report::Loss,
     rules::nft,
     time::Moment,
-    trace::{self, guards::Hazards},
+    trace::{
+        self,
+        breaker::{self, Breaker},
+        guards::Hazards,
+    },
 };
 
 /// Read no more sightings than this between ticks, so that a flood cannot delay every report.
@@ -59,6 +63,8 @@ struct RuleTrace {
     table: trace::Table,
     listener: trace::Listener,
     is_suspended: bool,
+    ports: Vec<RangeInclusive<u16>>,
+    breaker: Breaker,
 }
 
 impl Tracer {
@@ -115,10 +121,8 @@ impl Tracer {
     pub fn select(&mut self, destinations: &Destinations) -> Result<()> {
         if let Some(rules) = self.rules.as_mut().filter(|rules| !rules.is_suspended) {
             let by_address = destinations.addresses.iter().map(|address| address.port..=address.port);
-            let ports: Vec<_> = destinations.ports.iter().cloned().chain(by_address).collect();
-            if let Err(error) = rules.table.select(&ports) {
-                log::warn!("cannot change which packets have their rules traced: {error}");
-            }
+            rules.ports = destinations.ports.iter().cloned().chain(by_address).collect();
+            rules.write();
         }
         self.probes.filter.select(destinations)
     }
@@ -137,7 +141,7 @@ impl Tracer {
     pub fn cycle(&mut self, mut give: impl FnMut(Input)) -> Result<Pace> {
         let started = Moment::now();
         let hits =
-            self.rules.as_mut().map(|rules| rules.listener.read()).transpose().context("cannot read the rule trace")?;
+            self.rules.as_mut().map(|rules| rules.read(started)).transpose().context("cannot read the rule trace")?;
         let (mut count, mut read_up_to) = (0, started);
         while let Some(sighting) = self.probes.read() {
             let time = sighting.time;
@@ -200,6 +204,26 @@ pub enum Pace {
 
 impl RuleTrace {
     fn start(tunnel_ports: TunnelPorts) -> std::io::Result<Self> {
-        Ok(Self { listener: trace::Listener::open()?, table: trace::Table::create(tunnel_ports)?, is_suspended: false })
+        let (listener, table) = (trace::Listener::open()?, trace::Table::create(tunnel_ports)?);
+        Ok(Self { listener, table, is_suspended: false, ports: Vec::new(), breaker: Breaker::default() })
+    }
+
+    fn read(&mut self, now: Moment) -> std::io::Result<Vec<RuleHit>> {
+        let overflows = self.listener.overflows;
+        let hits = self.listener.read()?;
+        let is_watched = !self.table.is_limited && !self.is_suspended;
+        if is_watched && self.breaker.count(hits.len(), self.listener.overflows > overflows, now) {
+            self.write();
+            if self.breaker.is_paused() {
+                log::warn!("too many handshakes to trace their rules; working those out for {:?}", breaker::PAUSE);
+            }
+        }
+        Ok(hits)
+    }
+
+    fn write(&mut self) {
+        if let Err(error) = self.table.select(if self.breaker.is_paused() { &[] } else { &self.ports }) {
+            log::warn!("cannot change which packets have their rules traced: {error}");
+        }
     }
 }

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// What CI runs on every kernel.
-const SHORT_SET: &str = "kernels::";
+const SHORT_SET: &str = "kernels::a_";
 
 pub fn run(sh: &Shell, series: &str, filter: Option<&str>) -> Result<()> {
     let known = KERNELS.map(|kernel| kernel.series).join(", ");

@@ -13,12 +13,17 @@ pub fn find(case: &Case) -> Option<Cause> {
     let summary = format!(
         "The SYN reached {place}, but {owner} is not accepting connections: its queue is full, so TCP ignores new SYNs."
     );
-    let queue = listener.map(|listener| {
-        format!("{} connections wait for accept(), and the backlog is {}.", listener.queued, listener.backlog)
+    let queue = listener.map(|listener| match listener.backlog {
+        Some(backlog) => format!("{} connections wait for accept(), and the backlog is {backlog}.", listener.queued),
+        None => format!(
+            "{} connections wait for accept(), and a queue there has overflowed. Only the tcp_diag module, which is not loaded, would show the backlog.",
+            listener.queued
+        ),
     });
+    let is_seen = is_named || listener.is_some_and(|listener| listener.backlog.is_some());
     let fix = Fix::new(
         "Find why the process does not accept: it may be hung, overloaded or out of file descriptors. A larger backlog helps only with bursts.",
     );
-    let cause = Cause::new(CauseCode::AcceptQueueFull, summary).also(queue);
+    let cause = Cause::new(CauseCode::AcceptQueueFull, summary).observed_if(is_seen).also(queue);
     Some(cause.also(case.fall().map(|fall| case.drop_evidence(fall))).fix(fix))
 }

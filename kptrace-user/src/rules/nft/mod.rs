@@ -2,7 +2,7 @@
 
 mod rule;
 
-use std::{io, path::Path};
+use std::io;
 
 use netlink_bindings::{
     nftables::{Nfgenmsg, Request},
@@ -23,15 +23,7 @@ pub fn header(family: TableFamily) -> Nfgenmsg {
 
 /// Whether nftables is in the kernel already. If it is not, a request would load its module.
 pub fn is_loaded() -> bool {
-    let is_module = || {
-        let release = rustix::system::uname().release().to_string_lossy().into_owned();
-        match std::fs::read_to_string(format!("/lib/modules/{release}/modules.builtin")) {
-            Ok(built_in) => !built_in.contains("/nf_tables.ko"),
-            Err(_) => Path::new("/proc/modules").exists() && !crate::probes::kernel::has_built_in_nftables(),
-        }
-    };
-    static IS_MODULE: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
-    Path::new("/sys/module/nf_tables").exists() || !*IS_MODULE.get_or_init(is_module)
+    crate::node::modules::NF_TABLES.is_in_kernel()
 }
 
 pub struct Reader(Socket);
