@@ -37,6 +37,7 @@ pub fn demo(sh: &Shell) -> Result<()> {
 pub fn record_demo_rules(sh: &Shell) -> Result<()> {
     ensure_root("the lab")?;
     install::lab_tools(sh)?;
+    sh.write_file("tests/rules/kube-proxy-ipv6.save", lab(sh, "rules").arg("--ipv6").read()? + "\n")?;
     Ok(sh.write_file("tests/rules/kube-proxy.save", lab(sh, "rules").read()? + "\n")?)
 }
 

@@ -1,6 +1,6 @@
 //! kube-proxy on one node.
 
-use std::fmt;
+use std::{fmt, fs};
 
 use anyhow::{Context, Result};
 use rustix::process::Signal;
@@ -66,7 +66,21 @@ pub struct Settings {
     /// Run [`cache::OLD_KUBE_PROXY_VERSION`].
     pub old: bool,
     pub args: Vec<String>,
+    /// Load the rules that it once wrote for the dashboard instead of running it, which under
+    /// emulation takes longer than all the rest of a test. It then counts as frozen.
+    #[serde(skip)]
+    pub is_saved: bool,
 }
+
+impl Settings {
+    pub const SAVED: Self = Self { old: false, args: Vec::new(), is_saved: true };
+}
+
+/// In iptables mode. `cargo xtask demo-rules` records them.
+const SAVED_RULES: [(&str, &str); 2] = [
+    ("iptables", include_str!("../../rules/kube-proxy.save")),
+    ("ip6tables", include_str!("../../rules/kube-proxy-ipv6.save")),
+];
 
 /// Before 1.24 the kubelet made these chains, and kube-proxy relied on them.
 const KUBELET_CHAINS: &str = r#"
@@ -83,12 +97,20 @@ done"#;
 pub struct KubeProxy {
     host: Host,
     mode: Mode,
-    process: Process,
+    /// `None` with saved rules.
+    process: Option<Process>,
     frozen: bool,
 }
 
 impl KubeProxy {
     pub fn start(host: &Host, mode: Mode, settings: &Settings) -> Result<Self> {
+        if settings.is_saved {
+            for (program, rules) in SAVED_RULES {
+                fs::write(host.file("rules.save"), rules)?;
+                host.sh(&format!("{program}-restore ~/rules.save"))?;
+            }
+            return Ok(Self { host: host.clone(), mode, process: None, frozen: true });
+        }
         let prefix = if settings.old {
             host.sh(KUBELET_CHAINS)?;
             cache::old_kube_proxy()?
@@ -112,25 +134,23 @@ impl KubeProxy {
             "--oom-score-adj=0",
         ]);
         let process = host.spawn(command.args(&settings.args))?;
-        Ok(Self { host: host.clone(), mode, process, frozen: false })
+        Ok(Self { host: host.clone(), mode, process: Some(process), frozen: false })
     }
 
     /// Stops the process, so that it neither repairs nor updates its rules.
     pub fn freeze(&mut self) -> Result<()> {
         self.frozen = true;
-        self.process.signal(Signal::STOP)
+        self.process.as_mut().map_or(Ok(()), |process| process.signal(Signal::STOP))
     }
 
     /// Waits until the node's rules contain all of `texts`, unless kube-proxy is frozen.
     pub fn wait_for_rules(&mut self, texts: &[String]) -> Result<()> {
-        if self.frozen {
-            return Ok(());
-        }
+        let Some(process) = self.process.as_mut().filter(|_| !self.frozen) else { return Ok(()) };
         wait::until(&format!("kube-proxy on {} to write {texts:?}", self.host.name()), || {
-            self.process.ensure_running()?;
+            process.ensure_running()?;
             let rules = self.host.sh(self.mode.list_rules())?;
             Ok(texts.iter().all(|text| rules.contains(text)).then_some(()))
         })
-        .with_context(|| self.process.log())
+        .with_context(|| process.log())
     }
 }

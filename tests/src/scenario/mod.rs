@@ -110,6 +110,10 @@ impl Scenario {
         let is_dialled = |node: &Node| node.addresses().both().contains(&self.connect.to.ip());
         let involved: Vec<_> = Node::ALL.into_iter().filter(is_dialled).chain([self.watch.on]).collect();
         let mut options = Options::new(self.mode, &involved);
+        if self.kernel.is_some() && self.mode == Mode::IptablesNft {
+            let is_idle = |node: &Node| !Step::need_kube_proxy(&self.setup, *node);
+            options.kube_proxy.extend(involved.into_iter().filter(is_idle).map(|node| (node, Settings::SAVED)));
+        }
         options.kube_proxy.extend(self.kube_proxy.clone());
         Stage::build(Lab::with(&options)?, &self.setup).context("in the set-up")
     }

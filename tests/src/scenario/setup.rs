@@ -10,6 +10,7 @@ use crate::{
     Lab,
     client::Connection,
     cluster::objects::{Pod, Service},
+    host::vm,
     network::{plan::Node, tcx},
     server::Server,
 };
@@ -31,38 +32,52 @@ pub enum Step {
     Container(Node),
     DeadEnd(Node),
     TcxDrop(Node),
+    /// The limit is the whole machine's, so this is only for a virtual one.
+    ConntrackMax(u32),
     Connect(Connect),
 }
 
 /// A lab with its fault in place.
 pub struct Stage {
+    _held: Held,
     pub lab: Lab,
-    /// Held open, since some faults are made of earlier connections.
-    _connections: Vec<Connection>,
+}
+
+/// What a fault is made of, besides the lab.
+#[derive(Default)]
+struct Held {
+    connections: Vec<Connection>,
+    settings: Vec<vm::Setting>,
 }
 
 impl Stage {
     pub(super) fn build(mut lab: Lab, steps: &[Step]) -> Result<Self> {
-        let mut connections = Vec::new();
+        let mut held = Held::default();
         // kube-proxy needs to catch up only after the last of several changes to the cluster.
         for batch in steps.chunk_by(|first, second| first.changes_cluster() && second.changes_cluster()) {
             for step in batch {
-                step.apply(&mut lab, &mut connections)?;
+                step.apply(&mut lab, &mut held)?;
             }
             if batch.iter().any(Step::changes_cluster) {
                 lab.sync()?;
             }
         }
-        Ok(Self { lab, _connections: connections })
+        Ok(Self { lab, _held: held })
     }
 }
 
 impl Step {
+    /// Whether the cluster changes while that node's kube-proxy is still following it.
+    pub(super) fn need_kube_proxy(steps: &[Self], node: Node) -> bool {
+        let is_frozen = |step: &Self| matches!(step, Self::Freeze(frozen) if *frozen == node);
+        steps.iter().take_while(|step| !is_frozen(step)).any(Self::changes_cluster)
+    }
+
     fn changes_cluster(&self) -> bool {
         matches!(self, Self::Pod(_) | Self::Service(_))
     }
 
-    fn apply(&self, lab: &mut Lab, connections: &mut Vec<Connection>) -> Result<()> {
+    fn apply(&self, lab: &mut Lab, held: &mut Held) -> Result<()> {
         match self {
             Self::Freeze(node) => lab.freeze(*node),
             Self::Sh(scripts) => {
@@ -83,7 +98,10 @@ impl Step {
             Self::Container(node) => lab.network.add_container("container", *node).map(drop),
             Self::DeadEnd(node) => lab.network.add_dead_end(*node),
             Self::TcxDrop(node) => tcx::drop_node_port(lab.node(*node)),
-            Self::Connect(connect) => connect.run(lab).map(|connection| connections.push(connection)),
+            Self::ConntrackMax(limit) => {
+                vm::Setting::change("net/netfilter/nf_conntrack_max", *limit).map(|old| held.settings.push(old))
+            }
+            Self::Connect(connect) => connect.run(lab).map(|connection| held.connections.push(connection)),
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 use kptrace_lab::{
-    Lab,
+    Lab, Options,
     client::{Dial, Sees},
-    cluster::Mode,
+    cluster::{Mode, proxy::Settings},
     host::{
         self, Host,
         vm::{self, Kernel},
@@ -29,6 +29,12 @@ pub fn vm_tests() -> Vec<Trial> {
         runner::trial("kernels::a_node_gets_no_module_and_old_nft_still_lists".into(), watching_leaves_a_node_alone),
     ];
     first.into_iter().chain(tests()).collect()
+}
+
+fn silent_master() -> Result<Lab> {
+    let mut lab =
+        Lab::with(&Options { mode: Mode::IptablesNft, kube_proxy: [(Node::Master1, Settings::SAVED)].into() })?;
+    silence_master1(&mut lab).map(|()| lab)
 }
 
 fn require_no_new_module(work: impl FnOnce() -> Result<()>) -> Result<()> {
@@ -58,8 +64,7 @@ fn watching_leaves_a_node_alone() -> Result<()> {
     let kernel = Kernel::running()?.context("this is not a virtual machine")?;
     let old_nft = std::env::var("KPTRACE_OLD_NFT").context("KPTRACE_OLD_NFT is not set: use `cargo xtask vm`")?;
     let nft = format!("LD_LIBRARY_PATH='{old_nft}/usr/lib/x86_64-linux-gnu' '{old_nft}/usr/sbin/nft'");
-    let mut lab = Lab::start(Mode::IptablesNft)?;
-    silence_master1(&mut lab)?;
+    let lab = silent_master()?;
     let node = lab.master1();
     ensure!(node.sh(&format!("{nft} --version"))?.contains("v0.9.8"), "that is not Debian 11's nft");
     node.sh(&format!("{nft} list ruleset"))?;
@@ -82,8 +87,7 @@ fn the_silent_master_is_explained_without_tools() -> Result<()> {
     // kptrace looks in the administrator's directories whatever PATH says, so those are emptied too.
     const WITHOUT_TOOLS: &str = r#"for directory in /usr/sbin /sbin; do mount -t tmpfs none $directory; done
         PATH=/nonexistent exec "$0" watch --output json --port 30465"#;
-    let mut lab = Lab::start(Mode::IptablesNft)?;
-    silence_master1(&mut lab)?;
+    let lab = silent_master()?;
     let mut command = host::command("unshare")?;
     let mut process =
         lab.master1().spawn(command.args(["--mount", "sh", "-ec", WITHOUT_TOOLS]).arg(watch::binary()?))?;

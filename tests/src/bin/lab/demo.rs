@@ -51,9 +51,10 @@ fn trace(network: &Network, node: Node, sees: &Sees, in_words: &str) -> Result<(
 }
 
 /// What real kube-proxy writes for the demo's cluster.
-pub fn record_rules() -> Result<String> {
+pub fn record_rules(program: &str) -> Result<String> {
     let lab = Lab::start(Mode::IptablesNft)?;
     // The comments hold dates and the counters hold traffic, which would differ in each recording.
     // An nfacct match only counts, and needs an object that kube-proxy makes outside its rules.
-    lab.master1().sh(r"iptables-save | sed -E '/^#/d; s/\[[0-9:]+\]$/[0:0]/; s/ -m nfacct --nfacct-name +\S+//'")
+    lab.master1()
+        .sh(&format!(r"{program}-save | sed -E '/^#/d; s/\[[0-9:]+\]$/[0:0]/; s/ -m nfacct --nfacct-name +\S+//'"))
 }

@@ -32,7 +32,10 @@ enum Command {
     /// Watch the kptrace named by $KPTRACE explain a broken node, without Kubernetes.
     Demo,
     /// Print the rules that kube-proxy writes, for the demo to load.
-    Rules,
+    Rules {
+        #[arg(long)]
+        ipv6: bool,
+    },
     /// Print a picture of the TUI of the kptrace named by $KPTRACE, as SVG.
     Picture,
     /// Measure the kptrace named by $KPTRACE.
@@ -69,7 +72,7 @@ fn run(command: Command) -> Result<ExitCode> {
         }
         Command::Demo => demo::run()?,
         Command::Picture => print!("{}", picture::draw()?),
-        Command::Rules => print!("{}", demo::record_rules()?),
+        Command::Rules { ipv6 } => print!("{}", demo::record_rules(if ipv6 { "ip6tables" } else { "iptables" })?),
         Command::Bench { filter } => bench::run(filter.as_deref())?,
         Command::Connect { to, source_port, timeout } => {
             let limit = Duration::from_secs(timeout);

@@ -62,6 +62,28 @@ pub fn loaded_modules() -> Result<BTreeSet<String>> {
     Ok(list.lines().filter_map(|line| line.split(' ').next()).map(String::from).collect())
 }
 
+/// A sysctl of the whole machine's, which gets its old value back when this is dropped.
+pub struct Setting {
+    path: String,
+    old: String,
+}
+
+impl Setting {
+    pub fn change(name: &str, value: u32) -> Result<Self> {
+        let path = format!("/proc/sys/{name}");
+        let old = fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;
+        run(&format!("echo {value} > {path}")).map(|()| Self { path, old })
+    }
+}
+
+impl Drop for Setting {
+    fn drop(&mut self) {
+        if let Err(error) = fs::write(&self.path, &self.old) {
+            eprintln!("lab: cannot restore {}: {error}", self.path);
+        }
+    }
+}
+
 /// Runs a script in the machine's own namespaces.
 fn run(script: &str) -> Result<()> {
     ensure!(Kernel::running()?.is_some(), "`{script}` changes the whole machine, so it is for a virtual one");

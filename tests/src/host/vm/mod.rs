@@ -9,7 +9,7 @@ mod qemu;
 use std::{env, fmt, str::FromStr};
 
 use anyhow::{Result, bail};
-pub use guest::{borrow_control_plane, load_node_modules, loaded_modules};
+pub use guest::{Setting, borrow_control_plane, load_node_modules, loaded_modules};
 pub use qemu::{boot, is_wanted};
 use serde::Deserialize;
 
