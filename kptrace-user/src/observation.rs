@@ -9,7 +9,7 @@ use smol_str::SmolStr;
 
 use crate::{
     facts::rules::TableId,
-    net::{Hook, Mark, Namespace, SocketId, Tuple},
+    net::{Address, Hook, Mark, Namespace, SocketId, Tuple},
     time::Moment,
 };
 
@@ -38,6 +38,8 @@ pub struct Sighting {
     pub selected: bool,
     /// The socket behind a SYN-ACK.
     pub listener: Option<SocketId>,
+    /// For a SYN-ACK, whom conntrack has it come from before any DNAT is undone.
+    pub server: Option<Address>,
     pub mss: Option<u16>,
     /// From the first IP header to the end of the TCP header.
     pub headers: Bytes,

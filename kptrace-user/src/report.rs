@@ -61,6 +61,8 @@ pub struct Report {
     pub listener: Option<Process>,
     pub cause: Option<Cause>,
     pub rule: Option<Rule>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ipvs: Option<Ipvs>,
     pub notes: Vec<Note>,
     pub path: Vec<Step>,
     /// Where several nodes saw it, what each did, in the order in which the SYN reached them.
@@ -81,12 +83,17 @@ pub struct Hop {
 }
 
 impl Report {
+    /// What changed the SYN's destination, in a word.
+    pub fn translator(&self) -> &'static str {
+        if self.ipvs.is_some() { "IPVS" } else { "DNAT" }
+    }
+
     /// Whether a reader of one would learn nothing that matters from the other.
     pub fn tells_same_story(&self, other: &Self) -> bool {
         let cause = |report: &Self| report.cause.as_ref().map(|cause| (cause.code, cause.certainty, cause.direction));
         (self.outcome, self.dnat, cause(self)) == (other.outcome, other.dnat, cause(other))
             && (&self.service, &self.pod, &self.listener) == (&other.service, &other.pod, &other.listener)
-            && self.rule == other.rule
+            && (&self.rule, &self.ipvs) == (&other.rule, &other.ipvs)
             && self.notes == other.notes
     }
 
@@ -239,6 +246,14 @@ impl fmt::Display for Rule {
             (None, None) => Ok(()),
         }
     }
+}
+
+/// What IPVS did with the SYN, where it translates in place of a rule.
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct Ipvs {
+    pub virtual_service: Address,
+    pub scheduler: String,
+    pub server: Option<Address>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]

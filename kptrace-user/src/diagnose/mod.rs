@@ -112,5 +112,6 @@ fn report(case: &Case, id: AttemptId) -> Report {
         cause,
         path: path::steps(journey, case.start.clock),
         hops: Vec::new(),
+        ipvs: None,
     }
 }

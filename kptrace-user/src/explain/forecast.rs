@@ -59,6 +59,7 @@ impl Setting<'_> {
             syns: 0,
             sequence: None,
             hops: Vec::new(),
+            ipvs: None,
             client: self.address(self.packet.source),
             destination: self.address(self.packet.destination),
             dnat: is_translated.then_some(target),

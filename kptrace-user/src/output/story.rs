@@ -89,14 +89,14 @@ fn changes(report: &Report, before: Option<&Step>, step: &Step) -> Vec<String> {
     };
     if is_request && step.destination != destination {
         let pod = report.pod.as_ref().map(|pod| format!(" ({pod})")).unwrap_or_default();
-        changes.push(format!("DNAT → {}{pod}", step.destination));
+        changes.push(format!("{} → {}{pod}", report.translator(), step.destination));
     }
     if is_request && step.source != source {
         changes.push(format!("SNAT → {}", step.source));
     }
     if !is_request && step.packet != StepPacket::IcmpError {
         changes.extend((step.destination != destination).then(|| format!("SNAT undone → {}", step.destination)));
-        changes.extend((step.source != source).then(|| format!("DNAT undone → {}", step.source)));
+        changes.extend((step.source != source).then(|| format!("{} undone → {}", report.translator(), step.source)));
     }
     if step.mark != mark && step.mark != Mark(0) {
         changes.push(format!("mark {}", step.mark));
@@ -143,8 +143,8 @@ pub fn rule_lines(rule: &Rule) -> Vec<RuleLine<'_>> {
 pub fn handling(report: &Report) -> String {
     let listener = report.listener.as_ref();
     match (report.dnat, &report.pod) {
-        (Some(target), Some(pod)) => format!("DNAT → {target} ({pod})"),
-        (Some(target), None) => format!("DNAT → {target}"),
+        (Some(target), Some(pod)) => format!("{} → {target} ({pod})", report.translator()),
+        (Some(target), None) => format!("{} → {target}", report.translator()),
         (None, _) if report.handled_by == HandledBy::Listener => {
             listener.map_or("a local listener".into(), |process| format!("listener {process}"))
         }

@@ -83,6 +83,7 @@ pub fn sighting(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<Si
         mark: Mark(event.mark),
         selected: event.selected == 1,
         listener: (event.listener != 0).then_some(SocketId(event.listener)),
+        server: None,
         mss: headers.get(usize::from(event.packet.tcp_offset) + 20..).and_then(mss),
         headers: Bytes::copy_from_slice(headers),
     })

@@ -8,13 +8,14 @@ use smol_str::SmolStr;
 
 use crate::{
     facts::rules::TableId,
-    net::{Mark, Namespace, SocketId, Tuple},
+    net::{Address, Mark, Namespace, SocketId, Tuple},
     observation::{Conntrack, Device, Packet, Place, RuleHit, Sighting, TracedPacket, Tunnel, Verdict},
     time::Moment,
 };
 
+/// A field that older recordings lack has a default.
 macro_rules! changes {
-    ($name:ident of $whole:ident { $($field:ident: $type:ty,)* }) => {
+    ($name:ident of $whole:ident { $($field:ident: $type:ty $(= $default:expr)?,)* }) => {
         #[derive(Serialize, Deserialize)]
         pub struct $name {
             /// Nanoseconds since the one before, or the moment itself for the first.
@@ -39,7 +40,7 @@ macro_rules! changes {
                     time: Moment(last.map_or(0, |last| last.time.0).wrapping_add_signed(self.ns)),
                     $($field: match self.$field {
                         Some(changed) => changed.into(),
-                        None => last.ok_or(stringify!($field))?.$field.clone(),
+                        None => last.map(|last| last.$field.clone())$(.or(Some($default)))?.ok_or(stringify!($field))?,
                     },)*
                 })
             }
@@ -62,6 +63,7 @@ changes!(SightingChanges of Sighting {
     mark: Mark,
     selected: bool,
     listener: Option<SocketId>,
+    server: Option<Address> = None,
     mss: Option<u16>,
     headers: Base64,
 });

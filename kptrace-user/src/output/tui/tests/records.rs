@@ -77,6 +77,7 @@ pub fn answered(number: u32, second: i64, pod: u32) -> Report {
         syns: 1,
         sequence: Some(number),
         hops: Vec::new(),
+        ipvs: None,
         client,
         destination,
         dnat: Some(endpoint),
