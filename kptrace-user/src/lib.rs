@@ -3,6 +3,7 @@
 //! The library is the command-line program, and [`run`] is all of its public surface. Programs
 //! should use `kptrace watch --output json`.
 
+mod agent;
 mod attempt;
 mod check;
 mod cli;
@@ -13,7 +14,9 @@ mod engine;
 mod evaluate;
 mod explain;
 mod facts;
+mod fleet;
 mod logging;
+mod merge;
 mod net;
 mod netlink;
 mod node;

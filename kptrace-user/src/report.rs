@@ -92,9 +92,15 @@ impl Report {
     pub fn tells_same_story(&self, other: &Self) -> bool {
         let cause = |report: &Self| report.cause.as_ref().map(|cause| (cause.code, cause.certainty, cause.direction));
         (self.outcome, self.dnat, cause(self)) == (other.outcome, other.dnat, cause(other))
+            && (self.blamed_node(), &self.hops) == (other.blamed_node(), &other.hops)
             && (&self.service, &self.pod, &self.listener) == (&other.service, &other.pod, &other.listener)
             && (&self.rule, &self.ipvs) == (&other.rule, &other.ipvs)
             && self.notes == other.notes
+    }
+
+    /// The node that its cause is about.
+    pub fn blamed_node(&self) -> &SmolStr {
+        self.cause.as_ref().and_then(|cause| cause.node.as_ref()).unwrap_or(&self.node)
     }
 
     /// One word for how it went. A SYN-ACK that left is no success if there is a cause.
@@ -110,7 +116,7 @@ impl Report {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum HandledBy {
     Dnat,
@@ -118,7 +124,7 @@ pub enum HandledBy {
     None,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, JsonSchema, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Outcome {
@@ -129,7 +135,7 @@ pub enum Outcome {
     Unknown,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Service {
     #[serde(flatten)]
     #[schemars(schema_with = "schema::object_name")]
@@ -149,7 +155,7 @@ impl fmt::Display for Service {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Pod {
     #[serde(flatten)]
     #[schemars(schema_with = "schema::object_name")]
@@ -165,7 +171,7 @@ impl fmt::Display for Pod {
     }
 }
 
-#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Cause {
     #[schemars(schema_with = "schema::code")]
     pub code: CauseCode,
@@ -182,21 +188,21 @@ pub struct Cause {
     pub fix: Fix,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Certainty {
     Observed,
     Inferred,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Direction {
     Request,
     Reply,
 }
 
-#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Fix {
     pub summary: String,
     /// For a shell. kptrace never runs it.
@@ -206,7 +212,7 @@ pub struct Fix {
     pub persistence: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Rule {
     #[schemars(schema_with = "schema::backend")]
     pub backend: Backend,
@@ -249,14 +255,14 @@ impl fmt::Display for Rule {
 }
 
 /// What IPVS did with the SYN, where it translates in place of a rule.
-#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Ipvs {
     pub virtual_service: Address,
     pub scheduler: String,
     pub server: Option<Address>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Note {
     #[schemars(schema_with = "schema::code")]
     pub code: NoteCode,
@@ -297,7 +303,7 @@ pub struct Step {
 }
 
 /// Whose network namespace a step is in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Scope {
     Node,
@@ -316,7 +322,7 @@ pub enum StepPlace {
     Hook(Hook),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum StepPacket {
     Syn,
@@ -325,7 +331,7 @@ pub enum StepPacket {
     IcmpError,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum StepVerdict {
     Passed,
@@ -334,7 +340,7 @@ pub enum StepVerdict {
     Taken,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct StepTunnel {
     pub kind: TunnelKind,
     pub source: Address,
@@ -342,7 +348,7 @@ pub struct StepTunnel {
 }
 
 /// News about the tracing itself.
-#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     #[schemars(schema_with = "schema::time")]
     pub time: Timestamp,
@@ -352,7 +358,7 @@ pub struct Status {
     pub event: StatusEvent,
 }
 
-#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "event", rename_all = "kebab-case")]
 pub enum StatusEvent {
     Start(Setup),
@@ -374,11 +380,30 @@ pub enum StatusEvent {
         /// At the end of a watch, how many sightings and rule hits were not given to the file.
         observations: Option<u64>,
     },
+    /// The node is not being traced, or its reports have stopped coming.
+    NodeLost {
+        problem: NodeProblem,
+        reason: String,
+    },
+    /// A node that was slow answers again.
+    NodeBack,
     /// No SYN has been seen since the start.
     Silence {
         summary: String,
         hints: Vec<String>,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum NodeProblem {
+    Down,
+    Slow,
+    Forbidden,
+    Version,
+    NoAgent,
+    Failed,
 }
 
 /// What is being watched, and with which evidence.

@@ -1,6 +1,11 @@
 //! Opens a connection to each destination, side by side, and sends nothing on it.
 
-use std::{collections::HashSet, io, net::SocketAddr, time::Duration};
+use std::{
+    collections::HashSet,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
@@ -24,6 +29,8 @@ const SPARE_DESCRIPTORS: u64 = 128;
 #[derive(Clone, Copy)]
 pub struct Target {
     pub address: Address,
+    /// Whether it is another machine's.
+    pub is_remote: bool,
     /// Whether a socket of the node would get the SYN if no rule translated it.
     pub has_listener: bool,
 }
@@ -61,17 +68,22 @@ pub async fn all(targets: Vec<Target>, limit: Duration) -> io::Result<Vec<Connec
     Ok(connections)
 }
 
-fn at_once() -> usize {
+/// Returns how many may now be open.
+pub fn allow_many_descriptors() -> u64 {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let allowed =
         if setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).is_ok() { maximum } else { current };
-    allowed.unwrap_or(u64::MAX).saturating_sub(SPARE_DESCRIPTORS).clamp(1, MAX_AT_ONCE) as usize
+    allowed.unwrap_or(u64::MAX)
+}
+
+fn at_once() -> usize {
+    allow_many_descriptors().saturating_sub(SPARE_DESCRIPTORS).clamp(1, MAX_AT_ONCE) as usize
 }
 
 /// The stream is kept open if a listener may be at its other end.
 async fn one(target: Target, limit: Duration) -> (Connection, Option<TcpStream>) {
     let destination = target.address;
-    let (socket, source) = match bind(destination) {
+    let (socket, source) = match bind(target) {
         Ok(bound) => bound,
         Err(error) => return (Connection { destination, source: None, ending: Ending::Undecided(error) }, None),
     };
@@ -89,12 +101,15 @@ async fn one(target: Target, limit: Duration) -> (Connection, Option<TcpStream>)
 }
 
 /// Binding first gives the source port by which the trace is matched, even if connecting fails.
-fn bind(destination: Address) -> io::Result<(TcpSocket, Address)> {
+fn bind(target: Target) -> io::Result<(TcpSocket, Address)> {
+    let destination = target.address;
+    let any: IpAddr =
+        if destination.ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = if destination.ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.bind(SocketAddr::new(destination.ip, 0))?;
+    socket.bind(SocketAddr::new(if target.is_remote { any } else { destination.ip }, 0))?;
     match Address::from(socket.local_addr()?) {
         // With no rule in the way, this socket would connect to itself. It holds that port while another is chosen.
-        source if source == destination => bind(destination),
+        source if source == destination => bind(target),
         source => Ok((socket, source)),
     }
 }

@@ -3,6 +3,7 @@
 //! Each is judged twice: by a traced connection from the node itself, and, since that skips
 //! PREROUTING and FORWARD, by what the rules and sysctls would do to a SYN from outside.
 
+pub mod cluster;
 mod connect;
 mod judge;
 mod outside;
@@ -13,6 +14,7 @@ mod trace;
 use std::{ops::RangeInclusive, time::Duration};
 
 use anyhow::{Result, bail, ensure};
+pub use connect::allow_many_descriptors;
 pub use result::{Checkup, State};
 
 use self::result::PortResult;
@@ -36,8 +38,9 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<Checkup> {
     let survey = Survey::take(&options.sources).await?;
-    let (roles, others): (Vec<_>, Vec<_>) =
-        select(&survey, &options)?.into_iter().partition(|role| role.protocol == Protocol::Tcp);
+    let (roles, others): (Vec<_>, Vec<_>) = select(&survey, &options.ports, &options.services)?
+        .into_iter()
+        .partition(|role| role.protocol == Protocol::Tcp);
     let tested = roles.iter().filter(|role| judge::without_connecting(&survey, role).is_none());
     let destinations: Vec<_> = tested.flat_map(destinations).collect();
     let (trial, predictions) = tokio::join!(
@@ -55,7 +58,7 @@ fn destinations(role: &Role) -> impl Iterator<Item = Address> {
 }
 
 /// The NodePorts that were asked for. Finding none of those is an error, never a success.
-fn select(survey: &Survey, options: &Options) -> Result<Vec<Role>> {
+fn select(survey: &Survey, wanted: &[RangeInclusive<u16>], services: &[ObjectName]) -> Result<Vec<Role>> {
     let gaps = || survey.gaps.iter().map(|gap| format!("; {gap}")).collect::<String>();
     let known = match (&survey.cluster.catalog, survey.cluster.is_live) {
         (Some(_), true) => "the cluster",
@@ -78,16 +81,16 @@ fn select(survey: &Survey, options: &Options) -> Result<Vec<Role>> {
         ensure!(has_tcp, "only TCP can be checked, not {}", text::list(protocols));
         Ok(())
     };
-    for range in &options.ports {
+    for range in wanted {
         let last = if range.len() == 1 { String::new() } else { format!("-{}", range.end()) };
         require(format!("NodePort {}{last}", range.start()), roles.iter().filter(|role| role.is_in(range)).collect())?;
     }
-    for name in &options.services {
+    for name in services {
         require(format!("Service {name} with a NodePort"), roles.iter().filter(|role| is_of(role, name)).collect())?;
     }
-    if !options.ports.is_empty() || !options.services.is_empty() {
+    if !wanted.is_empty() || !services.is_empty() {
         roles.retain(|role| {
-            options.ports.iter().any(|range| role.is_in(range)) || options.services.iter().any(|name| is_of(role, name))
+            wanted.iter().any(|range| role.is_in(range)) || services.iter().any(|name| is_of(role, name))
         });
     }
     Ok(roles)

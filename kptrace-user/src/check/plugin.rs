@@ -16,7 +16,7 @@ use crate::{
 };
 
 const MAX_FIXES: usize = 3;
-const STATES: [State; 4] = [State::Ok, State::Warning, State::Critical, State::Unknown];
+pub(super) const STATES: [State; 4] = [State::Ok, State::Warning, State::Critical, State::Unknown];
 
 pub fn write_lines(checkup: &Checkup, out: &mut dyn Write) -> io::Result<()> {
     #[derive(Serialize)]
@@ -52,7 +52,7 @@ pub fn text(checkup: &Checkup, look: Look) -> String {
 }
 
 /// A monitoring system takes what follows a bar, on any line, for performance data.
-fn without_bars(text: &str) -> String {
+pub(super) fn without_bars(text: &str) -> String {
     text.replace('|', "\\u{7c}")
 }
 

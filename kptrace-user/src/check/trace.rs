@@ -45,6 +45,7 @@ pub async fn connect(survey: &Survey, destinations: &[Address], options: &Option
     }
     let target = |&address: &Address| Target {
         address,
+        is_remote: false,
         has_listener: survey.listeners_on(Protocol::Tcp, address.port).any(|listener| listener.takes(address)),
     };
     let session = Session::start(tracing(survey, destinations, options)).await;
@@ -74,6 +75,7 @@ fn tracing(survey: &Survey, destinations: &[Address], options: &Options) -> watc
         ports: destinations.iter().map(|address| address.port..=address.port).collect(),
         services: Vec::new(),
         networks: Networks { from: own.into_iter().collect(), ..Networks::default() },
+        among_others: None,
     };
     let sources = Sources {
         credentials: options.sources.credentials.clone(),

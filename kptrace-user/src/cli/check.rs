@@ -8,18 +8,24 @@ use std::{
     time::Duration,
 };
 
-use super::{Listing, ports::look, values};
+use super::{Listing, nodes::Nodes, ports::look, values};
 use crate::{
-    check::{self, Checkup, Options, State, plugin},
+    agent::protocol::Request,
+    check::{
+        self, Checkup, Options, State,
+        cluster::{self, table},
+        plugin,
+    },
     cluster::Sources,
     facts::ObjectName,
     logging,
     output::ignore_closed_pipe,
-    watch::Evidence,
+    watch::{Evidence, Selection},
 };
 
 #[derive(clap::Args)]
 #[command(after_help = "With no selection, every TCP NodePort is checked. Without root, use --local-only.\n\
+    With --all-nodes, the nodes connect to each other's NodePorts, and a failing one is set beside one that works.\n\
     Exit status: 0 OK, 1 warning, 2 critical, 3 unknown or bad usage.")]
 pub struct Check {
     /// A NodePort, or a range; repeatable
@@ -29,7 +35,7 @@ pub struct Check {
     #[arg(short, long, value_name = "NS/NAME", value_delimiter = ',')]
     service: Vec<ObjectName>,
     /// Judge only a connection from this node, which skips PREROUTING and FORWARD
-    #[arg(long)]
+    #[arg(long, conflicts_with = "all_nodes")]
     local_only: bool,
     // The kernel gives up on a neighbour after three seconds, and only then names that cause.
     /// How long a connection may take
@@ -39,6 +45,8 @@ pub struct Check {
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Listing,
     #[command(flatten)]
+    nodes: Nodes,
+    #[command(flatten)]
     sources: Sources,
     #[command(flatten)]
     evidence: Evidence,
@@ -46,10 +54,28 @@ pub struct Check {
 
 impl Check {
     pub async fn run(self) -> ExitCode {
-        let Self { port: ports, service: services, local_only, timeout, output, sources, evidence } = self;
+        let Self { port: ports, service: services, local_only, timeout, output, nodes, sources, evidence } = self;
+        let impossible = |error: anyhow::Error| Checkup::impossible(format!("{error:#}"));
+        match nodes.reach(Vec::new(), &sources) {
+            Ok(None) => {}
+            Ok(Some(_)) if local_only => {
+                return conclude(&Checkup::impossible("--local-only is for a node".into()), output);
+            }
+            Ok(Some(reach)) => {
+                let request = Request::new(Selection { ports, services, ..Selection::default() }, &evidence);
+                return match cluster::run(&reach, request, timeout).await {
+                    Ok(grid) => write(grid.state, |out| match output {
+                        Listing::Json => table::write_lines(&grid, out),
+                        Listing::Text => out.write_all(table::text(&grid, look()).as_bytes()),
+                    }),
+                    Err(error) => conclude(&impossible(error), output),
+                };
+            }
+            Err(error) => return conclude(&impossible(error), output),
+        }
         let checkup =
             check::run(Options { ports, services, timeout, is_local_only: local_only, sources, evidence }).await;
-        conclude(&checkup.unwrap_or_else(|error| Checkup::impossible(format!("{error:#}"))), output)
+        conclude(&checkup.unwrap_or_else(impossible), output)
     }
 }
 
@@ -68,14 +94,16 @@ pub fn refuse_usage(error: &clap::Error) -> ExitCode {
 }
 
 fn conclude(checkup: &Checkup, output: Listing) -> ExitCode {
-    let mut out = BufWriter::new(io::stdout().lock());
-    let written = match output {
-        Listing::Json => plugin::write_lines(checkup, &mut out),
+    write(checkup.state, |out| match output {
+        Listing::Json => plugin::write_lines(checkup, out),
         Listing::Text => out.write_all(plugin::text(checkup, look()).as_bytes()),
-    };
-    let written = ignore_closed_pipe(written.and_then(|()| out.flush()));
-    let state = written
-        .inspect_err(|error| logging::say(&format!("error: {error:#}")))
-        .map_or(State::Unknown, |()| checkup.state);
+    })
+}
+
+fn write(state: State, result: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> ExitCode {
+    let mut out = BufWriter::new(io::stdout().lock());
+    let written = ignore_closed_pipe(result(&mut out).and_then(|()| out.flush()));
+    let state =
+        written.inspect_err(|error| logging::say(&format!("error: {error:#}"))).map_or(State::Unknown, |()| state);
     state.exit_status().into()
 }

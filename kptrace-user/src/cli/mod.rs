@@ -4,6 +4,7 @@ mod check;
 mod doctor;
 mod explain;
 mod generate;
+mod nodes;
 mod ports;
 mod replay;
 mod signals;
@@ -40,6 +41,11 @@ enum Command {
     Ports(ports::Ports),
     /// Test whether the NodePorts work, for monitoring
     Check(check::Check),
+    /// Print the DaemonSet that --node and --all-nodes need
+    Manifest(nodes::Manifest),
+    /// Serve a client that has started this through the API server
+    #[command(hide = true)]
+    Agent(nodes::Agent),
     /// Say what this kernel and these permissions allow, and what to change
     Doctor(doctor::Doctor),
     /// Print a shell's completion script
@@ -82,6 +88,8 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Doctor(doctor) => runtime.block_on(doctor.run()),
         Command::Completions { shell } => generate::completions(shell),
         Command::ManualPages { directory } => generate::manual_pages(&directory),
+        Command::Manifest(manifest) => manifest.run().map(|()| ExitCode::SUCCESS),
+        Command::Agent(agent) => runtime.block_on(agent.run()).map(|()| ExitCode::SUCCESS),
         Command::Ports(ports) => runtime.block_on(ports.run()),
         Command::Explain(explain) => runtime.block_on(explain.run()),
         Command::Replay(replay) => runtime.block_on(replay.run()),

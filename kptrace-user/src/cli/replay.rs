@@ -11,7 +11,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Replay {
-    /// Recordings made with `watch --write`, which are merged by time; - is standard input
+    /// Recordings made with `watch --write`, in which each attempt is joined across nodes; - is standard input
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
     #[command(flatten)]
@@ -26,7 +26,8 @@ impl Replay {
         let format = Format::choose(self.output)?;
         let mut replay = recording::Replay::default();
         self.files.iter().try_for_each(|path| replay.add_file(path))?;
-        let mut feed = Feed::start(self.gate, format, Origin::Replay)?;
+        let origin = if replay.is_of_one_node() { Origin::Replay } else { Origin::ClusterReplay };
+        let mut feed = Feed::start(self.gate, format, origin)?;
         while let Some(record) = replay.next() {
             if !feed.send(record) {
                 break;

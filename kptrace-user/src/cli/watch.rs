@@ -10,18 +10,22 @@ use std::{
 use anyhow::{Result, anyhow, ensure};
 use ipnet::IpNet;
 use kptrace_ebpf::selection::MAX_NETWORKS;
+use smol_str::SmolStr;
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::sleep,
 };
 
-use super::{signals::Signals, values};
+use super::{nodes::Nodes, signals::Signals, values};
 use crate::{
+    agent::protocol::Request,
     cluster::Sources,
     facts::ObjectName,
+    fleet::Fleet,
+    merge::Coverage,
     output::{Feed, Format, Gate, Metrics, Origin},
     probes::Networks,
-    recording::Recorder,
+    recording::{Journal, Recorder},
     report::Status,
     watch::{Evidence, Options, Selection, Session},
 };
@@ -30,7 +34,9 @@ use crate::{
 const READER_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
-#[command(after_help = "With no selection, every NodePort is watched. Needs root.")]
+#[command(
+    after_help = "With no selection, every NodePort is watched. Needs root, unless --node or --all-nodes is given."
+)]
 pub struct Watch {
     #[command(flatten)]
     selection: SelectionFlags,
@@ -48,6 +54,12 @@ pub struct Watch {
     /// Serve Prometheus metrics at this address, such as 127.0.0.1:9469
     #[arg(long, value_name = "ADDR", value_parser = listening_address, help_heading = "Output")]
     metrics: Option<SocketAddr>,
+    /// Trace on this node, through the API server and kptrace's DaemonSet; repeatable
+    #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "Cluster")]
+    #[arg(conflicts_with_all = ["all_nodes", "file", "no_api"])]
+    node: Vec<SmolStr>,
+    #[command(flatten)]
+    nodes: Nodes,
     #[command(flatten)]
     sources: Sources,
     #[command(flatten)]
@@ -81,7 +93,7 @@ impl SelectionFlags {
             from.len() + not_from.len() + to.len() <= MAX_NETWORKS as usize,
             "at most {MAX_NETWORKS} networks can be selected"
         );
-        Ok(Selection { ports: port, services: service, networks: Networks { from, not_from, to } })
+        Ok(Selection { ports: port, services: service, networks: Networks { from, not_from, to }, among_others: None })
     }
 }
 
@@ -99,36 +111,38 @@ fn listening_address(text: &str) -> Result<SocketAddr, String> {
 impl Watch {
     pub async fn run(self) -> Result<()> {
         let format = Format::choose(self.output)?;
+        let reach = self.nodes.reach(self.node, &self.sources)?;
+        let options =
+            Options { selection: self.selection.into_selection()?, sources: self.sources, evidence: self.evidence };
         // Opening a pipe waits for its reader, which Ctrl-C must be able to end.
-        let mut recorder = self.write.as_deref().map(Recorder::create).transpose()?;
+        let write = self.write.as_deref();
+        let recorder = write.filter(|_| reach.is_none()).map(Recorder::create).transpose()?;
+        let journal = write.filter(|_| reach.is_some()).map(Journal::create).transpose()?;
         let metrics = self.metrics.map(Metrics::serve).transpose()?;
         let mut signals = Signals::catch()?;
         // A limit on the size of files then gives an error, as a full disk does, and not sudden death.
         let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
-        let options =
-            Options { selection: self.selection.into_selection()?, sources: self.sources, evidence: self.evidence };
-        let session = tokio::select! {
-            session = Session::start(options) => session?,
+        let starting = async {
+            let Some(reach) = &reach else { return Ok(Source::Node(Session::start(options).await?.into())) };
+            let wants_everything = format == Format::Pcapng || journal.is_some();
+            let request = Request { wants_everything, ..Request::new(options.selection, &options.evidence) };
+            Fleet::start(reach, request, journal).await.map(|fleet| Source::Cluster(fleet.into()))
+        };
+        let source = tokio::select! {
+            source = starting => source?,
             () = signals.next() => return Ok(()),
         };
-        let mut feed = Feed::start(self.gate, format, Origin::Live)?;
+        let mut feed = Feed::start(self.gate, format, if reach.is_some() { Origin::Cluster } else { Origin::Live })?;
         feed.metrics = metrics;
-        let (notices, node) = (feed.notices(), session.start.node.clone());
-        let tell = |event| _ = notices.send(Status { time: jiff::Timestamp::now(), node: node.clone(), event });
-        recorder.iter_mut().for_each(|recorder| recorder.begin(&session.start));
         let mut is_signalled = false;
-        let stop = async {
-            tokio::select! {
-                () = signals.next() => is_signalled = true,
-                () = sleep(self.duration.unwrap_or_default()), if self.duration.is_some() => {}
-            }
+        let signalled = async {
+            signals.next().await;
+            is_signalled = true;
         };
-        let record = |input: &_| recorder.iter_mut().filter_map(|recorder| recorder.record(input)).for_each(tell);
-        let traced = session.run(&mut feed, stop, record).await;
-        let recorded = recorder.map_or(Ok(()), Recorder::finish).map_err(|last_word| {
-            tell(last_word);
-            anyhow!("the recording is not whole")
-        });
+        let traced = match source {
+            Source::Node(session) => trace(*session, recorder, &mut feed, signalled, self.duration).await,
+            Source::Cluster(fleet) => fleet.watch(&mut feed, signalled, self.duration, format != Format::Tui).await,
+        };
         let impatience = async {
             if !is_signalled {
                 signals.next().await;
@@ -139,6 +153,39 @@ impl Watch {
             shown = feed.close() => shown,
             () = impatience => Err(anyhow!("the reader of the output has stalled, so the last records are lost")),
         };
-        traced.and(shown).and(recorded)
+        traced.and(shown)
     }
+}
+
+enum Source {
+    Node(Box<Session>),
+    Cluster(Box<Fleet>),
+}
+
+async fn trace(
+    session: Session,
+    mut recorder: Option<Recorder>,
+    feed: &mut Feed,
+    signalled: impl Future<Output = ()>,
+    duration: Option<Duration>,
+) -> Result<()> {
+    let (notices, node) = (feed.notices(), session.start.node.clone());
+    let tell = |event| _ = notices.send(Status { time: jiff::Timestamp::now(), node: node.clone(), event });
+    if let Some(recorder) = &mut recorder {
+        let addresses = session.selected.borrow().asked.addresses.iter().copied().collect();
+        recorder.begin(&session.start, Some(Coverage { addresses, ..session.coverage.clone() }));
+    }
+    let stop = async {
+        tokio::select! {
+            () = signalled => {}
+            () = sleep(duration.unwrap_or_default()), if duration.is_some() => {}
+        }
+    };
+    let record = |input: &_| recorder.iter_mut().filter_map(|recorder| recorder.record(input)).for_each(tell);
+    let traced = session.run(feed, stop, record).await;
+    let recorded = recorder.map_or(Ok(()), Recorder::finish).map_err(|last_word| {
+        tell(last_word);
+        anyhow!("the recording is not whole")
+    });
+    traced.and(recorded)
 }

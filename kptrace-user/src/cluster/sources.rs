@@ -25,6 +25,18 @@ pub struct Server {
     pub url: String,
 }
 
+impl Server {
+    /// It does not connect.
+    pub async fn find(credentials: &Credentials) -> Result<Self> {
+        let config = credentials.find().await?;
+        // The address goes into reports and recordings, so a user and password must not go with it.
+        let userinfo = config.cluster_url.authority().and_then(|authority| authority.as_str().rsplit_once('@'));
+        let secret = userinfo.map_or(String::new(), |(userinfo, _)| format!("{userinfo}@"));
+        let url = config.cluster_url.to_string().replacen(&secret, "", 1).trim_end_matches('/').into();
+        Ok(Self { client: Client::try_from(config)?, url })
+    }
+}
+
 impl Sources {
     /// Reads the credentials and the file, and connects to nothing. Warns if there is no server to ask.
     pub async fn open(&self) -> Result<(Option<Server>, Option<Catalog>)> {
@@ -43,14 +55,7 @@ impl Sources {
         if self.no_api {
             return Ok((None, file));
         }
-        let server = self.credentials.find().await.and_then(|config| {
-            // The address goes into reports and recordings, so a user and password must not go with it.
-            let userinfo = config.cluster_url.authority().and_then(|authority| authority.as_str().rsplit_once('@'));
-            let secret = userinfo.map_or(String::new(), |(userinfo, _)| format!("{userinfo}@"));
-            let url = config.cluster_url.to_string().replacen(&secret, "", 1).trim_end_matches('/').into();
-            Ok(Server { client: Client::try_from(config)?, url })
-        });
-        match server {
+        match Server::find(&self.credentials).await {
             Err(error) if self.credentials.are_explicit() => Err(error),
             server => Ok((Some(server), file)),
         }

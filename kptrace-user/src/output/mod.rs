@@ -46,6 +46,20 @@ pub enum Format {
 pub enum Origin {
     Live,
     Replay,
+    /// Agents on other nodes.
+    Cluster,
+    /// Recordings that are merged, or one of a cluster.
+    ClusterReplay,
+}
+
+impl Origin {
+    fn is_replay(self) -> bool {
+        matches!(self, Self::Replay | Self::ClusterReplay)
+    }
+
+    fn names_nodes(self) -> bool {
+        matches!(self, Self::Cluster | Self::ClusterReplay)
+    }
 }
 
 /// An output that is a stream of bytes.
@@ -81,8 +95,10 @@ impl Format {
     /// Shows records until there are no more, or nobody is looking.
     fn show(self, records: &Receiver<Record>, origin: Origin) -> Result<()> {
         match self {
-            Self::Tui => tui::show(records, origin == Origin::Replay),
-            Self::Text => write_stream(text::Text::new(story::Look::for_stdout()), records, origin),
+            Self::Tui => tui::show(records, origin.is_replay()),
+            Self::Text => {
+                write_stream(text::Text::new(story::Look::for_stdout(), origin.names_nodes()), records, origin)
+            }
             Self::Json => write_stream(json::Json, records, origin),
             Self::Ecs => write_stream(siem::Ecs, records, origin),
             Self::Ocsf => write_stream(siem::Ocsf, records, origin),
@@ -93,6 +109,7 @@ impl Format {
 
 fn write_stream(mut stream: impl Stream, records: &Receiver<Record>, origin: Origin) -> Result<()> {
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    let (mut attempts, mut failures) = (0, 0);
     let mut write_all = || loop {
         match records.recv_timeout(IDLE) {
             Ok(first) => {
@@ -101,6 +118,9 @@ fn write_stream(mut stream: impl Stream, records: &Receiver<Record>, origin: Ori
                     if let Record::Status(status) = &record {
                         out.flush()?;
                         announce(status, origin);
+                        if let StatusEvent::End { attempts: more, failures: failed, .. } = status.event {
+                            (attempts, failures) = (attempts + more, failures + failed);
+                        }
                     }
                 }
             }
@@ -110,8 +130,11 @@ fn write_stream(mut stream: impl Stream, records: &Receiver<Record>, origin: Ori
         out.flush()?;
     };
     let written: io::Result<()> = write_all();
+    if attempts > 0 && io::stderr().is_terminal() {
+        crate::logging::say(&format!("{}, {failures} with a fault", crate::text::count(attempts as usize, "attempt")));
+    }
     // Whoever reads a service's log must learn why it ended.
-    if origin == Origin::Live && written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+    if !origin.is_replay() && written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         crate::logging::say("the reader of the output has gone, so tracing ends");
     }
     ignore_closed_pipe(written)
@@ -128,8 +151,11 @@ pub fn ignore_closed_pipe(written: io::Result<()>) -> Result<()> {
 /// Says on stderr what a status means.
 fn announce(status: &Status, origin: Origin) {
     let say = crate::logging::say;
+    let node = if origin.names_nodes() { format!("{}: ", status.node) } else { String::new() };
     match &status.event {
-        StatusEvent::Start(setup) if origin == Origin::Replay => say(&format!(
+        // One line is said for them all, once each has started or failed.
+        StatusEvent::Start(_) if origin == Origin::Cluster => {}
+        StatusEvent::Start(setup) if origin.is_replay() => say(&format!(
             "replaying TCP handshakes to {} on {} from {:.0} ({}); Services came from {}",
             setup.selection,
             status.node,
@@ -143,14 +169,12 @@ fn announce(status: &Status, origin: Origin) {
             setup.evidence(),
             setup.services
         )),
-        StatusEvent::ApiLost { reason } | StatusEvent::RecordingLost { reason, .. } => log::warn!("{reason}"),
-        StatusEvent::ApiBack => say("the API server answers; Services come from it"),
-        StatusEvent::Lost { lost } => log::warn!("lost {lost}"),
+        StatusEvent::ApiLost { reason } => log::warn!("{node}{reason}"),
+        StatusEvent::RecordingLost { reason, .. } | StatusEvent::NodeLost { reason, .. } => log::warn!("{reason}"),
+        StatusEvent::ApiBack => say(&format!("{node}the API server answers; Services come from it")),
+        StatusEvent::NodeBack => say(&format!("{} answers again", status.node)),
+        StatusEvent::Lost { lost } => log::warn!("{node}lost {lost}"),
         StatusEvent::Silence { summary, hints } => say(&format!("{summary}. {}", hints.join(" "))),
-        StatusEvent::End { attempts: 0, .. } => {}
-        StatusEvent::End { attempts, failures, .. } if io::stderr().is_terminal() => {
-            say(&format!("{}, {failures} with a fault", crate::text::count(*attempts as usize, "attempt")));
-        }
         StatusEvent::End { .. } => {}
     }
 }

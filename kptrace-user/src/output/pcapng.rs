@@ -44,7 +44,7 @@ impl Pcapng {
 impl Stream for Pcapng {
     fn write(&mut self, record: &Record, out: &mut dyn Write) -> io::Result<()> {
         if let Record::Closed(report) = record {
-            for (index, step) in report.path.iter().enumerate() {
+            for (index, step) in report.path.iter().enumerate().filter(|(_, step)| !step.headers.is_empty()) {
                 let mut comments = vec![place(report, step)];
                 comments.extend((index + 1 == report.path.len()).then(|| verdict(report)));
                 self.0.write_pcapng_block(packet(step, &comments)).map_err(io::Error::other)?;
@@ -96,7 +96,7 @@ fn place(report: &Report, step: &Step) -> String {
     ];
     let details: String = details.into_iter().flatten().collect();
     let reason = step.drop_reason.as_ref().map_or(String::new(), |reason| format!(" ({reason})"));
-    format!("{}{scope} {place}{details}: {verdict}{reason} [{}]", report.node, report.id)
+    format!("{}{scope} {place}{details}: {verdict}{reason} [{}]", step.node.as_ref().unwrap_or(&report.node), report.id)
 }
 
 fn verdict(report: &Report) -> String {

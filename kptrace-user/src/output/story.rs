@@ -75,7 +75,8 @@ fn path_line(report: &Report, before: Option<&Step>, step: &Step) -> PathLine {
         Scope::Pod => "pod ",
         Scope::ClientPod => "client ",
     };
-    PathLine { place: format!("{scope}{}", place.unwrap_or("?")), what: parts.join(", "), is_failure }
+    let node = step.node.as_ref().map(|node| format!("{node} ")).unwrap_or_default();
+    PathLine { place: format!("{node}{scope}{}", place.unwrap_or("?")), what: parts.join(", "), is_failure }
 }
 
 fn changes(report: &Report, before: Option<&Step>, step: &Step) -> Vec<String> {
@@ -150,6 +151,14 @@ pub fn handling(report: &Report) -> String {
         }
         (None, Some(pod)) => pod.to_string(),
         (None, None) => "not translated".into(),
+    }
+}
+
+/// "master1 → master2".
+pub fn route(report: &Report) -> String {
+    match report.hops.is_empty() {
+        true => report.node.to_string(),
+        false => report.hops.iter().map(|hop| hop.node.as_str()).collect::<Vec<_>>().join(" → "),
     }
 }
 

@@ -29,6 +29,7 @@ const MAX_KINDS: usize = 1024;
 #[derive(PartialEq, Eq, Hash)]
 struct Kind {
     node: SmolStr,
+    last_node: Option<SmolStr>,
     outcome: Outcome,
     destination: Address,
     dnat: Option<Address>,
@@ -41,10 +42,13 @@ struct Told {
     line_at: Timestamp,
     repeats: u64,
     latest: Arc<Report>,
+    /// For the end of its headline.
+    nodes: String,
 }
 
 pub struct Text {
     look: Look,
+    names_nodes: bool,
     kinds: HashMap<Kind, Told>,
     /// The open attempts that have been shown, so that a later record is marked as a revision.
     open: HashSet<SmolStr>,
@@ -73,14 +77,15 @@ impl Stream for Text {
 }
 
 impl Text {
-    pub fn new(look: Look) -> Self {
-        Self { look, kinds: HashMap::new(), open: HashSet::new(), notes: HashSet::new() }
+    pub fn new(look: Look, names_nodes: bool) -> Self {
+        Self { look, names_nodes, kinds: HashMap::new(), open: HashSet::new(), notes: HashSet::new() }
     }
 
     fn attempt(&mut self, report: &Arc<Report>, out: &mut dyn Write) -> io::Result<()> {
         let is_revised = !self.open.insert(report.id.clone());
         let kind = Kind {
             node: report.node.clone(),
+            last_node: report.hops.last().map(|hop| hop.node.clone()),
             outcome: report.outcome,
             destination: report.destination,
             dnat: report.dnat,
@@ -105,10 +110,19 @@ impl Text {
                 if self.kinds.len() == MAX_KINDS {
                     self.kinds.clear();
                 }
-                let mut told = Told { story_at: report.time, line_at: report.time, repeats: 1, latest: report.clone() };
+                let nodes =
+                    if self.names_nodes { format!("  [{}]", printable(&story::route(report))) } else { String::new() };
+                let mut told =
+                    Told { story_at: report.time, line_at: report.time, repeats: 1, latest: report.clone(), nodes };
                 if report.cause.is_some() {
                     let revised = if is_revised { "  (revised)" } else { "" };
-                    writeln!(out, "{}{revised}\n\n{}", self.look.headline(report), self.look.story(report))?;
+                    writeln!(
+                        out,
+                        "{}{}{revised}\n\n{}",
+                        self.look.headline(report),
+                        told.nodes,
+                        self.look.story(report)
+                    )?;
                     told.repeats = 0;
                 } else {
                     told.write_line(self.look, out)?;
@@ -134,6 +148,6 @@ impl Told {
             report.cause.as_ref().map_or_else(|| story::handling(report), |cause| format!("{}, as above", cause.code));
         let count = if self.repeats > 1 { format!("  ×{}", self.repeats) } else { String::new() };
         (self.repeats, self.line_at) = (0, report.time);
-        writeln!(out, "{}  {}{count}", look.headline(report), printable(&rest))
+        writeln!(out, "{}{}  {}{count}", look.headline(report), self.nodes, printable(&rest))
     }
 }

@@ -78,11 +78,12 @@ changes!(HitChanges of RuleHit {
 });
 
 /// A null is a change to nothing, whereas serde would take it for an absent field.
-fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+pub fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
     T::deserialize(deserializer).map(Some)
 }
 
-struct Base64(Bytes);
+#[derive(Debug)]
+pub struct Base64(Bytes);
 
 impl From<Bytes> for Base64 {
     fn from(bytes: Bytes) -> Self {

@@ -11,6 +11,7 @@ use super::{
 use crate::{
     engine::{Input, Start},
     facts::Fact,
+    merge::Coverage,
     observation::{RuleHit, Sighting},
     output::append_json,
     report::Loss,
@@ -19,6 +20,8 @@ use crate::{
 
 /// After this long with nothing but ticks, every attempt has closed and no tick can cause a record.
 const DORMANT: Duration = Duration::from_mins(5);
+
+const MAX_COVERED: usize = 10_000;
 
 #[derive(Default)]
 pub struct Encoder {
@@ -33,8 +36,10 @@ pub struct Encoder {
 }
 
 impl Encoder {
-    pub fn begin(&mut self, start: &Start) {
-        self.write(&Header { format: FORMAT.into(), version: VERSION, start });
+    pub fn begin(&mut self, start: &Start, coverage: Option<Coverage>) {
+        // A reader refuses a first line that is too long.
+        let coverage = coverage.filter(|coverage| coverage.addresses.len() + coverage.own.len() <= MAX_COVERED);
+        self.write(&Header { format: FORMAT.into(), version: VERSION, start, coverage });
     }
 
     pub fn add(&mut self, input: &Input) {

@@ -4,23 +4,32 @@
 //! one, so the serialised form of an input may gain a field with a default, and change in no other
 //! way without a new [`VERSION`] and a reader for the old one.
 
+mod alignment;
 mod changes;
 mod encoder;
+mod ensemble;
+mod journal;
+mod lines;
 mod player;
 mod reader;
 mod recorder;
+mod replay;
 #[cfg(test)]
 pub mod sample;
+mod spool;
 #[cfg(test)]
 mod tests;
 
-pub use player::Replay;
+pub use changes::{Base64, present};
+pub use journal::Journal;
 pub use recorder::Recorder;
+pub use replay::Replay;
 use serde::{Deserialize, Serialize};
 
 use self::changes::{HitChanges, SightingChanges};
 use crate::{
     facts::Fact,
+    merge::Coverage,
     report::Loss,
     time::{Clock, Moment},
 };
@@ -36,6 +45,9 @@ struct Header<Start> {
     format: String,
     version: u32,
     start: Start,
+    /// What was looked for at the start, which a merge with other nodes' recordings needs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    coverage: Option<Coverage>,
 }
 
 /// Every other line: an input, or the end. It is apart from `Input` so that the engine may change.

@@ -1,89 +1,48 @@
-//! Feeds recordings to engines of their own, and merges what those say by time.
+//! Feeds one node's recording to an engine of its own.
 
-use std::{collections::VecDeque, fs::File, io::Read, path::Path};
+use std::collections::VecDeque;
 
-use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use smol_str::SmolStr;
 
 use super::reader::{Next, Reader};
 use crate::{
-    engine::{Engine, Input},
+    engine::{Engine, Input, Start},
     report::{Loss, Record, Status, StatusEvent},
     text,
     time::{Clock, Moment},
 };
 
-/// The records of several recordings, in the order in which their watches would have written them.
-#[derive(Default)]
-pub struct Replay(Vec<Player>);
-
-struct Player {
-    name: String,
-    node: SmolStr,
-    run: SmolStr,
-    reader: Reader,
+pub struct Player {
+    pub name: String,
+    pub node: SmolStr,
+    pub run: SmolStr,
+    pub reader: Reader,
     engine: Engine,
     clock: Clock,
     now: Moment,
-    ready: VecDeque<Record>,
-    has_ended: bool,
-    damage: Option<anyhow::Error>,
-}
-
-impl Replay {
-    /// `-` is standard input.
-    pub fn add_file(&mut self, path: &Path) -> Result<()> {
-        if path == Path::new("-") {
-            return self.add("standard input", std::io::stdin());
-        }
-        let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-        if file.metadata()?.is_dir() {
-            bail!("cannot replay {}: it is a directory", path.display());
-        }
-        self.add(&path.display().to_string(), file)
-    }
-
-    pub fn add(&mut self, name: &str, source: impl Read + Send + 'static) -> Result<()> {
-        let (reader, start) = Reader::open(source).with_context(|| format!("cannot replay {name}"))?;
-        let (node, run, clock) = (start.node.clone(), start.run.clone(), start.clock);
-        if let Some(twin) = self.0.iter().find(|other| (&other.node, &other.run) == (&node, &run)) {
-            bail!("{} and {name} are the same recording", twin.name);
-        }
-        let mut engine = Engine::new(start);
-        let (name, now, ready) = (name.into(), clock.moment, engine.records.drain(..).collect());
-        self.0.push(Player { name, node, run, reader, engine, clock, now, ready, has_ended: false, damage: None });
-        Ok(())
-    }
-
-    /// Reads no further, so that only the last words on what is open are still to come.
-    pub fn stop(&mut self) {
-        self.0.iter_mut().filter(|player| !player.has_ended).for_each(Player::end);
-    }
-
-    /// Fails if a file was damaged. What came before the damage has been replayed.
-    pub fn into_result(self) -> Result<()> {
-        self.0.into_iter().find_map(|player| player.damage).map_or(Ok(()), Err)
-    }
-}
-
-impl Iterator for Replay {
-    type Item = Record;
-
-    fn next(&mut self) -> Option<Record> {
-        self.0.iter_mut().for_each(Player::advance);
-        let players = self.0.iter_mut().filter(|player| !player.ready.is_empty());
-        players.min_by_key(|player| player.time())?.ready.pop_front()
-    }
+    pub ready: VecDeque<Record>,
+    /// When its watch was told to stop.
+    pub stopped_at: Option<Timestamp>,
+    pub has_ended: bool,
+    pub damage: Option<anyhow::Error>,
 }
 
 impl Player {
-    fn time(&self) -> Timestamp {
+    pub fn new(name: &str, reader: Reader, start: Start) -> Self {
+        let (node, run, clock) = (start.node.clone(), start.run.clone(), start.clock);
+        let mut engine = Engine::new(start);
+        let (name, now, ready) = (name.into(), clock.moment, engine.records.drain(..).collect());
+        Self { name, node, run, reader, engine, clock, now, ready, stopped_at: None, has_ended: false, damage: None }
+    }
+
+    /// That of the records that are ready, by the node's own clock.
+    pub fn time(&self) -> Timestamp {
         self.clock.timestamp(self.now)
     }
 
     /// Reads until there is a record, or nothing more to read.
-    fn advance(&mut self) {
+    pub fn advance(&mut self) {
         while self.ready.is_empty() && !self.has_ended {
             match self.reader.next() {
                 Ok(Next::Input(input)) => self.feed(input),
@@ -101,6 +60,7 @@ impl Player {
         match input {
             Input::Tick(now) => self.now = self.now.max(now),
             Input::Clock(clock) => self.clock = clock,
+            Input::Stop => self.stopped_at = Some(self.time()),
             _ => {}
         }
         self.engine.feed(input);
@@ -109,7 +69,7 @@ impl Player {
         self.ready.extend(self.engine.records.drain(..));
     }
 
-    fn end(&mut self) {
+    pub fn end(&mut self) {
         self.has_ended = true;
         if self.reader.unknown_facts > 0 {
             let facts = text::count(self.reader.unknown_facts, "fact");

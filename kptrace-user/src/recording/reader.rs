@@ -1,26 +1,24 @@
 //! Reads a recording's lines back into inputs.
 
-use std::io::{BufRead, BufReader, Read};
-
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{FORMAT, Header, Line, MAX_LINE, VERSION};
+use super::{
+    FORMAT, Header, Line, MAX_LINE, VERSION,
+    lines::{Lines, without_position},
+};
 use crate::{
     engine::{Input, Start},
     facts::{Fact, Query},
+    merge::Coverage,
     observation::{RuleHit, Sighting},
     time::Moment,
 };
 
-const MAX_HEADER: usize = 1 << 20;
-
 pub struct Reader {
-    source: BufReader<Box<dyn Read + Send>>,
-    line: Vec<u8>,
-    number: u64,
+    lines: Lines,
+    pub coverage: Option<Coverage>,
     sighting: Option<Sighting>,
     hit: Option<RuleHit>,
     /// How many facts had a shape that this release does not know.
@@ -35,30 +33,27 @@ pub enum Next {
 }
 
 impl Reader {
-    pub fn open(source: impl Read + Send + 'static) -> Result<(Self, Start)> {
-        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
-        let source = BufReader::with_capacity(1 << 16, Box::new(text) as _);
-        let mut reader = Self { source, line: Vec::new(), number: 0, sighting: None, hit: None, unknown_facts: 0 };
-        ensure!(reader.read_line(MAX_HEADER).context("it is not a recording")?, "it is empty");
-        let start = parse_header(&reader.line)?;
-        Ok((reader, start))
+    /// `lines` is at the first line.
+    pub fn open(lines: Lines) -> Result<(Self, Start)> {
+        let Header { start, coverage, .. } = parse_header(&lines.line)?;
+        Ok((Self { lines, coverage, sighting: None, hit: None, unknown_facts: 0 }, start))
     }
 
     pub fn next(&mut self) -> Result<Next> {
         loop {
-            if !self.read_line(MAX_LINE)? {
+            if !self.lines.advance(MAX_LINE)? {
                 return Ok(Next::Cut);
             }
-            let number = self.number;
-            let line = match parse(&self.line) {
+            let number = self.lines.number;
+            let line = match parse(&self.lines.line) {
                 Ok(line) => line,
-                Err(error) => match serde_json::from_slice(&self.line) {
+                Err(error) => match serde_json::from_slice(&self.lines.line) {
                     Ok(Unknown::Fact { query, read_at }) => {
                         self.unknown_facts += 1;
                         let Ok(query) = Query::deserialize(query) else { continue };
                         Line::Fact(Fact { query, read_at, answer: None })
                     }
-                    Err(_) if !self.read_line(MAX_LINE)? => return Ok(Next::Cut),
+                    Err(_) if !self.lines.advance(MAX_LINE)? => return Ok(Next::Cut),
                     Err(_) => bail!("line {number} is damaged: {}", without_position(&error)),
                 },
             };
@@ -79,24 +74,11 @@ impl Reader {
                 Line::Clock(clock) => Input::Clock(clock),
                 Line::Tick(now) => Input::Tick(now),
                 Line::Stop {} => Input::Stop,
-                Line::End {} if self.read_line(MAX_LINE)? => {
-                    bail!("line {} comes after the end; give each recording as a file of its own", self.number)
+                Line::End {} if self.lines.advance(MAX_LINE)? => {
+                    bail!("line {} comes after the end; give each recording as a file of its own", self.lines.number)
                 }
                 Line::End {} => return Ok(Next::End),
             }));
-        }
-    }
-
-    /// Reads the next line that is not blank, if there is one.
-    fn read_line(&mut self, limit: usize) -> Result<bool> {
-        loop {
-            self.line.clear();
-            self.number += 1;
-            let length = self.source.by_ref().take(limit as u64 + 1).read_until(b'\n', &mut self.line)?;
-            ensure!(length <= limit, "line {} is longer than {} MiB", self.number, limit >> 20);
-            if length == 0 || !self.line.trim_ascii().is_empty() {
-                return Ok(length > 0);
-            }
         }
     }
 }
@@ -113,7 +95,7 @@ fn parse(line: &[u8]) -> serde_json::Result<Line> {
     str::from_utf8(line).map_or_else(|_| serde_json::from_slice(line), serde_json::from_str)
 }
 
-fn parse_header(line: &[u8]) -> Result<Start> {
+fn parse_header(line: &[u8]) -> Result<Header<Start>> {
     let first: Value = serde_json::from_slice(line).unwrap_or_default();
     if first["format"] != FORMAT {
         bail!(match line {
@@ -128,11 +110,5 @@ fn parse_header(line: &[u8]) -> Result<Start> {
     }
     let header = Header::<Start>::deserialize(first).context("its first line is damaged")?;
     ensure!(header.version == VERSION, "its first line is damaged: there is no format version {}", header.version);
-    Ok(header.start)
-}
-
-/// The parser sees one line at a time, so its "at line 1" would mislead.
-fn without_position(error: &serde_json::Error) -> String {
-    let text = error.to_string();
-    text.rsplit_once(" at line ").map_or(text.as_str(), |(words, _)| words).chars().take(200).collect()
+    Ok(header)
 }

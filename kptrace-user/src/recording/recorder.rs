@@ -1,53 +1,27 @@
-//! Writes a recording from a thread of its own, so that a slow or full disk never holds up tracing.
+//! Records one node's inputs, and leaves a gap where the disk cannot keep up.
 
-use std::{
-    fs::{self, File},
-    io::{self, ErrorKind, Write},
-    os::unix::fs::{FileTypeExt, OpenOptionsExt},
-    path::{Path, PathBuf},
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-        mpsc::{self, Receiver, RecvTimeoutError, Sender},
-    },
-    thread,
-    time::Duration,
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::{
+    encoder::Encoder,
+    spool::{BACKLOG, Spool},
 };
-
-use anyhow::{Context, Result, bail, ensure};
-
-use super::encoder::Encoder;
 use crate::{
     engine::{Input, Start},
+    merge::Coverage,
     report::{Loss, StatusEvent},
     time::Moment,
 };
 
-/// How many bytes may wait for the disk: those of a few thousand attempts.
-const BACKLOG: usize = 16 << 20;
-/// At the end, how long the disk may take nothing before the rest is given up.
-const DISK_PATIENCE: Duration = Duration::from_secs(5);
-
 pub struct Recorder {
-    path: PathBuf,
-    /// Whether this process made the file and has put nothing in it.
-    is_unused: bool,
+    spool: Spool,
     encoder: Encoder,
     backlog: usize,
-    chunks: Option<Sender<Vec<u8>>>,
-    disk: Arc<Disk>,
-    /// Disconnects when the thread ends.
-    writer: Receiver<()>,
     last_tick: Moment,
     gap: Option<Gap>,
-    has_failed: bool,
     unrecorded: u64,
-}
-
-#[derive(Default)]
-struct Disk {
-    waiting: AtomicUsize,
-    error: OnceLock<io::Error>,
 }
 
 /// A time in which the disk was too far behind for anything to be recorded.
@@ -59,69 +33,31 @@ struct Gap {
 
 impl Recorder {
     pub fn create(path: &Path) -> Result<Self> {
-        ensure!(path != Path::new("-"), "--write needs a file, since standard output carries the reports");
-        // A pipe, as in `--write >(zstd > FILE)`, has nothing to overwrite.
-        let is_stream = fs::metadata(path).is_ok_and(|it| it.file_type().is_fifo() || it.file_type().is_char_device());
-        let file = match File::options().write(true).create_new(!is_stream).mode(0o600).open(path) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                bail!("{} already exists; remove it, or record to another name", path.display())
-            }
-            opened => opened.with_context(|| format!("cannot create {}", path.display()))?,
-        };
-        let mut recorder = Self::new(path, file, BACKLOG)?;
-        recorder.is_unused = !is_stream;
-        Ok(recorder)
+        Ok(Self::new(Spool::create(path)?, BACKLOG))
     }
 
-    pub(super) fn new(path: &Path, mut file: impl Write + Send + 'static, backlog: usize) -> Result<Self> {
-        let ((chunks, queue), (is_alive, writer)) = (mpsc::channel::<Vec<u8>>(), mpsc::channel());
-        let disk = Arc::new(Disk::default());
-        let shared = disk.clone();
-        thread::Builder::new().name("recorder".into()).spawn(move || {
-            let _is_alive = is_alive;
-            let written = queue.iter().try_for_each(|chunk| {
-                file.write_all(&chunk).map(|()| _ = shared.waiting.fetch_sub(chunk.len(), Relaxed))
-            });
-            if let Err(error) = written {
-                shared.error.get_or_init(|| error);
-            }
-        })?;
-        Ok(Self {
-            path: path.into(),
-            is_unused: false,
-            encoder: Encoder::default(),
-            backlog,
-            chunks: Some(chunks),
-            disk,
-            writer,
-            last_tick: Moment::default(),
-            gap: None,
-            has_failed: false,
-            unrecorded: 0,
-        })
+    pub(super) fn new(spool: Spool, backlog: usize) -> Self {
+        Self { spool, encoder: Encoder::default(), backlog, last_tick: Moment::default(), gap: None, unrecorded: 0 }
     }
 
-    pub fn begin(&mut self, start: &Start) {
-        (self.is_unused, self.last_tick) = (false, start.clock.moment);
-        self.encoder.begin(start);
+    pub fn begin(&mut self, start: &Start, coverage: Option<Coverage>) {
+        self.last_tick = start.clock.moment;
+        self.encoder.begin(start, coverage);
         self.hand_over();
     }
 
     /// Never waits. Returns what the user must be told, if the recording has just begun to suffer.
     pub fn record(&mut self, input: &Input) -> Option<StatusEvent> {
-        if let Some(error) = self.disk.error.get() {
+        if self.spool.has_failed() {
             self.unrecorded += u64::from(matches!(input, Input::Sighting(_) | Input::Hit(_)));
-            let reason = || format!("cannot write {}: {error}. Tracing goes on unrecorded", self.path.display());
-            let is_news = !std::mem::replace(&mut self.has_failed, true);
-            return is_news.then(|| StatusEvent::RecordingLost { reason: reason(), observations: None });
+            return self.spool.new_failure();
         }
-        let waiting = self.disk.waiting.load(Relaxed) + self.encoder.bytes.len();
+        let waiting = self.spool.waiting() + self.encoder.bytes.len();
         let mut news = None;
         if self.gap.is_none() && waiting > self.backlog {
             self.hand_over();
             self.gap = Some(Gap { from: self.last_tick, to: self.last_tick, loss: Loss::default() });
-            let reason = format!("{} is written too slowly, so it will have a gap", self.path.display());
-            news = Some(StatusEvent::RecordingLost { reason, observations: None });
+            news = Some(self.spool.gap_warning());
         }
         match (input, &mut self.gap) {
             (Input::Tick(now), Some(gap)) if waiting > self.backlog / 2 => gap.to = gap.to.max(*now),
@@ -155,24 +91,7 @@ impl Recorder {
         self.end_gap();
         self.encoder.end();
         self.hand_over();
-        self.chunks = None;
-        let mut waiting = self.disk.waiting.load(Relaxed);
-        let has_stalled = loop {
-            if self.writer.recv_timeout(DISK_PATIENCE) != Err(RecvTimeoutError::Timeout) {
-                break false;
-            }
-            if std::mem::replace(&mut waiting, self.disk.waiting.load(Relaxed)) == waiting {
-                break true;
-            }
-        };
-        let path = self.path.display();
-        let reason = match self.disk.error.get() {
-            Some(error) => format!("{path} is cut short: {error}"),
-            None if has_stalled => format!("{path} is cut short: writing it has stalled"),
-            None if self.unrecorded > 0 => format!("{path} has gaps, since it was written too slowly"),
-            None => return Ok(()),
-        };
-        Err(StatusEvent::RecordingLost { reason, observations: Some(self.unrecorded) })
+        self.spool.finish(self.unrecorded)
     }
 
     /// A replay is told of the gap as of any loss, so that it blames no attempt for what is missing.
@@ -183,19 +102,6 @@ impl Recorder {
     }
 
     fn hand_over(&mut self) {
-        if let Some(chunks) = self.chunks.as_ref().filter(|_| !self.encoder.bytes.is_empty()) {
-            self.disk.waiting.fetch_add(self.encoder.bytes.len(), Relaxed);
-            // The thread goes only after an error, which it leaves in `disk`.
-            let _ = chunks.send(std::mem::take(&mut self.encoder.bytes));
-        }
-    }
-}
-
-impl Drop for Recorder {
-    /// A watch that could not start must not leave a file that makes the next try fail.
-    fn drop(&mut self) {
-        if self.is_unused {
-            let _ = fs::remove_file(&self.path);
-        }
+        self.spool.write(std::mem::take(&mut self.encoder.bytes));
     }
 }

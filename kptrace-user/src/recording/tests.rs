@@ -11,8 +11,10 @@ use serde_json::{Value, json};
 
 use super::{
     encoder::Encoder,
+    lines::Lines,
     reader::{Next, Reader},
     sample::{self, VERSION_1, closed, replay},
+    spool::Spool,
     *,
 };
 use crate::{
@@ -21,14 +23,14 @@ use crate::{
 };
 
 fn inputs() -> (Start, Vec<Input>) {
-    let (mut reader, start) = Reader::open(VERSION_1.as_bytes()).unwrap();
+    let (mut reader, start) = Reader::open(Lines::open(VERSION_1.as_bytes()).unwrap()).unwrap();
     let next = || if let Next::Input(input) = reader.next().unwrap() { Some(input) } else { None };
     (start, std::iter::from_fn(next).collect())
 }
 
 fn encode(start: &Start, inputs: &[Input]) -> Vec<u8> {
     let mut encoder = Encoder::default();
-    encoder.begin(start);
+    encoder.begin(start, None);
     inputs.iter().for_each(|input| encoder.add(input));
     encoder.end();
     encoder.bytes
@@ -216,8 +218,9 @@ impl Write for SlowDisk {
 fn a_slow_disk_leaves_a_gap_that_is_counted_and_blames_nobody() {
     let ((start, inputs), disk) = (inputs(), Arc::new(Mutex::new(Vec::new())));
     let stall = disk.lock().unwrap();
-    let mut recorder = Recorder::new(Path::new("slow"), SlowDisk(disk.clone()), VERSION_1.len() / 2).unwrap();
-    recorder.begin(&start);
+    let mut recorder =
+        Recorder::new(Spool::new(Path::new("slow"), SlowDisk(disk.clone())).unwrap(), VERSION_1.len() / 2);
+    recorder.begin(&start, None);
     assert_eq!(inputs.iter().filter_map(|input| recorder.record(input)).count(), 1);
     drop(stall);
     let Err(StatusEvent::RecordingLost { observations: Some(missing), .. }) = recorder.finish() else { panic!() };

@@ -13,7 +13,7 @@ use super::{
     Event, Events,
     knowledge::Knowledge,
     lookups::Backlog,
-    selection::{Known, Selection},
+    selection::{Known, Selected, Selection},
 };
 use crate::{
     cluster::{
@@ -199,7 +199,7 @@ impl Follower<'_> {
                 if last.is_none() {
                     selection.check(&known)?;
                 }
-                selection.destinations(&known)
+                Selected { asked: selection.destinations(&known), onward: selection.onward(&known) }
             };
             if last.as_ref() != Some(&destinations) {
                 self.send(Event::Selected(last.insert(destinations).clone())).await;

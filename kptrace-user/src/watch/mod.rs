@@ -12,11 +12,11 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-pub use selection::Selection;
+pub use selection::{Selected, Selection};
 use smol_str::format_smolstr;
 use tokio::{
     io::{Interest, unix::AsyncFd},
-    sync::mpsc,
+    sync::{mpsc, watch},
     time::{sleep, timeout},
 };
 pub use tracer::Evidence;
@@ -30,9 +30,10 @@ use crate::{
     diagnose::PATIENCE,
     engine::{Engine, Input, Start},
     facts::{Fact, Need},
-    node,
+    merge::Coverage,
+    netlink::Socket,
+    node::{self, links},
     output::Feed,
-    probes::Destinations,
     report::{Loss, Setup},
     rules::Rulebook,
     time::{Clock, Moment},
@@ -59,7 +60,7 @@ enum Event {
     Input(Input),
     /// Where knowledge of Services comes from, in words.
     Source(String),
-    Selected(Destinations),
+    Selected(Selected),
     Failed(anyhow::Error),
 }
 
@@ -68,6 +69,10 @@ type Events = mpsc::Sender<Event>;
 /// Probes that are attached, with the selection in force.
 pub struct Session {
     pub start: Start,
+    /// What is in force, as it changes.
+    pub selected: watch::Sender<Selected>,
+    /// The part of what is looked for that never changes.
+    pub coverage: Coverage,
     tracer: Tracer,
     lookups: Lookups,
     cluster: mpsc::Sender<Need>,
@@ -88,10 +93,13 @@ impl Session {
             Some(Event::Failed(error)) => return Err(error),
             _ => bail!("the Kubernetes client has crashed"),
         };
-        let mut tracer = Tracer::attach(&selection.networks, &evidence)?;
-        let (mut destinations, mut early) = (selection.at_first(), Vec::new());
+        let (networks, links) = (selection.probed_networks(), links::read(&mut Socket::new()).unwrap_or_default());
+        let mut tracer = Tracer::attach(&networks, &evidence)?;
+        let (mut destinations, mut early) =
+            (Selected { asked: selection.at_first(), ..Selected::default() }, Vec::new());
         while selection.follows_services() {
-            let wait = if selection.services.is_empty() { node_ports_due.since(Moment::now()) } else { Duration::MAX };
+            let can_guess = selection.services.is_empty() && selection.among_others.is_none();
+            let wait = if can_guess { node_ports_due.since(Moment::now()) } else { Duration::MAX };
             match timeout(wait, events.recv()).await.ok().flatten() {
                 Some(Event::Failed(error)) => return Err(error),
                 Some(Event::Input(input)) => {
@@ -121,8 +129,24 @@ impl Session {
         };
         let run = format_smolstr!("{:06x}", RandomState::new().hash_one(()) >> 40);
         let start = Start { node: node::name(), run, namespace: tracer.namespace, clock: Clock::now(), setup };
-        tracer.select(&destinations)?;
-        Ok(Self { start, tracer, lookups: Lookups::start(&sender)?, cluster, events, early })
+        tracer.select(&destinations.all())?;
+        let tunnels = links::tunnel_ports(&links);
+        let coverage = Coverage {
+            ports: if selection.follows_services() { selection.ports } else { destinations.asked.ports.clone() },
+            addresses: Default::default(),
+            from: networks.from,
+            not_from: networks.not_from,
+            to: networks.to,
+            own: links
+                .iter()
+                .flat_map(|link| &link.addresses)
+                .map(|it| it.addr())
+                .filter(|ip| !ip.is_loopback())
+                .collect(),
+            tunnel_ports: [tunnels.vxlan, tunnels.geneve].concat(),
+        };
+        let selected = watch::Sender::new(destinations);
+        Ok(Self { start, selected, coverage, tracer, lookups: Lookups::start(&sender)?, cluster, events, early })
     }
 
     /// Traces until `stop` or the feed's end. `record` sees every input that the engine does.
@@ -224,7 +248,10 @@ impl Session {
             match event {
                 Event::Fact(fact) => inputs.push(Input::Fact(fact)),
                 Event::Input(input) => inputs.push(input),
-                Event::Selected(destinations) => self.tracer.select(&destinations)?,
+                Event::Selected(selected) => {
+                    self.tracer.select(&selected.all())?;
+                    self.selected.send_replace(selected);
+                }
                 Event::Failed(error) => return Err(error),
                 Event::Source(_) => {}
             }

@@ -1,8 +1,9 @@
 //! Which SYNs to follow, and how that becomes ports and addresses as Services change.
 
-use std::ops::RangeInclusive;
+use std::{collections::BTreeSet, ops::RangeInclusive};
 
 use anyhow::{Result, bail};
+use smol_str::SmolStr;
 
 use crate::{
     cluster::Catalog,
@@ -19,6 +20,25 @@ pub struct Selection {
     pub ports: Vec<RangeInclusive<u16>>,
     pub services: Vec<ObjectName>,
     pub networks: Networks,
+    /// If other nodes are traced too, this one's name. The SYNs that they translate to its pods are
+    /// then followed as well.
+    pub among_others: Option<SmolStr>,
+}
+
+/// What a selection has come to.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Selected {
+    pub asked: Destinations,
+    /// This node's endpoints of the Services that were asked for.
+    pub onward: BTreeSet<Address>,
+}
+
+impl Selected {
+    pub fn all(&self) -> Destinations {
+        let mut all = self.asked.clone();
+        all.addresses.extend(&self.onward);
+        all
+    }
 }
 
 /// What is known of Services.
@@ -33,7 +53,37 @@ impl Selection {
     }
 
     pub fn follows_services(&self) -> bool {
-        self.is_every_node_port() || !self.services.is_empty()
+        self.is_every_node_port() || !self.services.is_empty() || self.follows_onward()
+    }
+
+    /// With `--to` alone no Service is meant, and lifting it would select every SYN.
+    fn follows_onward(&self) -> bool {
+        self.among_others.is_some() && (self.networks.to.is_empty() || self.ports.len() + self.services.len() > 0)
+    }
+
+    /// Those that the kernel applies. A SYN that another node has translated has other addresses.
+    pub fn probed_networks(&self) -> Networks {
+        match self.follows_onward() {
+            true => Networks { not_from: self.networks.not_from.clone(), ..Networks::default() },
+            false => self.networks.clone(),
+        }
+    }
+
+    pub fn onward(&self, known: &Known) -> BTreeSet<Address> {
+        let (Known::Catalog { catalog, .. }, true) = (known, self.follows_onward()) else { return BTreeSet::new() };
+        let has = |number: u16| self.ports.iter().any(|range| range.contains(&number));
+        let mut onward = BTreeSet::new();
+        for (name, service) in &catalog.services {
+            for port in service.tcp_ports() {
+                let by_node_port = port.node_port.is_some_and(|number| has(number) || self.is_every_node_port());
+                if by_node_port || has(port.port) || self.services.contains(name) {
+                    let here =
+                        catalog.endpoints(name, port).filter(|it| it.node.is_none() || it.node == self.among_others);
+                    onward.extend(here.map(|endpoint| endpoint.address));
+                }
+            }
+        }
+        onward
     }
 
     /// What can be followed before anything is known of Services.

@@ -61,6 +61,7 @@ fn extras<'a>(report: &'a Report, nat_community_id: Option<&'a str>) -> impl Ser
         listener: report.listener.as_ref(),
         cause: report.cause.as_ref(),
         rule: report.rule.as_ref(),
+        hops: Some(&report.hops).filter(|hops| !hops.is_empty()),
         notes: Some(&report.notes).filter(|notes| !notes.is_empty()),
         // The path is most of a record's size, and says little about an attempt that worked.
         path: report.cause.as_ref().map(|_| &report.path)
@@ -92,7 +93,11 @@ fn rule_name(rule: &Rule) -> String {
 
 /// The steps of the SYN on the node.
 fn request(report: &Report) -> impl Iterator<Item = &Step> {
-    report.path.iter().filter(|step| step.scope == Scope::Node && step.packet == StepPacket::Syn)
+    report.path.iter().filter(|step| {
+        step.scope == Scope::Node
+            && step.packet == StepPacket::Syn
+            && step.node.as_ref().is_none_or(|node| *node == report.node)
+    })
 }
 
 /// The device by which the SYN came in, unless a process of the node sent it.
@@ -113,6 +118,8 @@ fn trouble(event: &StatusEvent) -> Option<(&'static str, String)> {
         StatusEvent::ApiLost { reason } => Some(("api-lost", reason.clone())),
         StatusEvent::ApiBack => Some(("api-back", "the API server answers".into())),
         StatusEvent::RecordingLost { reason, .. } => Some(("recording-lost", reason.clone())),
+        StatusEvent::NodeLost { reason, .. } => Some(("node-lost", reason.clone())),
+        StatusEvent::NodeBack => Some(("node-back", "the node answers again".into())),
         StatusEvent::Start(_) | StatusEvent::End { .. } | StatusEvent::Silence { .. } => None,
     }
 }

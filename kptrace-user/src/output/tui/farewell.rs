@@ -37,7 +37,7 @@ pub fn causes(ledger: &Ledger, look: Look) -> String {
     let (rows, mut words) = (scene::causes(&ledger.groups), String::new());
     for (index, row) in rows.iter().enumerate().take(LINES) {
         let (attempts, targets) = (text::count(row.tally.failed as usize, "attempt"), row.targets(&ledger.groups));
-        let title = format!("{} on {}: {attempts} to {targets}", row.subject.name(), row.example.node);
+        let title = format!("{} on {}: {attempts} to {targets}", row.subject.name(), row.example.blamed_node());
         words += &(look.paint(Style::new().bold(), &title) + "\n");
         if index < STORIES {
             words += &format!("{}\n\n{}\n", look.headline(&row.example), look.story(&row.example));

@@ -33,7 +33,8 @@ pub fn save(report: &Report, directory: &Path) -> io::Result<PathBuf> {
 }
 
 pub fn document(report: &Report) -> String {
-    let title = format!("{} on {}: {} → {}", report.headline(), report.node, report.client, report.destination);
+    let title =
+        format!("{} on {}: {} → {}", report.headline(), story::route(report), report.client, report.destination);
     let mut parts = vec![format!("# {}", escape(&title)), facts(report)];
     if let Some(cause) = &report.cause {
         let certainty = if cause.certainty == Certainty::Inferred { "inferred" } else { "observed" };

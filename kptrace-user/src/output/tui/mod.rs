@@ -72,7 +72,9 @@ pub fn show(records: &Receiver<Record>, is_replay: bool) -> Result<()> {
 fn count(batch: Vec<Record>, ledger: &Mutex<Ledger>) {
     for record in &batch {
         if let Record::Status(Status { event, .. }) = record
-            && let StatusEvent::ApiLost { reason } | StatusEvent::RecordingLost { reason, .. } = event
+            && let StatusEvent::ApiLost { reason }
+            | StatusEvent::RecordingLost { reason, .. }
+            | StatusEvent::NodeLost { reason, .. } = event
         {
             log::warn!("{reason}");
         }

@@ -78,7 +78,7 @@ impl Key {
         let service = report.service.as_ref().map(|service| Target::Service(service.name.clone()));
         let fault = report.cause.as_ref().map(|cause| Fault {
             code: cause.code,
-            node: report.node.clone(),
+            node: report.blamed_node().clone(),
             rule: report.rule.as_ref().filter(|rule| !rule.is_translation).map(ToString::to_string),
         });
         Self {

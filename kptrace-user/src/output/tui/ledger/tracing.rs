@@ -1,15 +1,17 @@
 //! The state of the tracing itself, from its status records.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use smol_str::SmolStr;
 
-use crate::report::{Loss, Setup, Status, StatusEvent};
+use crate::report::{Loss, NodeProblem, Setup, Status, StatusEvent};
 
 #[derive(Clone, Default)]
 pub struct Tracing {
     /// A replay of several recordings has several.
     pub nodes: BTreeSet<SmolStr>,
+    /// Those that are not being traced, or are slow.
+    pub missing: BTreeMap<SmolStr, NodeProblem>,
     pub setup: Option<Setup>,
     pub api: Api,
     /// Where knowledge of Services comes from now, in words.
@@ -31,7 +33,9 @@ const API_SERVER: &str = "the API server";
 
 impl Tracing {
     pub fn add(&mut self, status: Status) {
-        self.nodes.insert(status.node);
+        if !matches!(status.event, StatusEvent::NodeLost { .. }) {
+            self.nodes.insert(status.node.clone());
+        }
         match status.event {
             StatusEvent::Start(setup) => {
                 self.api = if setup.services.starts_with(API_SERVER) { Api::Used } else { Api::Unused };
@@ -49,6 +53,8 @@ impl Tracing {
             }
             StatusEvent::Lost { lost } => self.lost += lost,
             StatusEvent::Silence { summary, hints } => self.silence = Some((summary, hints)),
+            StatusEvent::NodeLost { problem, .. } => _ = self.missing.insert(status.node, problem),
+            StatusEvent::NodeBack => _ = self.missing.remove(&status.node),
             StatusEvent::RecordingLost { .. } | StatusEvent::End { .. } => {}
         }
     }

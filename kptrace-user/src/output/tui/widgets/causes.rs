@@ -31,7 +31,7 @@ pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
         [
             span(row.tally.failed, BAD.bold()).into(),
             span(row.subject.name(), BAD).into(),
-            Line::from_iter(has_many_nodes.then(|| span(&row.example.node, PLAIN))),
+            Line::from_iter(has_many_nodes.then(|| span(row.example.blamed_node(), PLAIN))),
             span(format!("{:.8}", time_of_day(latest)), FAINT).into(),
             Line::from_iter(rule.map(|rule| span(rule, PLAIN))),
             span(row.targets(groups), PLAIN).into(),

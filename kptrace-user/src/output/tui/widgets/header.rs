@@ -31,7 +31,10 @@ pub fn lines(context: Context, width: u16) -> Vec<Line<'static>> {
         span(" watching TCP handshakes to ", PLAIN),
         span(&setup.selection, STRONG),
         span(" on ", PLAIN),
-        span(text::list(&tracing.nodes), STRONG),
+        span(
+            if tracing.nodes.len() > 3 { text::count(tracing.nodes.len(), "node") } else { text::list(&tracing.nodes) },
+            STRONG,
+        ),
     ]);
     let state = state(context);
     let room = usize::from(width).checked_sub(first.width() + state.iter().map(Span::width).sum::<usize>() + 1);
@@ -46,6 +49,10 @@ pub fn lines(context: Context, width: u16) -> Vec<Line<'static>> {
         fact("Proxy", setup.proxy_mode.as_deref().unwrap_or("not found"), PLAIN),
         fact("Evidence", setup.evidence(), PLAIN),
     ];
+    if !tracing.missing.is_empty() {
+        let missing = tracing.missing.iter().map(|(node, problem)| format!("{node} ({problem})"));
+        counts.push(fact("Missing", text::list(missing), BAD.bold()));
+    }
     match room {
         Some(room) => first.extend([Span::raw(" ".repeat(room + 1))].into_iter().chain(state)),
         None => counts.push(state),

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     output::{
-        story::{handling, path_lines, rule_lines, time_of_day},
+        story::{handling, path_lines, route, rule_lines, time_of_day},
         tui::{ledger::Fate, view::Mode},
     },
     report::{Certainty, Fix, Report},
@@ -125,7 +125,7 @@ fn evidence(page: &mut Page, report: &Report) {
 
 fn facts(page: &mut Page, report: &Report) {
     let facts = [
-        Some(format!("{} on {}", time_of_day(report.time), report.node)),
+        Some(format!("{} on {}", time_of_day(report.time), route(report))),
         report.service.as_ref().map(|service| format!("to {service}")),
         Some(text::count(report.syns as usize, "SYN")),
         report.reply_microseconds.map(|time| format!("reply after {time} µs")),

@@ -1,0 +1,113 @@
+//! One node's part of an attempt, and the order in which the SYN went through the parts.
+
+use std::{cmp::Reverse, sync::Arc};
+
+use super::witness::{Span, Witness, WitnessId, Witnesses};
+use crate::{
+    net::Tuple,
+    report::{Report, Scope, Step, StepPacket, StepPlace},
+    time::Moment,
+};
+
+pub struct Part {
+    pub witness: WitnessId,
+    pub report: Arc<Report>,
+    pub is_asked: bool,
+    pub arrived: Tuple,
+    /// The SYN's tuple as it left for another machine, if it did.
+    pub left: Option<Tuple>,
+    pub syns: u32,
+    /// When its latest report came.
+    pub heard_at: Moment,
+    /// When its last step was taken.
+    pub last_step: Span,
+    pub closed_at: Option<Moment>,
+}
+
+impl Part {
+    pub fn new(id: WitnessId, witness: &Witness, report: Arc<Report>, is_asked: bool, now: Moment) -> Self {
+        Self {
+            witness: id,
+            is_asked,
+            arrived: Tuple { source: report.client, destination: report.destination },
+            left: departure(&report).map(|step| Tuple { source: step.source, destination: step.destination }),
+            syns: report.syns,
+            heard_at: now,
+            last_step: witness.span_of(report.path.last().map_or(report.time, |step| step.time), now),
+            closed_at: None,
+            report,
+        }
+    }
+
+    pub fn departure(&self) -> Option<&Step> {
+        departure(&self.report)
+    }
+
+    fn arrival(&self) -> Option<&Step> {
+        self.report.path.first().filter(|step| step.place == StepPlace::Received)
+    }
+
+    /// Whether the SYN looks as if another traced node had sent it on.
+    pub fn may_follow_another(&self, witnesses: &Witnesses) -> bool {
+        let is_for_endpoint = !self.is_asked || self.report.dnat.is_none() && self.report.pod.is_some();
+        let is_from_node = || witnesses.owning(self.arrived.source.ip).iter().any(|owner| *owner != self.witness);
+        witnesses.has_several_nodes()
+            && self.arrival().is_some_and(|step| step.tunnel.is_some() || is_for_endpoint || is_from_node())
+    }
+
+    /// The traces of the node that the SYN left for.
+    pub fn next_node<'a>(&self, witnesses: &'a Witnesses) -> &'a [WitnessId] {
+        let Some(step) = self.departure() else { return &[] };
+        let pod_node = self.report.pod.as_ref().and_then(|pod| pod.node.as_deref());
+        let candidates = [
+            pod_node.map_or(&[][..], |name| witnesses.named(name)),
+            witnesses.owning(step.tunnel.map_or(step.destination, |tunnel| tunnel.destination).ip),
+        ];
+        let found = candidates.into_iter().find(|found| !found.is_empty()).unwrap_or_default();
+        if found.iter().any(|id| witnesses[*id].name == witnesses[self.witness].name) { &[] } else { found }
+    }
+
+    /// Whether another node can be expected to report the rest.
+    pub fn has_successor(&self, witnesses: &Witnesses) -> bool {
+        let would_report = |witness: &Witness| {
+            witness.is_talking() && self.left.is_some_and(|tuple| witness.selects_since(tuple).is_some())
+        };
+        self.next_node(witnesses).iter().any(|id| would_report(&witnesses[*id]))
+    }
+
+    pub fn leads_to(&self, next: &Self) -> bool {
+        self.left == Some(next.arrived) && self.witness != next.witness
+    }
+
+    /// Nodes that pass a SYN on unchanged see the same tuple, so their order is that of their roles.
+    fn rank(&self) -> u8 {
+        match self.arrival() {
+            _ if self.left != Some(self.arrived) => 4,
+            None => 0,
+            Some(step) if step.tunnel.is_some() => 3,
+            Some(_) if self.departure().is_some_and(|step| step.tunnel.is_some()) => 1,
+            Some(_) => 2,
+        }
+    }
+}
+
+fn departure(report: &Report) -> Option<&Step> {
+    let last = report.path.iter().rfind(|step| step.packet == StepPacket::Syn)?;
+    (last.scope == Scope::Node && last.place == StepPlace::Sent).then_some(last)
+}
+
+/// Never empty if `parts` is not. A part that a revision has cut off from the others is left out.
+pub fn order(parts: &[Part]) -> Vec<&Part> {
+    let is_rewritten_to = |part: &Part| parts.iter().any(|it| it.leads_to(part) && it.arrived != part.arrived);
+    // Of two that nothing leads to, the one that was revised last tells of the latest SYN.
+    let head = parts.iter().min_by_key(|part| (is_rewritten_to(part), part.rank(), Reverse(part.heard_at)));
+    let mut chain = Vec::from_iter(head);
+    while let Some(last) = chain.last() {
+        let unused = parts.iter().filter(|part| !chain.iter().any(|used| std::ptr::eq(*used, *part)));
+        match unused.filter(|part| last.leads_to(part)).min_by_key(|part| part.rank()) {
+            Some(next) => chain.push(next),
+            None => break,
+        }
+    }
+    chain
+}

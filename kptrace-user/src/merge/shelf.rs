@@ -1,0 +1,190 @@
+//! The open attempts, each a story of one or more parts, indexed by how their SYNs came and left.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use foldhash::HashMap;
+use smol_str::SmolStr;
+
+use super::{chain::Part, transit::Finding, witness::WitnessId};
+use crate::{
+    net::Tuple,
+    report::{Outcome, Report, Step},
+    time::Moment,
+};
+
+/// More nodes than any SYN goes through, short of a routing loop.
+const MAX_PARTS: usize = 8;
+/// What a report's entries in the indices and its short texts take.
+const OVERHEAD: usize = 1536;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct StoryId(u64);
+
+/// A sequence number alone is not enough, since a scanner may use one for every SYN.
+type Key = (u32, Tuple);
+
+#[derive(Default)]
+pub struct Story {
+    pub parts: Vec<Part>,
+    pub shown: Option<Arc<Report>>,
+    /// Whether a part has come or been revised since it was last composed.
+    pub is_changed: bool,
+    /// It stands until the parts change: what happens to a node later does not undo what it saw.
+    pub finding: Option<Finding>,
+    weight: usize,
+}
+
+#[derive(Default)]
+pub struct Shelf {
+    stories: BTreeMap<StoryId, Story>,
+    healthy: BTreeSet<StoryId>,
+    by_part: HashMap<(WitnessId, SmolStr), StoryId>,
+    arrivals: HashMap<Key, StoryId>,
+    departures: HashMap<Key, StoryId>,
+    last: StoryId,
+    weight: usize,
+}
+
+impl Story {
+    pub fn is_asked(&self) -> bool {
+        self.parts.iter().any(|part| part.is_asked)
+    }
+
+    /// Returns the report if it is news. A story keeps the id under which it was first shown.
+    pub fn show(&mut self, mut report: Arc<Report>) -> Option<Arc<Report>> {
+        self.is_changed = false;
+        match &self.shown {
+            Some(shown) if shown.tells_same_story(&report) => return None,
+            Some(shown) if shown.id != report.id => Arc::make_mut(&mut report).id = shown.id.clone(),
+            _ => {}
+        }
+        Some(self.shown.insert(report).clone())
+    }
+
+    /// A node that sees the same SYN as a new attempt has seen a new probe.
+    fn has_room_for(&self, others: &[Part]) -> bool {
+        let is_twin = |new: &Part| self.parts.iter().any(|it| (it.witness, it.arrived) == (new.witness, new.arrived));
+        self.parts.len() + others.len() <= MAX_PARTS && !others.iter().any(is_twin)
+    }
+}
+
+impl Shelf {
+    pub fn get(&self, id: StoryId) -> Option<&Story> {
+        self.stories.get(&id)
+    }
+
+    pub fn get_mut(&mut self, id: StoryId) -> Option<&mut Story> {
+        self.stories.get_mut(&id)
+    }
+
+    /// About how many bytes the stories take.
+    pub fn weight(&self) -> usize {
+        self.weight
+    }
+
+    pub fn oldest(&self) -> Option<StoryId> {
+        self.stories.keys().next().copied()
+    }
+
+    pub fn oldest_healthy(&self) -> Option<StoryId> {
+        self.healthy.first().copied()
+    }
+
+    /// Whether a node other than the sender has an open attempt that began with this SYN.
+    pub fn has_seen_arrive(&self, sender: &Part) -> bool {
+        let story = sender.report.sequence.zip(sender.left).and_then(|key| self.get(*self.arrivals.get(&key)?));
+        story.is_some_and(|story| story.parts.iter().any(|part| sender.leads_to(part)))
+    }
+
+    /// Returns the part's story, and what had been shown of any story that it has swallowed.
+    pub fn add(&mut self, part: Part) -> (StoryId, Vec<Arc<Report>>) {
+        let name = (part.witness, part.report.id.clone());
+        let sequence = part.report.sequence;
+        let before = sequence.and_then(|sequence| self.departures.get(&(sequence, part.arrived)).copied());
+        let after = sequence.zip(part.left).and_then(|key| self.arrivals.get(&key).copied());
+        let fits = |id: &StoryId| self.get(*id).is_some_and(|story| story.has_room_for(std::slice::from_ref(&part)));
+        let id = self.by_part.get(&name).copied().or(before.filter(fits)).or(after.filter(fits)).unwrap_or_else(|| {
+            self.last.0 += 1;
+            self.last
+        });
+        let mut story = self.take(id).unwrap_or_default();
+        story.parts.retain(|old| (old.witness, &old.report.id) != (name.0, &name.1));
+        story.parts.push(part);
+        let mut swallowed = Vec::new();
+        for other in [before, after].into_iter().flatten() {
+            if self.get(other).is_some_and(|other| story.has_room_for(&other.parts))
+                && let Some(other) = self.take(other)
+            {
+                story.parts.extend(other.parts);
+                match story.shown {
+                    Some(_) => swallowed.extend(other.shown),
+                    None => story.shown = other.shown,
+                }
+            }
+        }
+        for part in &story.parts {
+            self.by_part.insert((part.witness, part.report.id.clone()), id);
+            self.arrivals.extend(part.report.sequence.map(|sequence| ((sequence, part.arrived), id)));
+            self.departures.extend(part.report.sequence.zip(part.left).map(|key| (key, id)));
+        }
+        story.parts.shrink_to_fit();
+        self.stories.insert(id, Story { is_changed: true, finding: None, weight: 0, ..story });
+        (id, swallowed)
+    }
+
+    pub fn close_part(&mut self, witness: WitnessId, attempt: SmolStr, syns: u32, now: Moment) -> Option<StoryId> {
+        let name = (witness, attempt);
+        let id = *self.by_part.get(&name)?;
+        let part = self.get_mut(id)?.parts.iter_mut().find(|it| (it.witness, &it.report.id) == (name.0, &name.1))?;
+        (part.syns, part.closed_at) = (syns, Some(now));
+        Some(id)
+    }
+
+    /// To be called when a story has changed.
+    pub fn weigh(&mut self, id: StoryId) {
+        let Some(story) = self.stories.get_mut(&id) else { return };
+        let reports = || story.parts.iter().map(|part| &part.report);
+        let shown = story.shown.iter().filter(|shown| !reports().any(|report| Arc::ptr_eq(report, shown)));
+        let weight = reports().chain(shown).map(|report| weight(report)).sum();
+        self.weight = self.weight + weight - std::mem::replace(&mut story.weight, weight);
+    }
+
+    pub fn mark_if_healthy(&mut self, id: StoryId) {
+        if self.get(id).is_some_and(|story| story.parts.iter().all(|part| part.report.outcome == Outcome::Answered)) {
+            self.healthy.insert(id);
+        }
+    }
+
+    /// Returns what was last shown of it.
+    pub fn remove(&mut self, id: StoryId) -> Option<Arc<Report>> {
+        self.take(id)?.shown
+    }
+
+    fn take(&mut self, id: StoryId) -> Option<Story> {
+        let story = self.stories.remove(&id)?;
+        self.healthy.remove(&id);
+        self.weight -= story.weight;
+        for part in &story.parts {
+            self.by_part.remove(&(part.witness, part.report.id.clone()));
+            for (index, tuple) in [(&mut self.arrivals, Some(part.arrived)), (&mut self.departures, part.left)] {
+                // A later probe may have taken the key.
+                if let Some(key) = part.report.sequence.zip(tuple).filter(|key| index.get(key) == Some(&id)) {
+                    index.remove(&key);
+                }
+            }
+        }
+        Some(story)
+    }
+}
+
+fn weight(report: &Report) -> usize {
+    let cause = report.cause.iter().flat_map(|cause| cause.evidence.iter().chain([&cause.summary, &cause.fix.summary]));
+    let rule = report.rule.iter().flat_map(|rule| rule.neighbours.iter().map(|(_, text)| text).chain(&rule.text));
+    let texts = cause.chain(rule).chain(report.notes.iter().map(|note| &note.summary));
+    let steps = report.path.capacity() * size_of::<Step>();
+    let headers: usize = report.path.iter().map(|step| step.headers.len()).sum();
+    OVERHEAD + steps + headers + texts.map(|text| text.len() + size_of::<String>()).sum::<usize>()
+}
