@@ -55,6 +55,7 @@ pub fn lab_tools(sh: &Shell) -> Result<()> {
             ("tshark", "tshark"),
         ],
     )?;
+    crate::image::install_runtime(sh)?;
     let mut packages = vec![format!("etcd={ETCD_VERSION}")];
     packages
         .extend(["server", "node", "client"].map(|part| format!("kubernetes-{part}={}", cache::KUBERNETES_VERSION)));

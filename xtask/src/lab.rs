@@ -14,12 +14,17 @@ use crate::{
     product::{self, Profile},
 };
 
-pub fn up(sh: &Shell, mode: Option<&str>, scenario: Option<&str>) -> Result<()> {
+pub fn up(sh: &Shell, mode: Option<&str>, scenario: Option<&str>, has_kubelets: bool) -> Result<()> {
     ensure_root("the lab")?;
     install::lab_tools(sh)?;
     let mode = mode.map(|mode| format!("--mode={mode}"));
     let scenario = scenario.map(|name| format!("--scenario={name}"));
-    become_process(lab(sh, "up").args(mode).args(scenario))
+    let up = lab(sh, "up").args(mode).args(scenario);
+    become_process(if has_kubelets {
+        up.arg("--kubelets").env("KPTRACE", product::binary(sh, Profile::Debug)?)
+    } else {
+        up
+    })
 }
 
 pub fn faults(sh: &Shell, filter: Option<&str>) -> Result<()> {

@@ -5,6 +5,7 @@ mod cache;
 mod checks;
 mod dist;
 mod ebpf;
+mod image;
 mod install;
 mod lab;
 mod product;
@@ -18,6 +19,8 @@ use flags::{Xtask, XtaskCmd};
 use xshell::Shell;
 
 mod flags {
+    use std::path::PathBuf;
+
     use crate::product::Architecture;
 
     xflags::xflags! {
@@ -46,6 +49,8 @@ mod flags {
                 optional --mode mode: String
                 /// Set up this scenario's fault.
                 optional --scenario name: String
+                /// Run real kubelets and containerd, with kptrace's image on each node.
+                optional --kubelets
             }
             /// Check, without kptrace, that each scenario's client sees what the scenario says.
             cmd faults {
@@ -60,6 +65,11 @@ mod flags {
             /// Run the benchmarks, or those named in a list with commas. Needs root.
             cmd bench {
                 optional filter: String
+            }
+            /// Build the agents' OCI image, of $KPTRACE or else the static binary. Needs no Docker.
+            cmd image {
+                /// By default target/dist/kptrace-image.tar.
+                optional --output file: PathBuf
             }
             /// Build one static binary, and pack it as a tarball and a .deb.
             cmd dist {
@@ -96,10 +106,11 @@ fn run(command: XtaskCmd) -> Result<()> {
         XtaskCmd::Lint(_) => checks::lint(sh),
         XtaskCmd::Ebpf(ebpf) if ebpf.check => ebpf::check(sh),
         XtaskCmd::Ebpf(_) => ebpf::update(sh),
-        XtaskCmd::Lab(lab) => lab::up(sh, lab.mode.as_deref(), lab.scenario.as_deref()),
+        XtaskCmd::Lab(lab) => lab::up(sh, lab.mode.as_deref(), lab.scenario.as_deref(), lab.kubelets),
         XtaskCmd::Faults(faults) => lab::faults(sh, faults.filter.as_deref()),
         XtaskCmd::Vm(vm) => vm::run(sh, &vm.kernel, vm.filter.as_deref()),
         XtaskCmd::Bench(bench) => lab::bench(sh, bench.filter.as_deref()),
+        XtaskCmd::Image(image) => image::build(sh, image.output),
         XtaskCmd::Dist(dist) => dist::run(sh, dist.architecture.map_or_else(product::Architecture::own, Ok)?),
     }
 }

@@ -5,7 +5,7 @@ use std::{process, thread};
 use anyhow::Result;
 use kptrace_lab::{
     Lab, Options,
-    cluster::Mode,
+    cluster::{Mode, kubelets::KubeletLab},
     host::{self, Host},
     network::plan::Node,
     scenario::{Connect, Scenario, Watching},
@@ -18,10 +18,16 @@ pub struct Up {
     /// Set up the fault of this file in tests/scenarios, named without `.toml`.
     #[arg(long)]
     scenario: Option<String>,
+    /// Run real kubelets and containerd, with the image of the kptrace named by $KPTRACE.
+    #[arg(long, conflicts_with = "scenario")]
+    kubelets: bool,
 }
 
 impl Up {
     pub fn run(&self) -> Result<()> {
+        if self.kubelets {
+            return keep_with_kubelets(&KubeletLab::start(self.mode)?);
+        }
         let Some(name) = &self.scenario else {
             let lab = Lab::with(&Options::new(self.mode, &Node::ALL))?;
             return keep(&lab, &Watching::default(), &Connect::default());
@@ -57,4 +63,21 @@ fn keep(lab: &Lab, watch: &Watching, connect: &Connect) -> Result<()> {
     loop {
         thread::park();
     }
+}
+
+/// A signal drops the lab, since its cgroups would outlive this process.
+fn keep_with_kubelets(_lab: &KubeletLab) -> Result<()> {
+    use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+    let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+    let exec = format!("{} exec --lab {} client --", host::lab_binary()?.display(), process::id());
+    println!(
+        "The lab is up, with kubelets.
+
+  {exec} kubectl apply -k deploy
+  {exec} target/debug/kptrace check --all-nodes
+
+Ctrl-C removes everything."
+    );
+    signals.forever().next();
+    Ok(())
 }
