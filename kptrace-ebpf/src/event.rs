@@ -29,6 +29,11 @@ pub struct Event {
     pub packet: Packet,
     /// The connection's tuple before any NAT, from conntrack. Its `version` is 0 if there is none.
     pub origin: Flow,
+    /// For a SYN-ACK with an `origin`, the source that conntrack expects of a reply: the real server.
+    pub server: Address,
+    /// In network order.
+    pub server_port: u16,
+    pub padding: [u8; 6],
     /// One of [`point`].
     pub point: u8,
     /// The netfilter hook's number, at [`point::HOOK_ENTERED`] and [`point::HOOK_PASSED`].

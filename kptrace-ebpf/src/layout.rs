@@ -5,6 +5,11 @@ use bytemuck::{Pod, Zeroable};
 /// Marks a field that this kernel lacks, or that its BTF does not describe.
 pub const ABSENT: u32 = u32::MAX;
 
+/// Where a netfilter program's context has the hook's state and the packet. Most verifiers allow
+/// a context to be read only at offsets that are part of the instruction.
+pub const CONTEXT_STATE: u32 = 0;
+pub const CONTEXT_SKB: u32 = 8;
+
 /// Byte offsets, read from the kernel's BTF and frozen into the programs before they are verified.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -37,8 +42,8 @@ pub struct Layout {
     pub conntrack_source_port: u32,
     pub conntrack_destination: u32,
     pub conntrack_destination_port: u32,
-    pub context_state: u32,
-    pub context_skb: u32,
+    /// From a field of the original direction's tuple to the same one of the reply's.
+    pub conntrack_reply: u32,
     pub state_hook: u32,
     pub state_input: u32,
     pub state_output: u32,

@@ -64,6 +64,9 @@ pub fn blur<T: Pod>(value: &mut T) {
     unsafe { bpf_probe_read_kernel(place.cast(), size_of::<T>() as u32, place.cast()) };
 }
 
+/// The low bits of a packet's pointer to its conntrack entry, which say what it is to that entry.
+const INFO_BITS: u64 = 7;
+
 /// A `struct sk_buff`.
 #[derive(Clone, Copy)]
 pub struct Buffer(pub u64);
@@ -157,11 +160,18 @@ impl Buffer {
         read(read(file, offset!(file_inode)), offset!(inode_number))
     }
 
+    /// For a packet whose conntrack entry can be read.
+    #[inline(always)]
+    pub fn describe_server(self, event: &mut event::Event) {
+        let reply = (field::<u64>(self.0, offset!(skb_conntrack)) & !INFO_BITS) + u64::from(offset!(conntrack_reply));
+        copy(&mut event.server, reply + u64::from(offset!(conntrack_source)));
+        event.server_port = read(reply, offset!(conntrack_source_port));
+    }
+
     /// The packet's [`conntrack`] state. Fills `origin` if the entry can be read and the packet
     /// travels in the direction that `is_reply` expects.
     #[inline(always)]
     pub fn conntrack(self, version: u32, is_reply: bool, origin: &mut Flow) -> u8 {
-        const INFO_BITS: u64 = 7;
         const IP_CT_IS_REPLY: u64 = 3;
         const IP_CT_UNTRACKED: u64 = 7;
         const IPS_CONFIRMED: u64 = 1 << 3;

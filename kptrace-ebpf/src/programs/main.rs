@@ -11,7 +11,10 @@ mod parse;
 mod record;
 
 use aya_ebpf::{EbpfContext, macros::btf_tracepoint, programs::BtfTracePointContext};
-use kptrace_ebpf::event::point;
+use kptrace_ebpf::{
+    event::point,
+    layout::{CONTEXT_SKB, CONTEXT_STATE},
+};
 
 use crate::{
     kernel::{Buffer, Device, field, offset},
@@ -94,8 +97,8 @@ pub extern "C" fn kpt_hook_pass(context: u64) -> i32 {
 
 #[inline(always)]
 fn in_hook(context: u64, point: u8) -> i32 {
-    let buffer = Buffer(field(context, offset!(context_skb)));
-    let state: u64 = field(context, offset!(context_state));
+    let buffer = Buffer(field(context, CONTEXT_SKB));
+    let state: u64 = field(context, CONTEXT_STATE);
     let hook = field(state, offset!(state_hook));
     // A SYN out of IPsec's transport mode arrives on no device.
     let may_be_first = point == point::HOOK_ENTERED

@@ -7,11 +7,14 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::debug;
 use bytemuck::Zeroable;
-use kptrace_ebpf::event::{Event, Flow, HEADER_ROOM, conntrack, kind, lost, point, tunnel};
+use kptrace_ebpf::{
+    event::{Event, Flow, HEADER_ROOM, conntrack, kind, lost, point, tunnel},
+    layout::ABSENT,
+};
 
 use crate::{
     NF_INET_PRE_ROUTING, follow, gate,
-    kernel::{self, Buffer, Device},
+    kernel::{self, Buffer, Device, offset},
     parse::{Headers, Opening, Parsed},
 };
 
@@ -111,6 +114,9 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
     place.output.describe(&mut event.output);
     event.packet = *packet;
     event.origin = origin;
+    if offset!(conntrack_reply) != ABSENT && packet.kind == kind::SYN_ACK && origin.version != 0 {
+        buffer.describe_server(event);
+    }
     event.point = place.point;
     event.hook = place.hook;
     event.conntrack = state;

@@ -127,7 +127,8 @@ impl Assembler {
         let last = self.attempts.get(&id)?.0.latest().sightings.iter().rfind(|last| last.buffer == next.buffer)?;
         let is_continued = (last.sequence, last.packet) == (next.sequence, next.packet)
             && !matches!(last.place, Place::Sent | Place::Dropped(_))
-            && !is_first_step(next)
+            // IPVS takes a packet in INPUT, and sends it on through OUTPUT.
+            && (!is_first_step(next) || last.place == Place::Entered(Hook::Input) && next.place != Place::Received)
             && (next.namespace.is_none() || next.namespace == last.namespace)
             && next.time.since(last.time) < PASSAGE;
         is_continued.then_some(last.namespace)

@@ -32,6 +32,8 @@ pub struct Leg<'a>(Vec<Seen<'a>>);
 pub struct Seen<'a> {
     pub scope: Scope,
     pub sighting: &'a Sighting,
+    /// For a drop, the kernel's reason or the one that its function implies.
+    pub reason: Option<&'a str>,
 }
 
 /// Where a packet was dropped.
@@ -41,6 +43,8 @@ pub struct Fall<'a> {
     pub drop: &'a Drop,
     /// The packet's last sighting before it, in the same namespace.
     pub before: Option<&'a Sighting>,
+    /// Where no hook was seen, the one that the diagnosis has worked out.
+    pub likely_hook: Option<Hook>,
 }
 
 impl<'a> Journey<'a> {
@@ -49,6 +53,7 @@ impl<'a> Journey<'a> {
         attempt: &Attempt,
         transmission: &'a Transmission,
         scope_of: impl Fn(Namespace) -> Option<Scope>,
+        reason_of: impl Fn(&'a Drop) -> Option<&'a str>,
     ) -> Self {
         let (mut request, mut replies) = (Vec::new(), Vec::<Vec<Seen>>::new());
         for sighting in &transmission.sightings {
@@ -61,7 +66,7 @@ impl<'a> Journey<'a> {
             {
                 continue;
             }
-            let seen = Seen { scope, sighting };
+            let seen = Seen { scope, sighting, reason: sighting.drop().and_then(&reason_of) };
             if !is_reply {
                 request.push(seen);
                 continue;
@@ -77,12 +82,17 @@ impl<'a> Journey<'a> {
             replies.into_iter().map(|run| Leg::new(run).short_of_client_socket(is_client_local)).collect();
         let through = replies.iter().position(|reply| reply.has_got_through(is_client_local));
         let last = request.on_node().next_back().map_or(attempt.tuple, |seen| seen.tuple);
+        let reply = if replies.is_empty() { Leg::default() } else { replies.swap_remove(through.unwrap_or(0)) };
+        // Without hooks, a SYN for one of the node's sockets is last seen before it is translated.
+        let is_unseen = request.last().is_some_and(|last| last.scope == Scope::Node && last.place == Place::Received);
+        let server =
+            reply.bare().next().and_then(|first| first.server).filter(|_| is_unseen && reply.is_made_on_node());
         Self {
             started: transmission.started,
-            reply: if replies.is_empty() { Leg::default() } else { replies.swap_remove(through.unwrap_or(0)) },
+            reply,
             request,
             hits: &transmission.hits,
-            dnat: Some(last.destination).filter(|address| *address != attempt.tuple.destination),
+            dnat: Some(server.unwrap_or(last.destination)).filter(|address| *address != attempt.tuple.destination),
             snat: Some(last.source).filter(|address| *address != attempt.tuple.source),
             is_client_local,
             is_replied: through.is_some(),
@@ -118,7 +128,7 @@ impl<'a> Leg<'a> {
         for seen in all {
             let has_fallen = kept.last().is_some_and(|last| last.drop().is_some());
             match seen.drop() {
-                Some(drop) if has_fallen || is_of_a_copy(seen.sighting, drop, &kept) => continue,
+                Some(_) if has_fallen || is_of_a_copy(seen, &kept) => continue,
                 // The packet goes on, so what fell was a copy, as from a bridge's flooding.
                 None if has_fallen => _ = kept.pop(),
                 _ => {}
@@ -157,7 +167,7 @@ impl<'a> Leg<'a> {
     pub fn fall(&self) -> Option<Fall<'a>> {
         let (seen, earlier) = self.split_last()?;
         let before = earlier.last().filter(|before| before.scope == seen.scope).map(|before| before.sighting);
-        Some(Fall { seen: *seen, drop: seen.sighting.drop()?, before })
+        Some(Fall { seen: *seen, drop: seen.sighting.drop()?, before, likely_hook: None })
     }
 
     pub fn on_node(&self) -> impl DoubleEndedIterator<Item = &'a Sighting> + Clone {
@@ -195,17 +205,17 @@ impl<'a> Leg<'a> {
 }
 
 /// Packet sockets, as tcpdump's, get copies that no probe sees until they are freed.
-fn is_of_a_copy(sighting: &Sighting, drop: &Drop, earlier: &[Seen]) -> bool {
-    match drop.reason.as_deref() {
+fn is_of_a_copy(dropped: Seen, earlier: &[Seen]) -> bool {
+    match dropped.reason {
         Some("NETFILTER_DROP") => false,
         Some("QUEUE_PURGE" | "PACKET_SOCK_ERROR") => true,
-        _ => !earlier.is_empty() && !earlier.iter().any(|seen| seen.buffer == sighting.buffer),
+        _ => !earlier.is_empty() && !earlier.iter().any(|seen| seen.buffer == dropped.buffer),
     }
 }
 
 impl<'a> Fall<'a> {
     pub fn reason(&self) -> &'a str {
-        self.drop.reason.as_deref().unwrap_or("NOT_SPECIFIED")
+        self.seen.reason.unwrap_or("NOT_SPECIFIED")
     }
 
     /// The hook that the packet entered and never left.
@@ -214,6 +224,11 @@ impl<'a> Fall<'a> {
             Place::Entered(hook) => Some(hook),
             _ => None,
         }
+    }
+
+    /// The hook that dropped it, whether seen or worked out.
+    pub fn known_hook(&self) -> Option<Hook> {
+        self.hook().or(self.likely_hook)
     }
 
     pub fn direction(&self) -> Direction {

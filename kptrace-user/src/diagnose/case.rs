@@ -33,6 +33,8 @@ pub struct Case<'a> {
     pub verdict: Option<Decision<'a>>,
     /// What can have, if no trace shows it. `verdict` is then the only one, or `None`.
     pub suspects: Suspects<'a>,
+    /// The hook on which netfilter dropped the packet, where that had to be worked out.
+    pub hook: Option<Hook>,
     /// The rule that made the DNAT.
     pub translation: Option<Decision<'a>>,
 }
@@ -52,14 +54,18 @@ impl<'a> Case<'a> {
         });
         let verdict = journey.fall().and_then(|fall| Decision::for_fall(fall, journey.hits, facts));
         let suspects = Suspects::default();
-        let mut case = Self { attempt, telling, journey, start, facts, intent: None, verdict, suspects, translation };
+        let mut case =
+            Self { attempt, telling, journey, start, facts, intent: None, verdict, suspects, hook: None, translation };
         // A traced rule that is still being read may turn out to be the one.
         if case.translation.is_none() && !facts.is_waiting() {
             case.translation = case.infer_translation();
         }
         if let Some(fall) = case.netfilter_fall().filter(|fall| fall.is_on_node() && case.verdict.is_none()) {
             case.suspects = case.find_suspects(fall);
-            case.verdict = case.suspects.only();
+            case.verdict = case.suspects.only().filter(|_| case.refuser(fall).is_none());
+        }
+        if let Some(fall) = case.netfilter_fall().filter(|fall| fall.is_on_node() && !start.setup.hooks) {
+            case.hook = case.work_out_hook(fall);
         }
         case.intent = Intent::find(case.destination(), case.is_for_node(), journey.dnat.is_some(), facts);
         case
@@ -92,15 +98,12 @@ impl<'a> Case<'a> {
     }
 
     pub fn fall(&self) -> Option<Fall<'a>> {
-        self.journey.fall()
+        self.journey.fall().map(|fall| Fall { likely_hook: self.hook, ..fall })
     }
 
     /// A drop by a verdict of netfilter's, on the node or in a pod.
     pub fn netfilter_fall(&self) -> Option<Fall<'a>> {
-        self.fall().filter(|fall| match fall.drop.reason {
-            Some(_) => fall.reason() == "NETFILTER_DROP" || self.verdict.is_some(),
-            None => self.facts.function(fall.drop.location).is_some_and(|function| function == "nf_hook_slow"),
-        })
+        self.fall().filter(|fall| fall.reason() == "NETFILTER_DROP" || self.verdict.is_some())
     }
 
     /// A drop on the node that was not netfilter's.
@@ -136,12 +139,8 @@ impl<'a> Case<'a> {
 
     /// The Service whose rules had their turn and did not translate the SYN.
     pub fn untranslated(&self) -> Option<&Intent<'a>> {
-        let request = &self.journey.request;
-        let has_had_its_turn = if self.start.setup.hooks {
-            self.has_passed(self.nat_hook())
-        } else {
-            request.fall().is_none_or(|fall| !fall.is_on_the_way_in() && self.netfilter_fall().is_none())
-        };
+        let has_had_its_turn =
+            if self.start.setup.hooks { self.has_passed(self.nat_hook()) } else { self.is_past_nat() };
         self.intent
             .as_ref()
             .filter(|intent| intent.wants_translation() && self.journey.dnat.is_none() && has_had_its_turn)
@@ -152,9 +151,10 @@ impl<'a> Case<'a> {
         let states =
             || self.telling.journeys.iter().flat_map(|journey| journey.request.bare()).map(|seen| seen.conntrack);
         // Without hooks, the first sighting with an entry may come after the SYN's own was confirmed.
-        self.start.setup.hooks
-            && states().any(|state| state == Conntrack::Confirmed)
-            && !states().any(|state| state == Conntrack::New)
+        if !self.start.setup.hooks {
+            return self.has_skipped_nat();
+        }
+        states().any(|state| state == Conntrack::Confirmed) && !states().any(|state| state == Conntrack::New)
     }
 
     pub fn proxy(&self) -> Option<&'a ProxyRules> {
@@ -191,6 +191,11 @@ impl<'a> Case<'a> {
         let has_arrived = match last.scope {
             Scope::Node if self.start.setup.hooks => {
                 self.has_passed(Hook::Input) && last.tunnel.is_none() && last.place != Place::Sent
+            }
+            // A SYN that waits for its next hop's address has vanished too.
+            Scope::Node if self.has_vanished() && self.journey.reply.is_empty() && self.intent.is_some() => {
+                last.tunnel.is_none()
+                    && self.listener(self.start.namespace, self.target()).is_some_and(Listener::is_full)
             }
             Scope::Node => last.tunnel.is_none() && last.place != Place::Sent && self.is_local(self.target().ip),
             _ => true,

@@ -80,13 +80,17 @@ impl<'a> Case<'a> {
     }
 
     /// The hooks on which the packet can have been dropped; `None` stands for a device's ingress.
-    fn places(&self, fall: Fall) -> Vec<Option<Hook>> {
+    pub fn places(&self, fall: Fall) -> Vec<Option<Hook>> {
         let arrival = fall.before.filter(|before| before.place == Place::Received);
         if self.start.setup.hooks {
             return Vec::from_iter(fall.hook().map(Some).or(arrival.map(|_| None)));
         }
         let Some(arrival) = arrival else { return vec![Some(Hook::Output), Some(Hook::Postrouting)] };
         let to = fall.seen.outermost().destination;
+        if fall.direction() == Direction::Request && !self.is_local(to.ip) && self.balancer().is_some() {
+            return vec![Some(Hook::Output), Some(Hook::Postrouting)];
+        }
+        // A reply's SNAT is undone at the end of PREROUTING, where a SYN gets its DNAT.
         let is_unchanged = arrival.outermost().destination == to;
         let early = [None, Some(Hook::Prerouting)].into_iter().filter(|_| is_unchanged);
         let late: &[Hook] = if self.is_local(to.ip) { &[Hook::Input] } else { &[Hook::Forward, Hook::Postrouting] };
@@ -110,13 +114,19 @@ impl<'a> Case<'a> {
     }
 
     pub fn infer_translation(&self) -> Option<Decision<'a>> {
-        let evaluation = self.evaluate_dnat(self.journey.dnat.filter(|_| !self.has_met_old_entry())?)?;
+        let evaluation =
+            self.evaluate_dnat(self.journey.dnat.filter(|_| !self.start.setup.hooks || !self.has_met_old_entry())?)?;
         let [only] = &evaluation.findings[..] else { return None };
         let decision = Decision::inferred(only);
         // A change of mode can leave behind rules that lead to the same endpoints.
         let is_left_over =
             decision.is_kube_proxys() && self.start.setup.proxy_mode == Some(Backend::Nftables.to_string());
         (evaluation.gaps.is_empty() && !is_left_over).then_some(decision)
+    }
+
+    fn may_have_been_marked(&self) -> bool {
+        let port = self.intent.as_ref().and_then(|intent| intent.port);
+        self.journey.dnat.is_some() && !port.is_some_and(|port| port.is_external_policy_local)
     }
 
     /// A trace shows only the rules that matched, so this asks the evaluator even about a traced verdict.
@@ -144,6 +154,13 @@ impl<'a> Case<'a> {
                 if self.journey.request.bare().any(|seen| seen.mark.0 & mark.0 != 0) =>
             {
                 Some(NearMiss::MarkOverwritten { mark, by: None })
+            }
+            NearMiss::MarkNeverSet { accept, mark } if !self.start.setup.hooks && self.may_have_been_marked() => {
+                let was_marked = self.journey.hits.iter().any(|hit| hit.chain == "KUBE-MARK-MASQ");
+                Some(match was_marked {
+                    true => NearMiss::MarkOverwritten { mark: *mark, by: None },
+                    false => NearMiss::MarkMissing { accept: accept.clone(), mark: *mark },
+                })
             }
             miss => Some(miss.clone()),
         }))

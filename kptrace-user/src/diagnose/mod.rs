@@ -7,6 +7,7 @@ mod causes;
 mod decision;
 mod inference;
 mod intent;
+mod ipvs;
 mod near_miss;
 mod notes;
 mod passage;
@@ -14,6 +15,7 @@ mod path;
 pub mod routing;
 mod silence;
 mod telling;
+mod unseen;
 
 use std::time::Duration;
 
@@ -112,6 +114,6 @@ fn report(case: &Case, id: AttemptId) -> Report {
         cause,
         path: path::steps(journey, case.start.clock),
         hops: Vec::new(),
-        ipvs: None,
+        ipvs: case.ipvs(),
     }
 }

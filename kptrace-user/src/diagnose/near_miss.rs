@@ -37,6 +37,17 @@ impl Cause {
                 ));
                 (format!("KUBE-FORWARD would accept it only with the mark {mark}, which it was not given."), None)
             }
+            NearMiss::MarkMissing { accept, mark } => {
+                self.evidence.push(format!(
+                    "The mark is asked for by {accept}. Either kube-proxy does not masquerade this SYN, or another \
+                     rule overwrites its mark: this kernel does not show which."
+                ));
+                // An accept alone is no fix if the SYN needs its mark to be masqueraded.
+                self.fix = Fix::new(
+                    "Look for a rule that sets the mark without a mask. If there is none, allow this traffic in FORWARD.",
+                );
+                (format!("KUBE-FORWARD would accept it only with the mark {mark}, which it does not have."), None)
+            }
             NearMiss::MarkOverwritten { mark, by } => {
                 let text = by.as_ref().and_then(|rule| rule.text.as_ref());
                 self.evidence.extend(text.map(|text| format!("The mark is lost at: {text}")));

@@ -56,7 +56,8 @@ impl<'a> Case<'a> {
                     is_new,
                     client: self.party(self.client(), detail),
                     server: self.party(self.destination(), Detail::Port),
-                    has_dnat: Some(self.journey.dnat.is_some()),
+                    // IPVS translates without telling conntrack's NAT.
+                    has_dnat: self.balancer().is_none().then_some(self.journey.dnat.is_some()),
                     has_snat: is_reply.then_some(self.journey.snat.is_some()),
                 },
                 Conntrack::Untracked => Entry::Untracked,
@@ -72,7 +73,7 @@ impl<'a> Case<'a> {
                 input: input.clone(),
                 output: output.clone(),
                 entry,
-                may_be_from_ipvs: self.start.setup.proxy_mode.as_deref() == Some("ipvs"),
+                may_be_from_ipvs: self.start.setup.proxy_mode.as_deref() == Some("ipvs") || self.balancer().is_some(),
                 fate: if is_rejected { Fate::Rejected } else { Fate::Dropped },
             }
         })
@@ -150,7 +151,7 @@ impl<'a> Case<'a> {
         }
     }
 
-    fn routed_port(&self, fall: Fall) -> Port {
+    pub fn routed_port(&self, fall: Fall) -> Port {
         let arrival = fall.before.filter(|before| before.place == Place::Received).and_then(|it| it.input.as_ref());
         let input = arrival.map_or("lo", |device| &device.name);
         match self.choose_route(&Question { input, ..Question::about(fall.seen.sighting) }) {

@@ -59,7 +59,7 @@ fn step(place: StepPlace, verdict: StepVerdict, first: &Seen, last: &Seen, clock
             destination: tunnel.outer.tuple.destination,
         }),
         icmp,
-        drop_reason: last.drop().and_then(|drop| drop.reason.clone()),
+        drop_reason: last.reason.map(Into::into),
         headers: last.headers.clone(),
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     engine::SETTLE,
     facts::Facts,
     net::{Address, Hook, Namespace},
-    observation::{CodeLocation, Packet, Place, Verdict},
+    observation::{CodeLocation, Drop, Packet, Place, Verdict},
     report::{Direction, Outcome, Scope},
     time::Moment,
 };
@@ -48,14 +48,18 @@ struct End {
 
 impl<'a> Telling<'a> {
     /// Fails with the moment until which the attempt's fate is open.
-    pub fn choose(attempt: &'a Attempt, circumstances: &Circumstances, facts: Facts) -> Result<Self, Moment> {
+    pub fn choose(attempt: &'a Attempt, circumstances: &Circumstances, facts: Facts<'a>) -> Result<Self, Moment> {
         let (now, deadline) = (circumstances.now, attempt.started() + PATIENCE);
         if !attempt.has_reply_or_drop() && now < deadline && !circumstances.is_last_chance {
             return Err(deadline);
         }
         let scopes = scopes(attempt, circumstances.start.namespace, facts);
         let scope_of = |namespace| scopes.iter().find(|(known, _)| *known == namespace).and_then(|(_, scope)| *scope);
-        let journeys: Vec<_> = attempt.transmissions.iter().map(|sent| Journey::new(attempt, sent, scope_of)).collect();
+        let journeys: Vec<_> = attempt
+            .transmissions
+            .iter()
+            .map(|sent| Journey::new(attempt, sent, scope_of, |drop| reason(drop, facts)))
+            .collect();
 
         // A server that has answered may ignore the same SYN again, which says nothing new.
         let first_syn_ack = journeys.iter().position(Journey::has_syn_ack);
@@ -110,6 +114,15 @@ impl<'a> Telling<'a> {
         let rule = rule(journey).map(|(chain, handle)| (chain.clone(), handle));
         Shape { outcome: self.outcome, came_again: self.came_again, end: end(journey), rule }
     }
+}
+
+/// Kernels before 5.17 give no reason, but a few functions drop for one reason only.
+fn reason<'a>(drop: &'a Drop, facts: Facts) -> Option<&'a str> {
+    drop.reason.as_deref().or_else(|| match facts.function(drop.location)?.as_str() {
+        "nf_hook_slow" | "nf_hook_slow_list" => Some("NETFILTER_DROP"),
+        "arp_error_report" | "ndisc_error_report" => Some("NEIGH_FAILED"),
+        _ => None,
+    })
 }
 
 fn end(journey: &Journey) -> End {

@@ -7,6 +7,7 @@
 //! - [`journey`] predicts a packet's whole way through a node.
 
 mod attribute;
+mod balance;
 mod branch;
 mod conntrack;
 mod finding;
@@ -26,6 +27,7 @@ mod truth;
 mod walk;
 
 use attribute::{Observed, attribute};
+pub use balance::balance;
 pub use branch::{Assumption, Branch, Effect, Obstacle, Outcome, RuleRef, Step};
 pub use conntrack::{Connection, Stage, Tracking, Translation};
 pub use journey::{Route, journey};

@@ -1,10 +1,10 @@
 //! The cause that a predicted branch would have. As in a trace, it is the first point where the path
 //! leaves what the Service intends.
 
-use super::{node::Way, outsider::Setting};
+use super::{ipvs::is_balanced, node::Way, outsider::Setting};
 use crate::{
     diagnose::{CauseCode, Decision, allow, forwarding_fix, restore_service_jump},
-    evaluate::{Branch, Effect, Outcome},
+    evaluate::{Branch, Effect, Kind, Outcome},
     facts::rules::{Backend, ProxyEntry, ProxyRules, TableId, Treatment},
     net::Hook,
     report::{Cause, Fix},
@@ -21,7 +21,10 @@ impl Setting<'_> {
             _ if self.is_translated(branch) => None,
             _ => self.untranslated(branch, proxy, entry, verdict),
         });
-        let cause = of_service.or_else(|| Some(self.stopped(branch, verdict?))).or_else(|| self.undelivered(branch))?;
+        let cause = of_service
+            .or_else(|| self.ipvs_cause(branch))
+            .or_else(|| Some(self.stopped(branch, verdict?)))
+            .or_else(|| self.undelivered(branch))?;
         Some(cause.inferred())
     }
 
@@ -143,12 +146,16 @@ impl Setting<'_> {
             _ => (CauseCode::FirewallDrop, "drops"),
         };
         let target = branch.packet.destination;
+        let is_reply = branch.packet.kind == Kind::SynAck;
+        let (object, packet) = if is_reply { ("the reply", "SYN-ACK") } else { ("it", "SYN") };
         let lead = match self.is_translated(branch) {
+            true if is_balanced(branch) => format!("IPVS sends the SYN to {target}"),
             true => format!("This node translates the SYN to {target}"),
             false => "The SYN reaches this node".into(),
         };
-        let cause = Cause::new(code, format!("{lead}, then {} {verb} it.", verdict.name()));
-        let cause = Cause { hook: Some(branch.hook), ..cause }.because(verdict.trail_evidence("SYN"));
+        let cause = Cause::new(code, format!("{lead}, then {} {verb} {object}.", verdict.name()));
+        let cause = if is_reply { cause.on_reply() } else { cause };
+        let cause = Cause { hook: Some(branch.hook), ..cause }.because(verdict.trail_evidence(packet));
         let output = if let crate::evaluate::Device::Named(name) = &branch.packet.output { name } else { "" };
         if let Some(plugin) = verdict.policy_enforcer(output) {
             let advice = format!("Allow the client to reach {target} in the NetworkPolicy that selects the pod.");
@@ -170,7 +177,7 @@ impl Setting<'_> {
         let fix = Fix::new(allow::advice(&what, verdict.owner(), is_forwarded));
         let fix = allow::insert_iptables(fix, program, &chain, &format!("-p tcp {matching} -j ACCEPT"));
         let cause = cause.fix(fix.lasting(allow::UNTIL_RELOAD));
-        match verdict.near_miss.filter(|_| self.entry.is_some()) {
+        match verdict.near_miss.filter(|_| self.entry.is_some() || is_balanced(branch)) {
             Some(miss) => cause.near_miss(miss, &chain, verdict.is_policy(), program),
             None => cause,
         }
@@ -187,8 +194,9 @@ impl Setting<'_> {
             let cause = Cause::new(CauseCode::NoListener, summary);
             return Some(cause.because("The SYN reaches the node's TCP untranslated.").fix(Fix::new(advice)));
         }
-        match (self.way(&branch.packet).filter(|_| branch.hook == Hook::Prerouting)?, &self.forwarding_switch) {
-            (_, Some(switch)) => {
+        let way = self.way(&branch.packet).filter(|_| matches!(branch.hook, Hook::Prerouting | Hook::Output))?;
+        match (way, &self.forwarding_switch) {
+            (_, Some(switch)) if !is_balanced(branch) => {
                 let summary = format!(
                     "The SYN is bound for {target}, but {} forwarding is off, so the kernel drops it.",
                     self.syn.family

@@ -54,7 +54,7 @@ impl fmt::Display for Doubt {
             Self::RivalTranslations => {
                 f.write_str("two backends have rules that translate the SYN, and either may be first")
             }
-            Self::Ipvs => f.write_str("kube-proxy is in IPVS mode, where no rule says what becomes of the SYN"),
+            Self::Ipvs => f.write_str("in IPVS mode no rule says what becomes of the SYN"),
             Self::EbpfProxy(proxy) => f.write_str(&proxy.blind_spot()),
             Self::TooComplex => f.write_str("the rules branch or loop too often to be followed"),
             Self::Unreadable(error) => write!(f, "the rules cannot be read: {error}"),
@@ -106,22 +106,14 @@ impl Setting<'_> {
         })
     }
 
-    /// IPVS takes a packet at the end of INPUT. In that mode kube-proxy's nat rules match its ipsets.
-    pub fn is_left_to_ipvs(&self, branch: &Branch) -> bool {
-        let is_ipvs = || match self.node {
-            Some(node) => node.links.iter().any(|link| link.name == "kube-ipvs0"),
-            None => self.rules.dumps().iter().any(|dump| {
-                dump.table("nat", self.syn.family).is_some_and(|nat| nat.chain("KUBE-NODE-PORT").is_some())
-            }),
-        };
-        (branch.outcome, branch.hook) == (Outcome::Passed, Hook::Input) && self.entry.is_none() && is_ipvs()
-    }
-
     /// A SYN that iptables stops is lost whatever else could stop it, but not if that could send it elsewhere.
     fn hazard(&self, branch: &Branch) -> Option<Doubt> {
         let ports: Vec<u16> = branch.packet.destination.port.map_or(Vec::new(), |port| vec![self.syn.port, port]);
         let (_, hazard) = self.rules.hazards.iter().find(|(hook, hazard)| {
-            let is_met = hook.is_none_or(|hook| super::forecast::hooks(branch).contains(&hook));
+            let is_met = hook.is_none_or(|hook| {
+                super::forecast::hooks(branch).contains(&hook)
+                    || hook == Hook::Forward && super::ipvs::is_balanced(branch)
+            });
             let matters = branch.outcome == Outcome::Passed || !matches!(hazard.action, Action::Drop | Action::Reject);
             is_met && matters && hazard.may_apply(Rule::TCP, &ports)
         })?;

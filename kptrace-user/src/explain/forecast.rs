@@ -5,7 +5,10 @@ use jiff::Timestamp;
 use serde::Serialize;
 use smol_str::{SmolStr, format_smolstr};
 
-use super::outsider::{Setting, translation};
+use super::{
+    ipvs::is_balanced,
+    outsider::{Setting, translation},
+};
 use crate::{
     diagnose::{CauseCode, Decision},
     evaluate::{self, Assumption, Branch, Device, Effect},
@@ -59,7 +62,7 @@ impl Setting<'_> {
             syns: 0,
             sequence: None,
             hops: Vec::new(),
-            ipvs: None,
+            ipvs: self.ipvs(branch),
             client: self.address(self.packet.source),
             destination: self.address(self.packet.destination),
             dnat: is_translated.then_some(target),
@@ -125,18 +128,38 @@ impl Setting<'_> {
             if *hook == Hook::Prerouting && is_native && translation(branch).is_none() && self.is_translated(branch) {
                 words.push(format!("DNAT → {}  [nftables kube-proxy]", branch.packet.destination));
             }
+            if let Some(service) = self.virtual_service(branch).filter(|_| *hook == Hook::Input && is_balanced(branch))
+            {
+                words.push(format!(
+                    "IPVS → {}  [virtual service {}, {}]",
+                    branch.packet.destination, service.address, service.scheduler
+                ));
+            }
+            let is_reply = is_balanced(branch) && *hook == Hook::Forward;
+            let is_untouched = is_balanced(branch) && *hook == Hook::Prerouting;
+            let destination = if is_untouched { self.packet.destination } else { branch.packet.destination };
+            let (from, to) = if is_reply { (destination, self.packet.source) } else { (source, destination) };
+            let (input, output) = match hook {
+                _ if is_reply => (name(&branch.packet.input), input.clone()),
+                Hook::Prerouting | Hook::Input => (input.clone(), None),
+                Hook::Output | Hook::Postrouting if branch.packet.kind == evaluate::Kind::SynAck => {
+                    (None, name(&branch.packet.input))
+                }
+                Hook::Output | Hook::Postrouting => (None, output.clone()),
+                Hook::Forward => (input.clone(), output.clone()),
+            };
             let is_stopped = *hook == branch.hook && branch.outcome != evaluate::Outcome::Passed;
             let step = Step {
                 time: Timestamp::now(),
                 node: None,
                 scope: Scope::Node,
                 place: StepPlace::Hook(*hook),
-                packet: StepPacket::Syn,
+                packet: if is_reply { StepPacket::SynAck } else { StepPacket::Syn },
                 verdict: if is_stopped { StepVerdict::Dropped } else { StepVerdict::Passed },
-                in_device: input.clone().filter(|_| *hook != Hook::Postrouting),
-                out_device: output.clone().filter(|_| *hook != Hook::Prerouting),
-                source: self.address(source),
-                destination: self.address(branch.packet.destination),
+                in_device: input,
+                out_device: output,
+                source: self.address(from),
+                destination: self.address(to),
                 mark,
                 tunnel: None,
                 icmp: None,
@@ -164,7 +187,10 @@ impl Setting<'_> {
 
 /// The hooks that a branch goes through.
 pub fn hooks(branch: &Branch) -> &'static [Hook] {
+    const BY_IPVS: [Hook; 5] = [Hook::Prerouting, Hook::Input, Hook::Output, Hook::Postrouting, Hook::Forward];
     match branch.hook {
+        // The last of these is the reply's.
+        last if is_balanced(branch) => &BY_IPVS[..=BY_IPVS.iter().position(|hook| *hook == last).unwrap_or(0)],
         Hook::Input => &[Hook::Prerouting, Hook::Input],
         Hook::Forward => &[Hook::Prerouting, Hook::Forward],
         Hook::Postrouting => &[Hook::Prerouting, Hook::Forward, Hook::Postrouting],

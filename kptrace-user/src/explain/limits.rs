@@ -10,19 +10,20 @@ use crate::{
 impl Outside {
     pub fn limits(&self, syn: Syn) -> Vec<String> {
         match (self.rules(syn.family), &self.node) {
-            (Ok(rules), Some(_)) => live(rules),
+            (Ok(rules), Some(node)) => live(rules, !node.virtual_services.is_empty()),
             (Ok(rules), None) => rules.dumps().iter().flat_map(|dump| saved(dump, rules, syn)).collect(),
             (Err(_), _) => Vec::new(),
         }
     }
 }
 
-fn live(rules: &Ruleset) -> Vec<String> {
+fn live(rules: &Ruleset, has_ipvs: bool) -> Vec<String> {
     let is_native = rules.proxies.iter().any(|proxy| proxy.backend == Backend::Nftables);
     let native = "kube-proxy is in nftables mode. Its maps were read, but native rules are not evaluated: \
                   kptrace watch is needed to see them decide.";
     let scope = "This follows the SYN through this node alone, and not its tunnel packet, the pod or the reply.";
-    is_native.then_some(native).into_iter().chain([scope]).map(Into::into).collect()
+    let ipvs = "After IPVS the reply is followed too, but only through FORWARD.";
+    is_native.then_some(native).into_iter().chain([scope]).chain(has_ipvs.then_some(ipvs)).map(Into::into).collect()
 }
 
 fn saved(dump: &Dump, rules: &Ruleset, syn: Syn) -> Vec<String> {

@@ -5,6 +5,7 @@ mod doubt;
 pub mod file;
 mod forecast;
 mod fragment;
+mod ipvs;
 mod limits;
 mod node;
 mod outsider;

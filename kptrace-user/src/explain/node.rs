@@ -12,7 +12,10 @@ use smol_str::SmolStr;
 
 use crate::{
     diagnose::routing::{self, Choice, Question},
-    facts::node::{Link, Listener, RouteKind, Routing},
+    facts::{
+        ipvs::VirtualService,
+        node::{Link, Listener, RouteKind, Routing},
+    },
     net::{Family, Mark},
     netlink::Socket,
     node::{self, links, routes, sockets},
@@ -22,6 +25,7 @@ pub struct Node {
     pub name: SmolStr,
     pub links: Vec<Link>,
     pub listeners: Vec<Listener>,
+    pub virtual_services: Vec<VirtualService>,
     /// Each endpoint's routes are read when it is first asked about.
     routes: Mutex<HashMap<IpAddr, Option<Routing>>>,
 }
@@ -39,7 +43,13 @@ impl Node {
     pub fn read() -> io::Result<Self> {
         let socket = &mut Socket::new();
         let (links, listeners) = (links::read(socket)?, sockets::listeners(socket)?);
-        Ok(Self { name: node::name(), links, listeners, routes: Mutex::default() })
+        Ok(Self {
+            name: node::name(),
+            links,
+            listeners,
+            virtual_services: node::ipvs::read()?,
+            routes: Mutex::default(),
+        })
     }
 
     pub fn link_with(&self, ip: IpAddr) -> Option<&Link> {

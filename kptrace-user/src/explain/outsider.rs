@@ -12,7 +12,10 @@ use crate::{
     evaluate::{
         AddressType, Assumption, Branch, Device, Effect, End, Ip, Kind, Packet, Question, Route, Step, Truth, journey,
     },
-    facts::rules::{Backend, ProxyEntry, ProxyRules, Treatment},
+    facts::{
+        ipvs::Balancing,
+        rules::{Backend, ProxyEntry, ProxyRules, Treatment},
+    },
     net::{Address, Hook, Mark},
     rules::save::Dump,
 };
@@ -32,6 +35,8 @@ pub struct Setting<'a> {
     pub packet: Packet,
     /// What kube-proxy's rules mean to do with it.
     pub entry: Option<(&'a ProxyRules, &'a ProxyEntry)>,
+    /// What IPVS has for it, on a live node.
+    pub balancing: Balancing,
     /// The sysctl that keeps it from being forwarded.
     pub forwarding_switch: Option<String>,
 }
@@ -68,13 +73,17 @@ impl<'a> Setting<'a> {
         packet.has_reverse_path = Truth::Yes;
         let is_off = |path: &String| crate::node::sysctl(path).is_ok_and(|value| value == 0);
         let forwarding_switch = link.and_then(|link| forwarding_switch(syn.family, &link.name, is_off));
-        Some(Self { syn, rules, node, packet, entry, forwarding_switch })
+        let balancing = node
+            .zip(to)
+            .map(|(node, ip)| Balancing::of(Address { ip, port: syn.port }, &node.virtual_services, &node.links));
+        Some(Self { syn, rules, node, packet, entry, balancing: balancing.unwrap_or_default(), forwarding_switch })
     }
 
     /// One for each distinct end.
     pub fn branches<'d>(&self, dumps: &[&'d Dump]) -> Vec<Branch<'d>> {
         let mut distinct: Vec<Branch> = Vec::new();
-        for mut branch in journey(dumps, self.packet.clone(), &self.native_targets(), |branch| self.route(branch)) {
+        let branches = journey(dumps, self.packet.clone(), &self.native_targets(), |branch| self.route(branch));
+        for mut branch in branches.into_iter().flat_map(|branch| self.through_ipvs(dumps, branch)) {
             if branch.assumptions.iter().any(|assumption| self.is_insider(assumption) == Some(true)) {
                 continue;
             }

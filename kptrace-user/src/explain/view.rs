@@ -105,7 +105,7 @@ fn write_path(look: Look, forecast: &Forecast, out: &mut dyn Write) -> io::Resul
         if lines.is_empty() {
             lines.push("unchanged");
         }
-        if hook == Hook::Input && forecast.report.cause.is_none() {
+        if hook == Hook::Input && forecast.report.cause.is_none() && forecast.report.ipvs.is_none() {
             lines.push("left to the node's own sockets");
         }
         for (index, line) in lines.into_iter().enumerate() {

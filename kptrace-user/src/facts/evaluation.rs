@@ -58,6 +58,8 @@ pub enum NearMiss<R> {
     ComesAfter { jump: R },
     /// Its rule `accept` needs a mark that no rule set.
     MarkNeverSet { accept: R, mark: Mark },
+    /// It lacks that mark, and nothing shows whether it ever had it.
+    MarkMissing { accept: R, mark: Mark },
     /// The packet had that mark and lost it; `by` is `None` if none of the steps took it away.
     MarkOverwritten { mark: Mark, by: Option<R> },
     /// It has no rules.
@@ -70,6 +72,7 @@ impl<R> NearMiss<R> {
             Self::NotReached { jump } => NearMiss::NotReached { jump: jump.map(convert) },
             Self::ComesAfter { jump } => NearMiss::ComesAfter { jump: convert(jump) },
             Self::MarkNeverSet { accept, mark } => NearMiss::MarkNeverSet { accept: convert(accept), mark },
+            Self::MarkMissing { accept, mark } => NearMiss::MarkMissing { accept: convert(accept), mark },
             Self::MarkOverwritten { mark, by } => NearMiss::MarkOverwritten { mark, by: by.map(convert) },
             Self::Empty => NearMiss::Empty,
         }

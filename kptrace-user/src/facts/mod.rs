@@ -7,6 +7,7 @@
 pub mod cluster;
 pub mod ebpf_proxy;
 pub mod evaluation;
+pub mod ipvs;
 pub mod node;
 pub mod passage;
 pub mod rules;
@@ -18,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 pub use store::{Facts, Need, Store};
 
-use self::{cluster::*, evaluation::*, node::*, passage::Passage, rules::*};
+use self::{cluster::*, evaluation::*, ipvs::Balancing, node::*, passage::Passage, rules::*};
 use crate::{
     net::{Address, Family, Hook, Namespace, SocketId},
     observation::CodeLocation,
@@ -89,6 +90,8 @@ questions! {
     neighbour: Neighbour((u32, IpAddr)) -> Option<NeighbourState>, 1 s;
     /// The tc filters and tcx programs of a device, by its index.
     classifiers: Classifiers(u32) -> Vec<Classifier>, 1 s;
+    /// What IPVS has for a destination.
+    balancing: Balancing(Address) -> Balancing, 1 s;
     function: Function(CodeLocation) -> String, 3600 s;
     kube_proxy: KubeProxy(()) -> KubeProxyHealth, 1 s;
 

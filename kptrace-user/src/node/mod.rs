@@ -2,6 +2,7 @@
 
 pub mod classifiers;
 pub mod container;
+pub mod ipvs;
 pub mod kube_proxy;
 pub mod links;
 pub mod modules;

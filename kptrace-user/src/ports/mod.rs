@@ -4,6 +4,7 @@
 
 mod ephemeral;
 mod host_ports;
+mod ipvs;
 mod node_ports;
 mod notes;
 mod own_sockets;

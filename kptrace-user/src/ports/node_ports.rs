@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Handling, Kind, Note, NoteCode, Protocol, Role, Serving, Survey};
+use super::{Handling, Kind, Note, NoteCode, Protocol, Role, Serving, Survey, ipvs};
 use crate::{
     cluster::{Catalog, Port, Service},
     facts::{ObjectName, cluster::Source, rules::ProxyEntry},
@@ -39,6 +39,8 @@ pub fn find(survey: &Survey) -> Vec<Role> {
     roles.extend(in_rules.into_iter().map(|((protocol, number, _), entries)| {
         only_in_rules(survey, Role::new(protocol, number, Kind::NodePort), &entries)
     }));
+    let unnamed = ipvs::unnamed(survey, &roles);
+    roles.extend(unnamed.into_iter().map(|role| only_in_rules(survey, role, &Vec::new())));
     roles
 }
 
@@ -76,7 +78,7 @@ fn common_port(addresses: &BTreeSet<Address>) -> Option<u16> {
 fn intended(survey: &Survey, mut role: Role, service: &Service, entries: &Entries) -> Role {
     // A hand-written file may have no ClusterIP, which is what tells the families.
     let wants = |family| service.families.contains(&family) || service.families.is_empty() && family == Family::Ipv4;
-    role.serving = serving(survey, entries, wants);
+    role.serving = serving(survey, &role, entries, wants);
     let (name, port) = (role.service_name(), role.port);
     let doubt = match survey.cluster.is_live {
         true => "Unless that changed a moment ago, restart kube-proxy on this node and read its log.",
@@ -90,7 +92,7 @@ fn intended(survey: &Survey, mut role: Role, service: &Service, entries: &Entrie
     // A file may be old, or hold only some namespaces, so it cannot fault a rule.
     if let Some(ready) = role.endpoints.as_ref().filter(|_| survey.cluster.is_live) {
         let stale: Vec<_> =
-            targets(survey, entries).into_iter().filter(|target| ready.binary_search(target).is_err()).collect();
+            targets(survey, &role, entries).into_iter().filter(|target| ready.binary_search(target).is_err()).collect();
         let refuses_ready = |serving: &Serving| {
             serving.handling == Handling::NoEndpoints && ready.iter().any(|ready| ready.family() == serving.family)
         };
@@ -106,26 +108,28 @@ fn intended(survey: &Survey, mut role: Role, service: &Service, entries: &Entrie
                 .then(|| format!("reject port {port}, although {name} has ready endpoints")),
         };
         role.notes
-            .extend(what.map(|what| Note::new(NoteCode::StaleRule, format!("kube-proxy's rules {what}. {doubt}"))));
+            .extend(what.map(|what| Note::new(NoteCode::StaleRule, format!("{} {what}. {doubt}", means(entries)))));
     }
     tell(survey, role)
 }
 
 fn only_in_rules(survey: &Survey, mut role: Role, entries: &Entries) -> Role {
-    let targets = targets(survey, entries);
+    let targets = targets(survey, &role, entries);
     role.service = entries.first().map(|(_, entry)| report::Service {
         name: entry.service.clone(),
         port_name: entry.port_name.clone(),
         source: Source::Rules,
     });
-    role.serving = serving(survey, entries, |family| entries.iter().any(|(own, _)| *own == family));
+    let has_family = |family| entries.iter().any(|(own, _)| *own == family) || ipvs::has_family(survey, &role, family);
+    role.serving = serving(survey, &role, entries, has_family);
     role.node_port = Some(role.port);
     role.target_port = common_port(&targets);
     role.endpoints = Some(targets.into_iter().collect());
     let (name, port) = (role.service_name(), role.port);
     if survey.cluster.is_live {
         let summary = format!(
-            "kube-proxy's rules have NodePort {port} for {name}, but the cluster no longer does. Unless that changed a moment ago, restart kube-proxy on this node and read its log."
+            "{} have NodePort {port} for {name}, but the cluster no longer does. Unless that changed a moment ago, restart kube-proxy on this node and read its log.",
+            means(entries)
         );
         role.notes.push(Note::new(NoteCode::StaleRule, summary));
     } else if let Some(lack) = role.serving.iter().find_map(|serving| serving.lack.as_ref()) {
@@ -136,19 +140,31 @@ fn only_in_rules(survey: &Survey, mut role: Role, entries: &Entries) -> Role {
 }
 
 /// A family in which the node has no address is served nowhere, and that is no fault.
-fn serving(survey: &Survey, entries: &Entries, wants: impl Fn(Family) -> bool) -> Vec<Serving> {
+fn serving(survey: &Survey, role: &Role, entries: &Entries, wants: impl Fn(Family) -> bool) -> Vec<Serving> {
     let families =
         Family::BOTH.into_iter().filter(|family| wants(*family) && survey.addresses_in(*family).next().is_some());
     let of = |family| entries.iter().filter(|(own, _)| *own == family).map(|(_, entry)| *entry).collect::<Vec<_>>();
-    families.map(|family| Serving::judge(survey, family, &of(family))).collect()
+    let judge = |family| match survey.virtual_services {
+        Some(_) if entries.is_empty() => ipvs::serving(survey, role, family),
+        _ => Serving::judge(survey, family, &of(family)),
+    };
+    families.map(judge).collect()
 }
 
-fn targets(survey: &Survey, entries: &Entries) -> BTreeSet<Address> {
+fn targets(survey: &Survey, role: &Role, entries: &Entries) -> BTreeSet<Address> {
+    if entries.is_empty() {
+        return ipvs::targets(survey, role);
+    }
     let of = |(family, entry): &(Family, &ProxyEntry)| {
         let proxy = survey.proxies().find(|proxy| proxy.family == *family)?;
         proxy.targets.get(&(entry.service.clone(), entry.port_name.clone()))
     };
     entries.iter().filter_map(of).flatten().copied().collect()
+}
+
+/// Whatever serves a NodePort for which the rules have no entry is IPVS.
+fn means(entries: &Entries) -> &'static str {
+    if entries.is_empty() { "IPVS's virtual services" } else { "kube-proxy's rules" }
 }
 
 /// Puts a NodePort into words.
@@ -172,6 +188,7 @@ fn tell(survey: &Survey, mut role: Role) -> Role {
     let count = Family::BOTH.map(in_family).into_iter().max().filter(|_| role.endpoints.is_some());
     let ready = count.map_or("endpoints".into(), |count| text::count(count, "ready endpoint"));
     let (fate, why) = match served().map(|serving| serving.handling).next() {
+        Some(handling) if served().all(|serving| serving.is_by_ipvs) => ipvs::words(survey, &role, handling, &ready, &place),
         Some(Handling::Translated) => (
             format!("{ready}, on {place}"),
             format!(
@@ -196,7 +213,8 @@ fn tell(survey: &Survey, mut role: Role) -> Role {
     let listener =
         survey.listeners_on(role.protocol, role.port).find_map(|listener| survey.owners.get(&listener.socket));
     role.brief = format!("{name}{ports}, {fate}");
-    role.summary = format!("The NodePort of Service {name}{ports}. {why}");
+    role.summary =
+        format!("The NodePort of {}{name}{ports}. {why}", if role.service.is_some() { "Service " } else { "" });
     role.listener = listener.cloned();
     role.families = families;
     role.addresses = if is_confirmed { addresses } else { Vec::new() };

@@ -19,6 +19,8 @@ pub struct Serving {
     /// What is wrong, if the rules are missing.
     #[serde(skip)]
     pub lack: Option<String>,
+    #[serde(skip)]
+    pub is_by_ipvs: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -71,6 +73,7 @@ impl Serving {
             addresses: if served.is_empty() { survey.addresses_in(family).collect() } else { served },
             handling: *handling.as_ref().unwrap_or(&Handling::RulesMissing),
             lack: handling.err(),
+            is_by_ipvs: false,
         }
     }
 }

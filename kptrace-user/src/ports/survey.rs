@@ -9,6 +9,7 @@ use super::{Protocol, ephemeral::Ephemeral};
 use crate::{
     cluster::{Snapshot, Sources, Trouble},
     facts::{
+        ipvs::{self, VirtualService},
         node::{Link, Listener, Process},
         rules::Backend,
     },
@@ -46,6 +47,8 @@ pub struct Survey {
     /// `None` if they could not be read.
     pub rules: Option<Rules>,
     pub other_proxy: Option<&'static str>,
+    /// `None` unless kube-proxy is in IPVS mode, and its table could be read.
+    pub virtual_services: Option<Vec<VirtualService>>,
     pub ephemeral: Option<Ephemeral>,
     pub cluster: Snapshot,
     /// What could not be read, and what is missing because of it.
@@ -88,6 +91,7 @@ impl Survey {
             node: node::name(),
             addresses: reachable_addresses(links),
             other_proxy: OTHER_PROXIES.into_iter().find(|(device, _)| has(*device)).map(|(_, name)| name),
+            virtual_services: ipvs::is_proxy_mode(links).then(|| node::ipvs::read().ok()).flatten(),
             ephemeral: Ephemeral::read(),
             tunnels: links.iter().filter_map(|link| Some((link.tunnel_port?, link.name.clone()))).collect(),
             ..Self::default()

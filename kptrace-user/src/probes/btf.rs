@@ -98,8 +98,8 @@ impl<'a> Btf<'a> {
             .collect()
     }
 
-    pub fn has_structure(&self, name: &str) -> bool {
-        self.named(STRUCT, name).next().is_some()
+    pub fn size(&self, structure: &str) -> Option<u32> {
+        self.named(STRUCT, structure).next().map(|found| found.target)
     }
 
     pub fn has_function(&self, name: &str) -> bool {

@@ -83,7 +83,9 @@ pub fn sighting(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<Si
         mark: Mark(event.mark),
         selected: event.selected == 1,
         listener: (event.listener != 0).then_some(SocketId(event.listener)),
-        server: None,
+        server: self::tuple(&event.origin).filter(|_| packet == Packet::SynAck).and_then(|origin| {
+            Some(Address { ip: origin.source.family().ip(&event.server)?, port: u16::from_be(event.server_port) })
+        }),
         mss: headers.get(usize::from(event.packet.tcp_offset) + 20..).and_then(mss),
         headers: Bytes::copy_from_slice(headers),
     })

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, collections::HashMap, fs, io, path::Path};
 
 use anyhow::{Context, Result, anyhow, bail};
-use kptrace_ebpf::layout::{ABSENT, Layout};
+use kptrace_ebpf::layout::{ABSENT, CONTEXT_SKB, CONTEXT_STATE, Layout};
 use rustix::thread::CapabilitySet;
 use smol_str::SmolStr;
 
@@ -61,7 +61,8 @@ impl Kernel {
             drop_reasons,
             is_rule_trace_safe,
             tracepoint_types,
-            has_netfilter_programs: layout.context_skb != ABSENT,
+            has_netfilter_programs: ["bpf_nf_ctx.state", "bpf_nf_ctx.skb"].map(|path| btf.offset(path))
+                == [Some(CONTEXT_STATE), Some(CONTEXT_SKB)],
             layout,
         })
     }
@@ -69,7 +70,7 @@ impl Kernel {
 
 /// The kernel's BTF, with that of a module if only the module can describe `structure`.
 fn defining<'a, 'b>(structure: &str, btf: &'b Btf<'a>, module: &'a Option<Vec<u8>>) -> Cow<'b, Btf<'a>> {
-    let extended = module.as_ref().filter(|_| !btf.has_structure(structure)).and_then(|bytes| {
+    let extended = module.as_ref().filter(|_| btf.size(structure).is_none()).and_then(|bytes| {
         let mut extended = btf.clone();
         extended.add(bytes).ok().map(|()| extended)
     });
@@ -147,8 +148,7 @@ fn layout(btf: &Btf, conntrack: &Btf) -> Result<Layout> {
         conntrack_source_port: of_conntrack("nf_conn.tuplehash.tuple.src.u"),
         conntrack_destination: of_conntrack("nf_conn.tuplehash.tuple.dst.u3"),
         conntrack_destination_port: of_conntrack("nf_conn.tuplehash.tuple.dst.u"),
-        context_state: optional("bpf_nf_ctx.state"),
-        context_skb: optional("bpf_nf_ctx.skb"),
+        conntrack_reply: conntrack.size("nf_conntrack_tuple_hash").unwrap_or(ABSENT),
         state_hook: optional("nf_hook_state.hook"),
         state_input: optional("nf_hook_state.in"),
         state_output: optional("nf_hook_state.out"),

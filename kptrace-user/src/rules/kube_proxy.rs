@@ -7,10 +7,12 @@ use smol_str::SmolStr;
 use super::{Rulebook, nft::Element, save::summarize};
 use crate::{
     facts::{
-        ObjectName,
+        ObjectName, ipvs,
         rules::{Action, Backend, Chain, ProxyEntry, ProxyRules, Rule, TableId, Treatment},
     },
     net::{Address, Family, Hook},
+    netlink::Socket,
+    node::links,
 };
 
 const BACKENDS: [Backend; 3] = [Backend::Nftables, Backend::IptablesNft, Backend::IptablesLegacy];
@@ -59,7 +61,9 @@ impl Rulebook {
             self.nft.chain(&TableId::new(backend, Family::Ipv4, table).chain(chain)).is_ok_and(|found| found.is_some())
         };
         let has_ipvs_services = std::fs::read_to_string("/proc/net/ip_vs").is_ok_and(|table| table.contains("\nTCP "));
-        if has_ipvs_services {
+        // Others use IPVS too, as kube-vip does beside a kube-proxy in another mode.
+        let has_ipvs_device = || links::read(&mut Socket::new()).is_ok_and(|links| ipvs::is_proxy_mode(&links));
+        if has_ipvs_services && has_ipvs_device() {
             Some("ipvs".into())
         } else if has(Backend::Nftables, "kube-proxy", "services") {
             Some(Backend::Nftables.to_string())

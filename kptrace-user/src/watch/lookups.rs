@@ -11,7 +11,7 @@ use std::{
 
 use super::Events;
 use crate::{
-    facts::{Answer, Fact, Need, Query},
+    facts::{Answer, Fact, Need, Query, ipvs::Balancing},
     netlink::Socket,
     node::{self, classifiers, kube_proxy, links, namespaces, processes, routes, sockets, symbols},
     probes,
@@ -172,6 +172,9 @@ impl Reader {
             Query::Neighbour((device, ip)) => Answer::Neighbour(routes::neighbour(socket, *device, *ip)?.into()),
             Query::Classifiers(device) => Answer::Classifiers(classifiers::read(socket, *device)?.into()),
             Query::Function(location) => Answer::Function(symbols::function_at(probes::disguise(location.0))?.into()),
+            Query::Balancing(address) => {
+                Answer::Balancing(Balancing::of(*address, &node::ipvs::read()?, &links::read(socket)?).into())
+            }
             Query::KubeProxy(()) => Answer::KubeProxy(kube_proxy::health(socket).into()),
             Query::Chain(id) => Answer::Chain(rules.chain(id)?.as_deref().cloned().into()),
             Query::Rule(id) => Answer::Rule(rules.rule(id)?.into()),

@@ -53,6 +53,12 @@ impl Expectation {
         expectation
     }
 
+    /// The cause's code and certainty, in words.
+    pub fn verdict(&self) -> (String, String) {
+        let word = |field: &str| self.cause[field].as_str().unwrap_or("none").to_owned();
+        (word("code"), word("certainty"))
+    }
+
     /// Whether it requires the rule of the node's by which a firewall stopped a packet.
     pub fn is_firewalls_verdict(&self) -> bool {
         let is_firewalls =

@@ -5,6 +5,7 @@ mod expectation;
 mod file;
 pub mod pattern;
 mod setup;
+mod table;
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
@@ -14,6 +15,7 @@ use libtest_mimic::Trial;
 use serde::Deserialize;
 pub use setup::Stage;
 use setup::Step;
+pub use table::table;
 
 use crate::{
     Lab, Options,
@@ -105,6 +107,10 @@ impl Scenario {
             .with_context(|| format!("{name} does not apply in {mode} mode"))
     }
 
+    fn is_read_only(&self) -> bool {
+        self.watch.args.iter().any(|argument| argument == "--read-only")
+    }
+
     /// Builds a lab and breaks it.
     pub fn set_up(&self) -> Result<Stage> {
         let is_dialled = |node: &Node| node.addresses().both().contains(&self.connect.to.ip());
@@ -127,7 +133,7 @@ impl Scenario {
         let stage = self.set_up()?;
         let node = stage.lab.node(self.watch.on);
         let watch = Watch::start(node, &[&self.watch.args[..], &["--write".into(), RECORDING.into()]].concat())?;
-        let read_only = self.watch.args.iter().any(|argument| argument == "--read-only");
+        let read_only = self.is_read_only();
         let twin = (self.expect.is_firewalls_verdict() && !read_only && self.kernel.is_none_or(Kernel::has_rule_trace))
             .then(|| Watch::start(node, &[&self.watch.args[..], &["--read-only".into()]].concat()))
             .transpose()?;

@@ -11,7 +11,10 @@ use crate::{
     client::Connection,
     cluster::objects::{Pod, Service},
     host::vm,
-    network::{plan::Node, tcx},
+    network::{
+        plan::{DASHBOARD, Node},
+        tcx,
+    },
     server::Server,
 };
 
@@ -67,10 +70,14 @@ impl Stage {
 }
 
 impl Step {
-    /// Whether the cluster changes while that node's kube-proxy is still following it.
+    /// Whether a Service or its endpoints change while that node's kube-proxy is still following it.
     pub(super) fn need_kube_proxy(steps: &[Self], node: Node) -> bool {
         let is_frozen = |step: &Self| matches!(step, Self::Freeze(frozen) if *frozen == node);
-        steps.iter().take_while(|step| !is_frozen(step)).any(Self::changes_cluster)
+        steps.iter().take_while(|step| !is_frozen(step)).any(|step| match step {
+            // No Service selects another app's pod until a step makes it do so.
+            Self::Pod(pod) => pod.name == DASHBOARD || pod.app == DASHBOARD,
+            step => step.changes_cluster(),
+        })
     }
 
     fn changes_cluster(&self) -> bool {

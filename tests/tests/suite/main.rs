@@ -9,6 +9,7 @@ mod errors;
 mod explain;
 mod guards;
 mod interference;
+mod ipvs;
 mod kernels;
 mod ports;
 mod recording;
@@ -69,6 +70,7 @@ fn run_in_vm() -> Result<ExitCode> {
     let mut arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let filter = arguments.filter.take().unwrap_or_default();
     let mut trials = kernels::vm_tests();
+    trials.extend(ipvs::tests());
     trials.extend(scenario::trials(Scenario::check_diagnosis)?);
     trials.retain(|trial| filter.split(',').any(|word| trial.name().contains(word)));
     anyhow::ensure!(!trials.is_empty(), "no test's name contains `{filter}`");

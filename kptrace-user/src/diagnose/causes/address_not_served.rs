@@ -11,7 +11,22 @@ pub fn find(case: &Case) -> Option<Cause> {
     if case.journey.dnat.is_some() {
         return None;
     }
-    other_family(case).or_else(|| other_address(case))
+    other_family(case).or_else(|| other_address(case)).or_else(|| no_virtual_service(case))
+}
+
+fn no_virtual_service(case: &Case) -> Option<Cause> {
+    let is_node_port = match &case.intent {
+        Some(_) => case.untranslated()?.role == Role::NodePort,
+        None => !case.is_answered() && case.server().is_some() && case.is_for_node(),
+    };
+    let balancing = case.balancing().filter(|it| is_node_port && it.service.is_none() && !it.elsewhere.is_empty())?;
+    let Address { ip, port } = case.destination();
+    let whose = case.intent.as_ref().map(|intent| format!(" of {}", intent.service.name)).unwrap_or_default();
+    let summary = format!("IPVS serves NodePort {port}{whose}, but has no virtual service for it on the address {ip}.");
+    let evidence = format!("It has one on {}.", text::list(&balancing.elsewhere));
+    let advice = "Connect to an address that is served. kube-proxy takes up a new address at its next sync, \
+                  unless it is loopback or outside its nodePortAddresses (--nodeport-addresses).";
+    Some(Cause::new(CauseCode::AddressNotServed, summary).because(evidence).fix(Fix::new(advice)))
 }
 
 fn other_family(case: &Case) -> Option<Cause> {

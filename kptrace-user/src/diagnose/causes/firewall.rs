@@ -23,6 +23,9 @@ pub fn find(case: &Case) -> Option<Cause> {
     };
     let packet = fall.packet_name();
     let lead = match fall.direction() {
+        Direction::Request if case.balancer().is_some() => {
+            format!("IPVS sends the SYN to {}, then ", case.target_name())
+        }
         Direction::Request if case.journey.dnat.is_some() => {
             format!("This node translates the SYN to {}, then ", case.target_name())
         }
@@ -34,7 +37,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     } else {
         format!("the {packet}")
     };
-    let culprit = match (&case.verdict, fall.hook()) {
+    let culprit = match (&case.verdict, fall.known_hook()) {
         _ if !fall.is_on_node() => "the pod's own firewall".into(),
         (Some(verdict), _) => verdict.name(),
         (None, Some(hook)) => format!("a rule or policy on its {hook} hook"),
@@ -87,11 +90,13 @@ fn without_rule(case: &Case, fall: Fall, cause: Cause) -> Cause {
         (false, false) => "No trace names the rule, and the rules' text does not settle it.",
     });
     let cause = cause.also(candidates.iter().map(|name| format!("It may have been {name}.")));
-    if let Some(chain) = untraced_suspect(case, fall).filter(|_| candidates.is_empty()) {
-        let cause = cause.because(format!("{chain} has policy DROP."));
+    if let Some((hook, chain)) = untraced_suspect(case, fall).filter(|_| candidates.is_empty()) {
+        let cause = Cause { hook: Some(hook), ..cause }.observed_if(fall.known_hook().is_some());
+        let (cause, fall) =
+            (cause.because(format!("{chain} has policy DROP.")), Fall { likely_hook: Some(hook), ..fall });
         return mend(case, fall, cause, &chain, missing_jump(case, fall, &chain), true);
     }
-    let hook = fall.hook().map(|hook| format!(" on {hook}")).unwrap_or_default();
+    let hook = fall.known_hook().map(|hook| format!(" on {hook}")).unwrap_or_default();
     cause.fix(Fix::new(format!(
         "Find the rule{hook} whose counter rises with each try (iptables-save -c, nft list ruleset), and allow {} before it.",
         traffic(case, fall)
@@ -117,28 +122,26 @@ fn missing_jump(case: &Case, fall: Fall, chain: &ChainId) -> Option<NearMiss<Quo
     (accepts && forward.jump_to("KUBE-FORWARD").is_none()).then_some(NearMiss::NotReached { jump: None })
 }
 
-/// Where the rules have no text to evaluate, the one filter chain on the drop's hook that drops by policy.
-fn untraced_suspect(case: &Case, fall: Fall) -> Option<ChainId> {
-    let (family, hook) = (fall.seen.outermost().source.family(), fall.hook().filter(|_| case.suspects.is_blind)?);
-    let is_iptables = |backend: &&Backend| **backend != Backend::Nftables;
-    let chains = case
-        .facts
-        .backends(family)?
-        .iter()
-        .filter(is_iptables)
-        .map(|backend| TableId::new(*backend, family, "filter").chain(hook.name()));
-    let mut dropping = chains
-        .filter(|id| case.facts.chain(id.clone()).and_then(Option::as_ref).is_some_and(|chain| chain.drops_by_policy));
+/// Where the rules have no text to evaluate, the one filter chain on the drop's possible hooks that drops by policy.
+fn untraced_suspect(case: &Case, fall: Fall) -> Option<(Hook, ChainId)> {
+    let family = Some(fall.seen.outermost().source.family()).filter(|_| case.suspects.is_blind)?;
+    let backends = case.facts.backends(family)?.iter().filter(|backend| **backend != Backend::Nftables);
+    let chains = case.places(fall).into_iter().flatten().flat_map(|hook| {
+        backends.clone().map(move |backend| (hook, TableId::new(*backend, family, "filter").chain(hook.name())))
+    });
+    let drops =
+        |id: &ChainId| case.facts.chain(id.clone()).and_then(Option::as_ref).is_some_and(|it| it.drops_by_policy);
+    let mut dropping = chains.filter(|(_, id)| drops(id));
     dropping.next().filter(|_| dropping.next().is_none())
 }
 
 fn advice(case: &Case, fall: Fall) -> String {
     let owner = case.verdict.as_ref().and_then(Decision::owner);
-    allow::advice(&traffic(case, fall), owner, fall.hook() == Some(Hook::Forward))
+    allow::advice(&traffic(case, fall), owner, fall.known_hook() == Some(Hook::Forward))
 }
 
 fn traffic(case: &Case, fall: Fall) -> String {
-    let (target, is_forwarded) = (case.target(), fall.hook() == Some(Hook::Forward));
+    let (target, is_forwarded) = (case.target(), fall.known_hook() == Some(Hook::Forward));
     match fall.seen.tunnel.map(|tunnel| tunnel.outer.tuple.destination.port) {
         Some(0) => "IPIP between all nodes".into(),
         Some(port) => format!("UDP port {port} between all nodes"),

@@ -11,7 +11,10 @@ pub fn find(case: &Case) -> Option<Cause> {
         return None;
     }
     // With no rules of kube-proxy's for it, another proxy may be the Service's own.
-    let entry = case.entry()?;
+    let entry = case.entry();
+    if entry.is_none() && (case.virtual_service().is_none() || case.balancer().is_some()) {
+        return None;
+    }
     if case.translation.is_none() && (*case.facts.proxy_targets(target)? || case.has_met_old_entry()) {
         return None;
     }
@@ -22,7 +25,10 @@ pub fn find(case: &Case) -> Option<Cause> {
         case.destination().port
     );
     let fix = match &case.translation {
-        Some(rule) if rule.backend() != Backend::Nftables && entry.treatment == Treatment::Translate => {
+        Some(rule)
+            if rule.backend() != Backend::Nftables
+                && entry.is_some_and(|entry| entry.treatment == Treatment::Translate) =>
+        {
             // An accept ends only this nat chain, and another backend's then has its turn.
             let target = if case.proxy()?.backend == rule.backend() { "KUBE-SERVICES" } else { "ACCEPT" };
             let jump = format!("-p tcp --dport {} -j {target}", case.destination().port);

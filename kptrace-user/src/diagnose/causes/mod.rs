@@ -27,6 +27,7 @@ const FINDERS: &[fn(&Case) -> Option<Cause>] = &[
     foreign_dnat::find,
     stale_rule::find,
     // Netfilter stopped it.
+    no_servers::find,
     no_endpoints::find,
     no_local_endpoints::find,
     network_policy::find,
@@ -66,6 +67,7 @@ mod no_listener;
 mod no_local_endpoints;
 mod no_reply;
 mod no_route;
+mod no_servers;
 mod proxy_not_visible;
 mod remote_error;
 mod reply_lost;
@@ -154,7 +156,7 @@ impl Cause {
 
     /// Places it at a drop.
     pub fn at(self, fall: Fall) -> Self {
-        Self { direction: fall.direction(), hook: fall.hook(), ..self }
+        Self { direction: fall.direction(), hook: fall.known_hook(), ..self }
     }
 
     pub fn on_reply(self) -> Self {
@@ -208,7 +210,7 @@ impl Case<'_> {
     /// The kernel's own words for a drop.
     fn drop_evidence(&self, fall: Fall) -> String {
         // Finding a function takes long, and every verdict's is the same.
-        let location = Some(fall.drop.location).filter(|_| fall.reason() != "NETFILTER_DROP");
+        let location = Some(fall.drop.location).filter(|_| fall.drop.reason.as_deref() != Some("NETFILTER_DROP"));
         let function = location
             .and_then(|location| self.facts.function(location))
             .map(|name| format!(" in {name}"))

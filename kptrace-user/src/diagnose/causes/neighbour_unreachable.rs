@@ -8,7 +8,7 @@ use crate::{
 
 pub fn find(case: &Case) -> Option<Cause> {
     let fall = case.plain_fall().filter(|fall| fall.reason().starts_with("NEIGH_") || fall.drop.reason.is_none());
-    let is_named = fall.is_some_and(|fall| fall.drop.reason.is_some());
+    let is_named = fall.is_some_and(|fall| fall.reason().starts_with("NEIGH_"));
     // The packet waits for ARP for three seconds, and no probe fires until they are over.
     let last = match fall {
         Some(fall) => fall.seen,

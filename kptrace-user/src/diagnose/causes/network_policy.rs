@@ -1,10 +1,15 @@
 use super::*;
-use crate::text;
+use crate::{facts::passage::Port, text};
 
 pub fn find(case: &Case) -> Option<Cause> {
     let (fall, verdict) = (case.netfilter_fall()?, case.verdict.as_ref()?);
     let output = fall.before.and_then(|before| before.output.as_ref());
-    let plugin = verdict.policy_enforcer(output.map_or("", |device| &device.name))?;
+    let routed = || if case.start.setup.hooks { Port::Unknown } else { case.routed_port(fall) };
+    let output = output.map(|device| device.name.clone()).or_else(|| match routed() {
+        Port::Plain(name) | Port::Bridge(name) => Some(name),
+        Port::Absent | Port::Unknown => None,
+    });
+    let plugin = verdict.policy_enforcer(output.as_deref().unwrap_or_default())?;
     let source = fall.seen.request_tuple().source.ip;
     let summary = format!(
         "A network policy, enforced by {plugin}, stops the {} between {source} and {}.",

@@ -32,7 +32,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     Some(cause.because(rules).also(why).fix(Fix::new(advice)))
 }
 
-fn why(case: &Case, intent: &Intent) -> (Vec<String>, String) {
+pub fn why(case: &Case, intent: &Intent) -> (Vec<String>, String) {
     let look = format!("Check the Service's selector and its pods' readiness: {}", intent.kubectl("describe"));
     let Some(port) = intent.port else { return (Vec::new(), look) };
     if port.usable_endpoints().next().is_some() {

@@ -2,6 +2,7 @@ use std::collections::BTreeSet;
 
 use super::*;
 use crate::{
+    diagnose::intent::Intent,
     facts::{cluster::Role, rules::Treatment},
     text,
 };
@@ -18,6 +19,18 @@ pub fn find(case: &Case) -> Option<Cause> {
     if !is_its_rule && case.entry()?.treatment != Treatment::NoLocalEndpoints {
         return None;
     }
+    let (summary, places, fix) = tell(case, intent, "kube-proxy drops");
+    let cause = Cause::new(CauseCode::NoLocalEndpoints, summary)
+        .at(fall)
+        .observed_if(is_its_rule && case.is_verdict_traced() || was_marked);
+    let rules = case
+        .verdict_evidence()
+        .unwrap_or_else(|| "kube-proxy's rules say that the Service has no local endpoints.".into());
+    Some(cause.because(rules).also(places).fix(fix))
+}
+
+/// The summary, where the endpoints are, and the fix. `verb` says who stops the SYN, and how.
+pub fn tell(case: &Case, intent: &Intent, verb: &str) -> (String, Option<String>, Fix) {
     let is_internal = intent.port.is_some_and(|port| port.role == Role::ClusterIp);
     let policy = if is_internal { "internalTrafficPolicy" } else { "externalTrafficPolicy" };
     let name = &intent.service.name;
@@ -43,22 +56,11 @@ pub fn find(case: &Case) -> Option<Cause> {
         let set = |value| format!(r#"{} -p '{{"spec":{{"{policy}":"{value}"}}}}'"#, intent.kubectl("patch"));
         let advice = "This is as designed. Connect to a node that has a pod, or let every node forward, which hides the client's address from the pod.";
         (
-            format!("{name} has {policy} Local and no ready pod on this node, so kube-proxy drops the SYN."),
+            format!("{name} has {policy} Local and no ready pod on this node, so {verb} the SYN."),
             Fix::new(advice)
                 .command(set("Cluster"), set("Local"))
                 .lasting("Changes the Service for the whole cluster, until its manifest is applied again."),
         )
     };
-    let cause = Cause::new(CauseCode::NoLocalEndpoints, summary)
-        .at(fall)
-        .observed_if(is_its_rule && case.is_verdict_traced() || was_marked);
-    let rules = case
-        .verdict_evidence()
-        .unwrap_or_else(|| "kube-proxy's rules say that the Service has no local endpoints.".into());
-    Some(
-        cause
-            .because(rules)
-            .also((!nodes.is_empty()).then(|| format!("Its ready endpoints are on {}.", text::list(&nodes))))
-            .fix(fix),
-    )
+    (summary, (!nodes.is_empty()).then(|| format!("Its ready endpoints are on {}.", text::list(&nodes))), fix)
 }

@@ -32,6 +32,14 @@ pub fn find(case: &Case) -> Option<Cause> {
             )
         }
         (Place::Sent, _) if !last.packet.is_reply() => left(case, last.sighting),
+        _ if case.has_vanished() && case.journey.reply.is_empty() => (
+            "The SYN arrived, and has neither left this node nor been dropped. Without netfilter programs, \
+             its way in between cannot be seen."
+                .into(),
+            Fix::new(
+                "Look for a next hop that does not answer ARP (ip neigh), a full accept queue (ss -lnt), or an NFQUEUE.",
+            ),
+        ),
         _ => (
             format!(
                 "The {} was last seen on {}, and was neither passed on nor dropped.",

@@ -11,7 +11,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     let fall = case.plain_fall()?;
     let is_named = fall.reason() == "IP_RPFILTER";
     let (tuple, input) = (fall.seen.outermost(), fall.seen.sighting.input.as_ref()?);
-    if !is_named && (fall.drop.reason.is_some() || tuple.source.ip.is_ipv6()) {
+    if !is_named && (fall.seen.reason.is_some() || tuple.source.ip.is_ipv6()) {
         return None;
     }
     let source = tuple.source.ip;

@@ -5,6 +5,7 @@ use crate::{
     diagnose::{allow, decision::Decision, intent::Intent},
     facts::{
         cluster::{Role, Source},
+        ipvs,
         rules::{Action, Backend, ChainId, TableId, Treatment},
     },
     observation::{RuleHit, Verdict},
@@ -13,6 +14,8 @@ use crate::{
 const RESTART: &str =
     "Restart kube-proxy on this node, read its log if the rules stay away, and find what removed them.";
 
+const UNCHANGED: &str = "The Service has an entry in kube-proxy's rules, yet the SYN passed the nat chains unchanged.";
+
 pub fn find(case: &Case) -> Option<Cause> {
     let intent = case.untranslated()?;
     if is_served_without_rules(case, intent) {
@@ -20,6 +23,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     }
     let (evidence, fix) = what_is_missing(case, intent)?;
     let (name, destination) = (&intent.service.name, case.destination());
+    let nothing = if case.balancing().is_some() { "nothing" } else { "no rule" };
     let cause = match case.taker().filter(|_| case.is_taken_on_node()) {
         Some(socket) => {
             let owner = case.owner_name(socket);
@@ -33,14 +37,16 @@ pub fn find(case: &Case) -> Option<Cause> {
         }
         None => Cause::new(
             CauseCode::RulesMissing,
-            format!("{destination} belongs to {name}, but no rule on this node translated the SYN."),
+            format!("{destination} belongs to {name}, but {nothing} on this node translated the SYN."),
         ),
     };
     let changed = intent
         .port
         .and_then(|port| port.changed_at)
         .filter(|changed| case.attempt.started().since(*changed).as_secs() < 2);
-    let is_current = intent.service.source != Source::File && changed.is_none();
+    // Without hooks, an old conntrack entry cannot be told from rules that are there and do not match.
+    let may_be_old_entry = !case.start.setup.hooks && evidence == UNCHANGED;
+    let is_current = intent.service.source != Source::File && changed.is_none() && !may_be_old_entry;
     let recent = changed
         .map(|_| "The Service changed within two seconds of the SYN, so kube-proxy may only have been late.".into());
     Some(cause.observed_if(is_current).because(evidence).also(recent).also(case.kube_proxy_evidence()).fix(fix))
@@ -48,7 +54,7 @@ pub fn find(case: &Case) -> Option<Cause> {
 
 /// Whether the Service can work although netfilter translates nothing.
 fn is_served_without_rules(case: &Case, intent: &Intent) -> bool {
-    let is_other_proxy = case.links().iter().any(|link| link.name == "kube-ipvs0") || case.ebpf_proxy().is_some();
+    let is_other_proxy = case.ebpf_proxy().is_some();
     // A node-local DNS cache takes a ClusterIP for itself, and a load balancer may be a real machine.
     let is_answered_elsewhere = case.is_answered() && intent.role != Role::NodePort;
     is_other_proxy && case.entry().is_none() || is_answered_elsewhere || intent.endpoint(case.destination()).is_some()
@@ -58,6 +64,11 @@ fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
     let (hook, name) = (case.nat_hook(), &intent.service.name);
     let is_judged = case.netfilter_fall().is_some();
     let restart = Fix::new(RESTART);
+    if ipvs::is_proxy_mode(case.links()) && case.entry().is_none() {
+        let evidence =
+            format!("kube-proxy is in IPVS mode, and IPVS has no virtual service for {}.", case.destination());
+        return case.balancing()?.service.is_none().then_some((evidence, restart));
+    }
     let Some(rules) = case.facts.proxy(case.destination()) else {
         return (!is_judged).then(|| ("The SYN passed the nat chains unchanged.".into(), restart));
     };
@@ -106,12 +117,7 @@ fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
                 restore_jump("Put kube-proxy's rules first, or remove that rule."),
             ))
         }
-        _ => (!is_judged).then(|| {
-            (
-                "The Service has an entry in kube-proxy's rules, yet the SYN passed the nat chains unchanged.".into(),
-                restart,
-            )
-        }),
+        _ => (!is_judged).then(|| (UNCHANGED.into(), restart)),
     }
 }
 

@@ -2,13 +2,16 @@ use super::*;
 use crate::facts::rules::Treatment;
 
 pub fn find(case: &Case) -> Option<Cause> {
-    let intent = case.intent.as_ref().filter(|intent| intent.wants_translation() && case.has_met_old_entry())?;
+    let intent = case.intent.as_ref().filter(|intent| intent.wants_translation())?;
+    if case.journey.dnat.is_some_and(|target| intent.has_endpoint(target) != Some(false)) || !case.has_met_old_entry() {
+        return None;
+    }
     let effect = match case.journey.dnat {
         // Only if a new connection would fare better is the entry to blame.
         None if case.entry()?.treatment == Treatment::Translate && case.proxy()?.hooked.contains(&case.nat_hook()) => {
             "has no translation".into()
         }
-        Some(target) if intent.has_endpoint(target) == Some(false) && !*case.facts.proxy_targets(target)? => {
+        Some(target) if !*case.facts.proxy_targets(target)? => {
             format!("still leads to {target}, which is no longer an endpoint")
         }
         _ => return None,
@@ -25,6 +28,11 @@ pub fn find(case: &Case) -> Option<Cause> {
     let fix = Fix::new("Delete the entry, or connect from another source port.")
         .command(delete, None)
         .lasting("Holds: the next SYN makes a new entry from the current rules.");
-    let cause = Cause::new(CauseCode::StaleConntrack, summary);
-    Some(cause.because("The packet's conntrack entry was confirmed before it arrived, and nat chains run only for new entries.").fix(fix))
+    let evidence = match case.start.setup.hooks {
+        true => {
+            "The packet's conntrack entry was confirmed before it arrived, and nat chains run only for new entries."
+        }
+        false => "The nat chains would have treated the SYN otherwise, and they run only for new conntrack entries.",
+    };
+    Some(Cause::new(CauseCode::StaleConntrack, summary).observed_if(case.start.setup.hooks).because(evidence).fix(fix))
 }

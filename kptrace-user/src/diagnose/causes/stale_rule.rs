@@ -22,6 +22,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     }
     let is_kube_proxys = match &case.translation {
         Some(rule) => rule.is_kube_proxys(),
+        None if case.balancer().is_some() => case.balancing().is_some(),
         None => *case.facts.proxy_targets(target)?,
     };
     let lookup = case.facts.after(API_LAG).services(case.destination()).filter(|_| is_kube_proxys)?;
@@ -47,8 +48,9 @@ pub fn find(case: &Case) -> Option<Cause> {
             format!("No Service has {} now.", case.destination()),
         ),
     };
+    let means = if case.balancer().is_some() { "IPVS servers" } else { "rules" };
     let summary =
-        format!("kube-proxy's rules on this node are out of date: they sent the SYN to {target}, which {what}.");
+        format!("kube-proxy's {means} on this node are out of date: they sent the SYN to {target}, which {what}.");
     let lag =
         is_recent.then(|| "That changed within two seconds of the SYN, so kube-proxy may only have been late.".into());
     let fix = Fix::new(

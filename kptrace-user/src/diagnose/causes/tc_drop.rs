@@ -2,11 +2,19 @@ use super::*;
 use crate::{facts::node::Classifier, text};
 
 pub fn find(case: &Case) -> Option<Cause> {
-    let fall = case.fall().filter(|fall| fall.reason().starts_with("TC_"))?;
-    let is_ingress = match fall.reason() {
-        "TC_INGRESS" => true,
-        "TC_EGRESS" => false,
-        _ => fall.before.is_some_and(|before| before.place == crate::observation::Place::Received),
+    let fall = case.fall()?;
+    let is_named = fall.reason().starts_with("TC_");
+    let is_ingress = match fall.seen.reason {
+        Some("TC_INGRESS") => true,
+        Some("TC_EGRESS") => false,
+        Some(_) if is_named => fall.before.is_some_and(|before| before.place == crate::observation::Place::Received),
+        Some(_) => return None,
+        // These functions run a device's filters, and drop for other reasons too.
+        None => match case.facts.function(fall.drop.location)?.as_str() {
+            "__netif_receive_skb_core" | "sch_handle_ingress" => true,
+            "__dev_queue_xmit" | "sch_handle_egress" => false,
+            _ => return None,
+        },
     };
     let (side, device) = (if is_ingress { "ingress" } else { "egress" }, fall.device_name());
     let attached = fall
@@ -18,6 +26,9 @@ pub fn find(case: &Case) -> Option<Cause> {
         .and_then(|device| case.facts.classifiers(device.index));
     let suspects: Vec<&Classifier> =
         attached.into_iter().flatten().filter(|classifier| classifier.is_ingress == is_ingress).collect();
+    if !is_named && suspects.is_empty() {
+        return None;
+    }
     let culprit = match suspects[..] {
         [only] => format!("The {}", name(only)),
         _ => "A tc filter or tcx program".into(),
@@ -36,7 +47,11 @@ pub fn find(case: &Case) -> Option<Cause> {
     };
     let several = (suspects.len() > 1)
         .then(|| format!("It is one of these: {}.", text::list(suspects.iter().map(|suspect| name(suspect)))));
-    let cause = Cause::new(CauseCode::TcDrop, summary).at(fall).because(case.drop_evidence(fall)).also(several);
+    let cause = Cause::new(CauseCode::TcDrop, summary)
+        .at(fall)
+        .observed_if(is_named)
+        .because(case.drop_evidence(fall))
+        .also(several);
     Some(cause.also(is_ingress.then(|| "tcpdump sees a packet before tc does, and netfilter after.".into())).fix(fix))
 }
 

@@ -18,18 +18,19 @@ pub fn listener_bypassed(case: &Case) -> Option<String> {
         return None;
     }
     let (owner, port) = (case.owner_name(listener.socket), case.destination().port);
+    let translator = if case.balancer().is_some() { "IPVS" } else { "DNAT" };
     Some(match case.facts.owner(listener.socket).map(|owner| owner.process.as_str()) {
         Some("kube-proxy") => {
             format!("{owner} listens on {port}, but only to reserve the port: it is not in the path.")
         }
-        _ => format!("{owner} listens on {port}, but DNAT comes first, so it never gets this traffic."),
+        _ => format!("{owner} listens on {port}, but {translator} comes first, so it never gets this traffic."),
     })
 }
 
 pub fn input_rule_irrelevant(case: &Case) -> Option<String> {
     let target = case.journey.dnat.filter(|_| case.is_for_node() && !case.journey.is_client_local)?;
     let port = case.destination().port;
-    if case.has_passed(Hook::Input) || case.is_local(target.ip) {
+    if case.has_passed(Hook::Input) || case.balancer().is_some() || case.is_local(target.ip) {
         return None;
     }
     let rules = case.facts.input_rules((case.family(), port))?;

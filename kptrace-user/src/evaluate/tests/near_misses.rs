@@ -8,6 +8,7 @@ fn miss(dump: &Dump, port: u16) -> Option<String> {
         NearMiss::MarkNeverSet { accept, mark } => format!("{} needs {mark}", place(accept)),
         NearMiss::MarkOverwritten { mark, by, .. } => format!("{mark} lost at {:?}", by.map(place)),
         NearMiss::Empty => "empty".into(),
+        NearMiss::MarkMissing { .. } => "mark missing".into(),
     })
 }
 

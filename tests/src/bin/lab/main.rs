@@ -36,6 +36,8 @@ enum Command {
         #[arg(long)]
         ipv6: bool,
     },
+    /// Print what each scenario expects on each kernel of the virtual machine.
+    Table,
     /// Print a picture of the TUI of the kptrace named by $KPTRACE, as SVG.
     Picture,
     /// Measure the kptrace named by $KPTRACE.
@@ -71,6 +73,7 @@ fn run(command: Command) -> Result<ExitCode> {
             return Ok(runner::run(Arguments { filter, ..Arguments::default() }, trials));
         }
         Command::Demo => demo::run()?,
+        Command::Table => print!("{}", scenario::table()?),
         Command::Picture => print!("{}", picture::draw()?),
         Command::Rules { ipv6 } => print!("{}", demo::record_rules(if ipv6 { "ip6tables" } else { "iptables" })?),
         Command::Bench { filter } => bench::run(filter.as_deref())?,

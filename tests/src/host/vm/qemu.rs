@@ -62,9 +62,10 @@ fn job() -> Result<Vec<OsString>> {
         assign(INSIDE, "1".into()),
         assign("KPTRACE", watch::binary()?.into()),
     ];
-    let kept = ["HOME", "KPTRACE_OLD_NFT", "RUST_BACKTRACE"];
+    let kept = ["HOME", "KPTRACE_OLD_NFT"];
     words.extend(kept.into_iter().filter_map(|name| Some(assign(name, env::var_os(name)?))));
     words.push(env::current_exe()?.into());
+    words.push("--color=never".into());
     words.extend(env::args_os().skip(1));
     Ok(words)
 }
