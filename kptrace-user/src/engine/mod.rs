@@ -33,7 +33,7 @@ const SILENCE: Duration = Duration::from_secs(5);
 const QUIET: Duration = Duration::from_secs(5);
 const MAX_QUIET: Duration = Duration::from_secs(130);
 /// Past this many held observations, the oldest attempts close early.
-const MAX_OBSERVATIONS: usize = 40_000;
+const MAX_OBSERVATIONS: usize = 32_000;
 
 pub struct Engine {
     start: Start,

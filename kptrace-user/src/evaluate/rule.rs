@@ -28,6 +28,9 @@ pub type Answers<'d> = Vec<(RuleOption<'d>, bool)>;
 
 /// `None` if the packet does not match. It reads no further than the first match that fails.
 pub fn test<'d>(text: &'d str, packet: &Packet, sets: Option<&Sets>, answers: &Answers) -> Option<Applicable<'d>> {
+    if port_after_comment(text).zip(packet.destination.port).is_some_and(|(wanted, port)| wanted != port) {
+        return None;
+    }
     let mut rule = Applicable { open: Vec::new(), chance: 1.0, target: Vec::new() };
     // The module that is being read and its options; `None` while it is the target.
     let (mut module, mut gathered) = (Some(""), Vec::new());
@@ -49,6 +52,12 @@ pub fn test<'d>(text: &'d str, packet: &Packet, sets: Option<&Sets>, answers: &A
     }
     rule.finish(module, &mut gathered, packet, sets)?;
     Some(rule)
+}
+
+/// kube-proxy has a rule of this shape for every Service, and `check` tries them all for each NodePort.
+fn port_after_comment(text: &str) -> Option<u16> {
+    let (_, tail) = text.rsplit_once('"')?;
+    tail.strip_prefix(" -m tcp --dport ")?.split(' ').next()?.parse().ok()
 }
 
 impl<'d> Applicable<'d> {
@@ -95,5 +104,17 @@ impl std::fmt::Display for Question<'_> {
             }
             Self::Module(name) => write!(f, "-m {name}"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_shortcut_takes_only_one_plain_port_outside_quotes() {
+        let port = |tail| super::port_after_comment(&format!("-A X -p tcp -m comment --comment {tail} -j Y"));
+        assert_eq!(port(r#""a/b" -m tcp --dport 80"#), Some(80));
+        assert_eq!(port(r#""a/b" -m tcp ! --dport 80"#), None);
+        assert_eq!(port(r#""a/b" -m tcp --dport 80:90"#), None);
+        assert_eq!(port(r#""a\" -m tcp --dport 80 ""#), None);
     }
 }

@@ -14,7 +14,7 @@ const BURST: u32 = 50;
 /// More selected ports than this are traced as the one range that covers them.
 const MAX_RANGES: usize = 16;
 
-pub const CLASSIFY: &str = "handshakes";
+const CLASSIFY: &str = "handshakes";
 const SYNS: &str = "syns";
 const REPLIES: &str = "replies";
 const TUNNELLED: &str = "tunnelled";
@@ -57,12 +57,21 @@ pub enum Comparison {
 use Comparison::*;
 use Expression::*;
 
+/// The rules of each chain on a hook. Nearly every packet ends at the first, and so saves the jump.
+pub fn entry() -> [Vec<Expression>; 2] {
+    [[protocol(TCP), bits(13, SYN | RST, Equal, 0), vec![Accept]].concat(), vec![Goto(CLASSIFY)]]
+}
+
+fn protocol(number: u8) -> Vec<Expression> {
+    vec![LoadProtocol, Compare(Equal, vec![number])]
+}
+
+fn bits(offset: u32, mask: u8, comparison: Comparison, value: u8) -> Vec<Expression> {
+    vec![Load { offset, length: 1 }, And(mask), Compare(comparison, vec![value])]
+}
+
 pub fn rules(ports: &[RangeInclusive<u16>], tunnels: &TunnelPorts, is_limited: bool) -> Vec<Rule> {
-    let protocol = |number: u8| vec![LoadProtocol, Compare(Equal, vec![number])];
     let byte = |offset: u32, value: u8| vec![Load { offset, length: 1 }, Compare(Equal, vec![value])];
-    let bits = |offset: u32, mask: u8, comparison, value: u8| {
-        vec![Load { offset, length: 1 }, And(mask), Compare(comparison, vec![value])]
-    };
     let port = |range: RangeInclusive<u16>| {
         let bound = |comparison, port: &u16| Compare(comparison, port.to_be_bytes().into());
         vec![Load { offset: 2, length: 2 }, bound(AtLeast, range.start()), bound(AtMost, range.end())]
@@ -71,8 +80,6 @@ pub fn rules(ports: &[RangeInclusive<u16>], tunnels: &TunnelPorts, is_limited: b
     let mut add =
         |chain, matches: &[Vec<Expression>], action| rules.push((chain, [matches.concat(), vec![action]].concat()));
 
-    // Nearly every packet ends at this first rule.
-    add(CLASSIFY, &[protocol(TCP), bits(13, SYN | RST, Equal, 0)], Accept);
     // A reply carries the pod's port, so it cannot be selected by port.
     add(CLASSIFY, &[protocol(TCP), bits(13, ACK, NotEqual, 0)], Goto(REPLIES));
     for range in merged(ports) {

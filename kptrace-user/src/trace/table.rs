@@ -115,7 +115,7 @@ fn add_chain(batch: &mut Chained<'static>, table: &CString, name: &str, hook: Op
         }
     }
     if hook.is_some() {
-        add_rule(batch, table, name, &[Expression::Goto(program::CLASSIFY)]);
+        program::entry().iter().for_each(|rule| add_rule(batch, table, name, rule));
     }
 }
 
