@@ -24,7 +24,7 @@ pub fn run(sh: &Shell, architecture: Architecture) -> Result<()> {
     let size = fs::metadata(&binary)?.len();
     ensure!(size <= MAX_BYTES, "the binary has {size} bytes, and may have {MAX_BYTES}");
 
-    let (directory, scratch) = (sh.create_dir(product::target_directory()?.join("dist"))?, sh.create_temp_dir()?);
+    let (directory, scratch) = (sh.create_dir(product::target_directory()?.join("packages"))?, sh.create_temp_dir()?);
     let (scratch, name) = (scratch.path(), format!("kptrace-{VERSION}-{}", architecture.rust_name()));
     lay_out(sh, &binary, &scratch.join(&name))?;
     let tarball = directory.join(format!("{name}.tar.gz"));

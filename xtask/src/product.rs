@@ -42,7 +42,7 @@ pub fn static_binary(sh: &Shell, architecture: Architecture) -> Result<PathBuf> 
     let name = architecture.rust_name();
     let target = format!("{name}-unknown-linux-musl");
     install::rust_target(sh, &target)?;
-    let mut cargo = cmd!(sh, "cargo build --package kptrace --release --target {target}");
+    let mut cargo = cmd!(sh, "cargo build --package kptrace --profile dist --target {target}");
     if architecture == Architecture::own()? {
         install::debian(sh, &[("musl-gcc", "musl-tools")])?;
     } else {
@@ -54,7 +54,7 @@ pub fn static_binary(sh: &Shell, architecture: Architecture) -> Result<PathBuf> 
         cargo = cargo.env("TARGET_CC", compiler).env(linker, "rust-lld");
     }
     cargo.run()?;
-    Ok(target_directory()?.join(target).join("release/kptrace"))
+    Ok(target_directory()?.join(target).join("dist/kptrace"))
 }
 
 /// Cargo's target directory, wherever it is configured to be: xtask itself was built into it.

@@ -2,6 +2,9 @@
 //!
 //! One thread is both client and server, so every packet's whole way runs on that thread and no
 //! time goes to waking another. That is the worst case for a tracer's share.
+//!
+//! Tracepoints fire in every namespace, so with the outside client kptrace also pays for that client's
+//! device and the switch's, which would be other machines'. With a pod as client, every device is the node's.
 
 use std::{
     io::{Read, Write},
@@ -11,15 +14,17 @@ use std::{
 use anyhow::Result;
 use kptrace_lab::{
     Lab,
-    cluster::Mode,
+    cluster::{Mode, objects::Pod},
     host::{self, Process},
+    network::plan::Node,
     watch,
 };
 use rustix::time::{ClockId, clock_gettime};
 
 use super::tools::{Echo, Spread, cpu_time};
 
-const ROUNDS: usize = 25;
+const ROUNDS: usize = 21;
+const CLIENTS: [&str; 2] = ["caller", "client"];
 const TRACERS: [&str; 5] = ["kptrace", "kptrace --read-only", "kptrace, attempt open", "tcpdump", "nft monitor trace"];
 type Work = fn(&Echo) -> Result<()>;
 const WORK: [(&str, Work); 3] = [("1-byte ping-pong", ping_pong), ("Bulk TCP", bulk), ("New connections", connections)];
@@ -27,7 +32,10 @@ const WORK: [(&str, Work); 3] = [("1-byte ping-pong", ping_pong), ("Bulk TCP", b
 pub fn run() -> Result<()> {
     let mut lab = Lab::start(Mode::IptablesNft)?;
     let echo = Echo::add(&mut lab)?;
-    let mut added = vec![vec![Vec::new(); WORK.len()]; TRACERS.len()];
+    let (name, app) = (CLIENTS[0].into(), CLIENTS[0].into());
+    lab.apply_pod(Pod { name, app, node: Node::Master1, serves: false, ..Pod::default() })?;
+    lab.network.host(CLIENTS[0])?.set_net_sysctl("netfilter/nf_conntrack_tcp_timeout_close", "1")?;
+    let mut added = vec![vec![Vec::new(); CLIENTS.len() * WORK.len()]; TRACERS.len()];
     for _ in 0..ROUNDS {
         let mut before = measure(&lab, &echo, None)?;
         for (tracer, samples) in TRACERS.iter().zip(&mut added) {
@@ -43,11 +51,14 @@ pub fn run() -> Result<()> {
             before = after;
         }
     }
-    println!("Percent of processor time added, median of {ROUNDS} (quartiles)\n");
-    println!("| Tracer | {} |\n|---|---|---|---|", WORK.map(|(name, _)| name).join(" | "));
-    for (tracer, samples) in TRACERS.iter().zip(added) {
-        let cells: Vec<_> = samples.into_iter().map(|samples| Spread::of(samples).to_string()).collect();
-        println!("| {tracer} | {} |", cells.join(" | "));
+    println!("Percent of processor time added, median of {ROUNDS} (quartiles)");
+    for (index, client) in ["From a pod on the node", "From outside"].into_iter().enumerate() {
+        println!("\n| {client} | {} |\n|---|---|---|---|", WORK.map(|(name, _)| name).join(" | "));
+        for (tracer, samples) in TRACERS.iter().zip(&added) {
+            let own = &samples[index * WORK.len()..][..WORK.len()];
+            let cells: Vec<_> = own.iter().map(|samples| Spread::of(samples.clone()).to_string()).collect();
+            println!("| {tracer} | {} |", cells.join(" | "));
+        }
     }
     Ok(())
 }
@@ -88,20 +99,19 @@ fn measure(lab: &Lab, echo: &Echo, tracer: Option<&Process>) -> Result<Vec<f64>>
         let own: Duration = clock_gettime(ClockId::ThreadCPUTime).try_into()?;
         Ok(own + tracer.map(cpu_time).transpose()?.unwrap_or_default())
     };
-    lab.client().in_network(|| {
-        let time = |(_, work): &(&str, Work)| {
-            let before = used()?;
-            work(echo)?;
-            Ok((used()? - before).as_secs_f64())
-        };
-        WORK.iter().map(time).collect()
-    })
+    let time = |(_, work): &(&str, Work)| {
+        let before = used()?;
+        work(echo)?;
+        Ok((used()? - before).as_secs_f64())
+    };
+    let from = |client| lab.network.host(client)?.in_network(|| WORK.iter().map(time).collect::<Result<Vec<_>>>());
+    Ok(CLIENTS.into_iter().map(from).collect::<Result<Vec<_>>>()?.concat())
 }
 
 fn ping_pong(echo: &Echo) -> Result<()> {
     let (mut client, mut server) = echo.connect()?;
     let mut byte = [0];
-    for _ in 0..4000 {
+    for _ in 0..2000 {
         client.write_all(&byte)?;
         server.read_exact(&mut byte)?;
         server.write_all(&byte)?;
@@ -114,7 +124,7 @@ fn bulk(echo: &Echo) -> Result<()> {
     let (mut client, mut server) = echo.connect()?;
     client.set_nodelay(true)?;
     let mut block = vec![0; 60_000];
-    for _ in 0..2000 {
+    for _ in 0..1000 {
         client.write_all(&block)?;
         server.read_exact(&mut block)?;
     }
@@ -122,5 +132,5 @@ fn bulk(echo: &Echo) -> Result<()> {
 }
 
 fn connections(echo: &Echo) -> Result<()> {
-    (0..800).try_for_each(|_| echo.connect().map(drop))
+    (0..400).try_for_each(|_| echo.connect().map(drop))
 }
