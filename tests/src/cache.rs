@@ -18,6 +18,11 @@ pub fn old_kube_proxy() -> Result<PathBuf> {
     prefix("kube-proxy", OLD_KUBE_PROXY_VERSION)
 }
 
+/// Debian's containerd, runc and CNI plugins, unpacked.
+pub fn container_runtime() -> Result<PathBuf> {
+    prefix("containerd", "debian")
+}
+
 pub fn prefix(tool: &str, version: &str) -> Result<PathBuf> {
     let home = env::home_dir().context("cannot find the home directory: set HOME")?;
     Ok(home.join(format!(".cache/kptrace/{tool}-{version}")))

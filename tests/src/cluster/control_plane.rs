@@ -19,6 +19,8 @@ use crate::{
 
 const ELSEWHERE: &str = "the API server runs on another machine";
 
+const WITHOUT_CONTROLLERS: &str = "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition";
+
 static IDLE: Mutex<Vec<ControlPlane>> = Mutex::new(Vec::new());
 
 pub struct ControlPlane {
@@ -32,6 +34,8 @@ struct Processes {
     gateway: Process,
     server: Process,
     etcd: Process,
+    /// What sets this API server apart.
+    flag: &'static str,
 }
 
 /// The tokens are fixed, since nothing outside the lab's namespaces can reach the server.
@@ -40,6 +44,8 @@ pub enum User {
     Admin,
     /// Authenticated, and allowed nothing.
     Nobody,
+    /// In the group `tracers`, and allowed only what that is given.
+    Tracer,
 }
 
 impl User {
@@ -47,6 +53,7 @@ impl User {
         match self {
             Self::Admin => "lab-admin",
             Self::Nobody => "lab-nobody",
+            Self::Tracer => "lab-tracer",
         }
     }
 }
@@ -63,7 +70,12 @@ impl ControlPlane {
     /// An empty control plane that is plugged into no LAN.
     pub fn take() -> Result<Self> {
         let idle = IDLE.lock().expect("no holder panics").pop();
-        idle.map_or_else(Self::start, Ok)
+        idle.map_or_else(|| Self::start(WITHOUT_CONTROLLERS), Ok)
+    }
+
+    /// One that admits pods as a real cluster's does. It is not to be given back.
+    pub fn for_kubelets() -> Result<Self> {
+        Self::start("--kubelet-preferred-address-types=InternalIP")
     }
 
     /// Unplugs and empties the control plane, for the next [`ControlPlane::take`].
@@ -101,20 +113,20 @@ impl ControlPlane {
         Ok(fs::write(host.file("kubeconfig"), Self::kubeconfig(User::Admin))?)
     }
 
-    fn start() -> Result<Self> {
+    fn start(flag: &'static str) -> Result<Self> {
         let installed = cache::kubernetes()?.join("bin/kube-apiserver").exists();
         ensure!(installed, "Kubernetes is not installed: `cargo xtask lab` installs it");
         let host = Host::new("control-plane")?;
         // The certificate names this address, which must work while no LAN is plugged in.
         host.ip(&format!("link set lo up\naddress add {}/32 dev lo", CONTROL_PLANE.v4))?;
-        let (admin, nobody) = (User::Admin.token(), User::Nobody.token());
-        let tokens = format!("{admin},admin,1,system:masters\n{nobody},nobody,2\n");
+        let [admin, nobody, tracer] = [User::Admin, User::Nobody, User::Tracer].map(User::token);
+        let tokens = format!("{admin},admin,1,system:masters\n{nobody},nobody,2\n{tracer},tracer,3,tracers\n");
         fs::write(host.file("tokens.csv"), tokens)?;
         fs::write(host.file("kubeconfig"), Self::kubeconfig(User::Admin))?;
         host.sh("openssl ecparam -name prime256v1 -genkey -noout -out ~/accounts.key")?;
 
         let etcd = host.spawn(host::command("etcd")?.arg(format!("--data-dir={FILES}/etcd")))?;
-        let mut server = spawn_server(&host)?;
+        let mut server = spawn_server(&host, flag)?;
         // The server writes its key after its certificate.
         wait::until("the API server's certificate", || {
             server.ensure_running()?;
@@ -123,7 +135,7 @@ impl ControlPlane {
         let port = format!("--port={}", api::PORT);
         let gateway = host.spawn(host::command("kubectl")?.args(["proxy", &port]))?;
         let api = Api::new(host.clone());
-        let mut control_plane = Self { host, api, processes: Some(Processes { gateway, server, etcd }) };
+        let mut control_plane = Self { host, api, processes: Some(Processes { gateway, server, etcd, flag }) };
         control_plane.wait_until_ready()?;
         Ok(control_plane)
     }
@@ -136,12 +148,13 @@ impl ControlPlane {
     }
 
     pub fn restart_server(&mut self) -> Result<()> {
-        self.processes.as_mut().context(ELSEWHERE)?.server = spawn_server(&self.host)?;
+        let processes = self.processes.as_mut().context(ELSEWHERE)?;
+        processes.server = spawn_server(&self.host, processes.flag)?;
         self.wait_until_ready()
     }
 
     fn wait_until_ready(&mut self) -> Result<()> {
-        let Processes { gateway, server, etcd } = self.processes.as_mut().context(ELSEWHERE)?;
+        let Processes { gateway, server, etcd, .. } = self.processes.as_mut().context(ELSEWHERE)?;
         // Several control planes may be starting at once on few processors.
         wait::within(wait::PATIENCE * 4, "the API server", || {
             server.ensure_running()?;
@@ -151,7 +164,7 @@ impl ControlPlane {
     }
 }
 
-fn spawn_server(host: &Host) -> Result<Process> {
+fn spawn_server(host: &Host, flag: &str) -> Result<Process> {
     host.spawn(host::command("kube-apiserver")?.args([
         "--etcd-servers=http://127.0.0.1:2379",
         &format!("--advertise-address={}", CONTROL_PLANE.v4),
@@ -162,7 +175,7 @@ fn spawn_server(host: &Host) -> Result<Process> {
         &format!("--service-account-key-file={FILES}/accounts.key"),
         &format!("--service-account-signing-key-file={FILES}/accounts.key"),
         &format!("--service-cluster-ip-range={SERVICE_CIDRS}"),
-        "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+        flag,
         "--enable-priority-and-fairness=false",
     ]))
 }

@@ -2,6 +2,7 @@
 
 pub mod api;
 mod control_plane;
+pub mod kubelets;
 pub mod objects;
 pub mod proxy;
 
