@@ -65,7 +65,10 @@ enum Listing {
 }
 
 pub fn run() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    // Its help then shows the command as it is typed.
+    let plugin = nodes::is_kubectl_plugin().then(|| std::ffi::OsString::from("kubectl kptrace"));
+    let arguments = plugin.clone().into_iter().chain(std::env::args_os().skip(plugin.iter().len()));
+    let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() && check::is_asked_for() => return check::refuse_usage(&error),
         Err(error) => error.exit(),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Status};
 use kube::{Api, api::AttachParams};
 use tokio::{
     io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
@@ -79,12 +79,7 @@ impl Link {
                 Trouble::new(NodeProblem::Version, "its kptrace is too old to be an agent")
             }
             Ok((_, Some(error))) => Trouble::new(NodeProblem::Failed, error),
-            Ok((_, None)) => match status.await {
-                Some(status) => {
-                    Trouble::new(NodeProblem::Failed, status.message.unwrap_or("its agent has ended".into()))
-                }
-                None => Trouble::new(NodeProblem::Down, "the connection to it has closed"),
-            },
+            Ok((has_greeted, None)) => ending(status.await, has_greeted),
         }
     }
 
@@ -156,4 +151,19 @@ fn refusal(error: &kube::Error) -> Trouble {
         _ => NodeProblem::Failed,
     };
     Trouble::new(problem, describe(error))
+}
+
+/// Since Kubernetes 1.30 the API server accepts the WebSocket first, and only then calls the kubelet.
+fn ending(status: Option<Status>, has_greeted: bool) -> Trouble {
+    let Some(status) = status else { return Trouble::new(NodeProblem::Down, "the connection to it has closed") };
+    let message = status.message.as_deref().unwrap_or("its agent has ended");
+    let problem = match status.reason.as_deref() {
+        None | Some("NonZeroExitCode") => NodeProblem::Failed,
+        _ if has_greeted || message.contains("dial") => NodeProblem::Down,
+        _ if message.contains("Forbidden") || message.contains("Unauthorized") => NodeProblem::Forbidden,
+        _ => NodeProblem::Failed,
+    };
+    // The URL in it repeats the whole request.
+    let cause = message.rsplit_once("\": ").filter(|_| problem == NodeProblem::Down);
+    Trouble::new(problem, cause.map_or(message, |(_, cause)| cause))
 }

@@ -43,7 +43,7 @@ pub async fn take(server: &Server, namespace: &str, wanted: &[SmolStr]) -> Resul
     })?;
     if pods.is_empty() {
         bail!(
-            "the namespace {namespace} has no pod of kptrace's DaemonSet. Install it with: {}",
+            "the namespace {namespace} has no pod of kptrace's DaemonSet. Build its image with `cargo xtask image`, and install it with: {}",
             manifest::install_command(namespace)
         );
     }

@@ -7,9 +7,12 @@ use super::{
     transit::{self, Finding},
     witness::Witnesses,
 };
-use crate::report::{
-    Cause, CauseCode, Certainty, Direction, HandledBy, Hop, Note, Outcome, Report, Scope, Step, StepPacket, StepPlace,
-    StepVerdict,
+use crate::{
+    facts::rules::Backend,
+    report::{
+        Cause, CauseCode, Certainty, Direction, HandledBy, Hop, Note, Outcome, Report, Scope, Step, StepPacket,
+        StepPlace, StepVerdict,
+    },
 };
 
 /// Where the attempt first left its way. Numbers are places in the chain.
@@ -85,6 +88,7 @@ pub fn report(chain: &[&Part], blame: Blame, finding: Option<&Finding>, witnesse
         Some(Finding::NeverArrived(receiver)) => transit::cause(chain[sender], *receiver, sender != index, witnesses),
         _ => None,
     };
+    let lost = lost.map(|cause| Cause { node: (chain.len() > 1).then(|| blamed.node.clone()), ..cause });
     report.cause = lost.or_else(|| {
         let cause = blamed.cause.clone()?;
         let cause = if chain.len() > 1 { retell(cause, &chain[..index], blamed) } else { cause };
@@ -160,6 +164,9 @@ fn retell(mut cause: Cause, earlier: &[&Part], blamed: &Report) -> Cause {
 
 /// "master1 translated it and sent it by VXLAN".
 fn sending(part: &Part) -> String {
+    if part.report.dnat.is_none() && part.report.path.first().is_some_and(|step| step.place != StepPlace::Received) {
+        return format!("{} made the SYN", part.report.node);
+    }
     let translated = if part.report.dnat.is_some() { "translated it and " } else { "" };
     let means = part.departure().and_then(|step| match step.tunnel {
         Some(tunnel) => Some(tunnel.kind.to_string()),
@@ -179,7 +186,9 @@ fn verdict(cause: &Cause, report: &Report) -> Option<String> {
     let rule = report.rule.as_ref().filter(|rule| !rule.is_translation)?;
     let place = if rule.policy { "by its policy".into() } else { format!("rule {}", rule.position?) };
     let object = if cause.direction == Direction::Reply { "the reply" } else { "it" };
-    Some(format!("{} {verb} {object} in {}, {place}", report.node, rule.chain))
+    // The name of a native chain says little without its table's.
+    let table = if rule.backend == Backend::Nftables { format!("{}/", rule.table) } else { String::new() };
+    Some(format!("{} {verb} {object} in {table}{}, {place}", report.node, rule.chain))
 }
 
 fn named(text: &str, node: &str) -> String {

@@ -106,3 +106,48 @@ pub fn shifts(all: &[Landmarks]) -> Vec<(SignedDuration, Timing)> {
     let shift = |nanoseconds| SignedDuration::from_nanos(i64::try_from(nanoseconds).unwrap_or(0));
     found.into_iter().flatten().map(|(nanoseconds, timing)| (shift(nanoseconds), timing)).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const SECOND: i128 = 1_000_000_000;
+
+    /// Each SYN is its key, its time and how many transmissions were seen.
+    fn marks(sent: &[(u64, i128, u32)], received: &[(u64, i128, u32)]) -> Landmarks {
+        let table = |syns: &[(u64, i128, u32)]| {
+            syns.iter().map(|&(key, first, count)| (key, Passages { first, last: Moment(0), count })).collect()
+        };
+        Landmarks { sent: table(sent), received: table(received), is_whole: true }
+    }
+
+    fn timings(all: &[Landmarks]) -> Vec<Timing> {
+        shifts(all).into_iter().map(|(_, timing)| timing).collect()
+    }
+
+    #[test]
+    fn what_cannot_be_measured_is_not_called_so() {
+        let sender = || marks(&[(1, 0, 3)], &[]);
+        assert_eq!(timings(&[sender(), marks(&[], &[(2, 0, 3)])]), [Timing::Assumed; 2]);
+        assert_eq!(timings(&[sender(), marks(&[], &[(1, 3 * SECOND, 1)])])[1], Timing::Unknown);
+        assert_eq!(timings(&[sender(), Landmarks::default()]), [Timing::Unknown; 2]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn any_skew_is_undone_along_a_chain(second in -1i64 << 58..1 << 58, third in -1i64 << 58..1 << 58) {
+            let [second, third] = [second, third].map(i128::from);
+            let all = [
+                marks(&[(1, SECOND, 1), (2, 2 * SECOND, 4)], &[]),
+                marks(&[], &[(3, third + 3 * SECOND, 1)]),
+                marks(&[(3, second + 3 * SECOND, 1)], &[(1, second + SECOND, 1), (2, second + 9 * SECOND, 1)]),
+            ];
+            let found: Vec<_> = shifts(&all).into_iter().map(|(shift, timing)| (shift.as_nanos(), timing)).collect();
+            prop_assert_eq!(found, [0, -third, -second].map(|shift| (shift, Timing::Measured)));
+        }
+    }
+}

@@ -8,6 +8,15 @@ use crate::report::{Record, Report};
 /// Made in the lab with format version 1. It stands for users' files, so it is never made again.
 pub const VERSION_1: &str = include_str!("../../../tests/recordings/version-1.kpt");
 
+/// Made in the lab with `watch --all-nodes --write`, and likewise never made again. Each attempt's
+/// client has a port from 40001 on.
+pub const CLUSTER_1: &str = include_str!("../../../tests/recordings/cluster-1.kpt");
+
+/// The attempt of [`CLUSTER_1`] whose client has this port.
+pub fn joined(port: u16) -> Arc<Report> {
+    closed(&replay(CLUSTER_1).unwrap()).into_iter().find(|report| report.client.port == port).unwrap()
+}
+
 pub fn records() -> Vec<Record> {
     replay(VERSION_1).unwrap()
 }

@@ -5,6 +5,7 @@ mod control_plane;
 pub mod kubelets;
 pub mod objects;
 pub mod proxy;
+pub mod simulation;
 
 pub use control_plane::{ControlPlane, User};
 pub use proxy::Mode;

@@ -78,7 +78,8 @@ pub fn find(cells: &[Cell]) -> Vec<Difference> {
         else {
             continue;
         };
-        if differences.len() == MAX_DIFFERENCES || told.contains(&(code, node)) {
+        // What is lost between two nodes is the doing of neither.
+        if code == CauseCode::LostInTransit || differences.len() == MAX_DIFFERENCES || told.contains(&(code, node)) {
             continue;
         }
         let Some(failing) = stretches(report).find(|stretch| stretch.hop.node == *node) else { continue };

@@ -205,7 +205,13 @@ impl Filter {
         if self.0.is_empty() {
             return true;
         }
-        let mut text = format!("{} {} {} {}", report.node, report.headline(), report.client, report.destination);
+        let mut text = format!(
+            "{} {} {} {}",
+            crate::output::story::route(report),
+            report.headline(),
+            report.client,
+            report.destination
+        );
         let mut add = |part: Option<&dyn std::fmt::Display>| _ = part.map(|part| write!(text, " {part}"));
         add(report.service.as_ref().map(|service| service as _));
         add(report.dnat.as_ref().map(|endpoint| endpoint as _));

@@ -8,7 +8,7 @@ use super::{
     theme::{self, BAD, FAINT, PLAIN, span},
 };
 use crate::output::{
-    story::{handling, route, time_of_day},
+    story::{handling, time_of_day},
     tui::{ledger::Fate, scene::Row, view::Pane},
 };
 
@@ -31,7 +31,7 @@ pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
         };
         [
             span(time_of_day(report.time), FAINT).into(),
-            Line::from_iter(has_many_nodes.then(|| span(route(report), PLAIN))),
+            Line::from_iter(has_many_nodes.then(|| span(&report.node, PLAIN))),
             span(report.headline(), theme::of_fate(Fate::of(report))).into(),
             span(report.client, PLAIN).into(),
             span(report.destination, PLAIN).into(),

@@ -1,0 +1,23 @@
+//! The tests of several nodes at once: with real kubelets, and with simulated agents.
+
+mod abandoned;
+mod by_hand;
+mod kubelets;
+mod machine;
+mod simulated;
+
+use std::process::ExitCode;
+
+use kptrace_lab::runner::{self, trial};
+use libtest_mimic::Arguments;
+
+fn main() -> ExitCode {
+    let trials = vec![
+        trial("cluster::with_real_kubelets".into(), kubelets::test),
+        trial("cluster::an_abandoned_agent_ends".into(), abandoned::test),
+        trial("cluster::recordings_made_by_hand_are_joined".into(), by_hand::test),
+        trial("cluster::nodes_that_cannot_take_part_are_named".into(), simulated::named),
+        trial("cluster::no_node_can_take_part".into(), simulated::none),
+    ];
+    runner::run(Arguments::from_args(), trials)
+}
