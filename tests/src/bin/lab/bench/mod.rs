@@ -3,6 +3,7 @@
 mod drop_report;
 mod explain;
 mod flood;
+mod merge;
 mod overhead;
 mod ports;
 mod scale;
@@ -17,7 +18,7 @@ use anyhow::{Result, ensure};
 
 type Benchmark = (&'static str, fn() -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 9] = [
+const BENCHMARKS: [Benchmark; 10] = [
     ("start", start::run),
     ("drop-report", drop_report::run),
     ("overhead", overhead::run),
@@ -26,6 +27,7 @@ const BENCHMARKS: [Benchmark; 9] = [
     ("explain", explain::run),
     ("ports", ports::run),
     ("scale", scale::run),
+    ("merge", merge::run),
     ("soak", soak::run),
 ];
 
