@@ -19,14 +19,21 @@ fn nearest(mut lines: impl BufRead, address: u64) -> io::Result<Option<String>> 
     let wanted = format!("{address:016x}");
     let (mut line, mut best) = (Vec::new(), vec![b'0'; WIDTH]);
     while lines.read_until(b'\n', &mut line)? > 0 {
-        if line.len() > WIDTH && line[..WIDTH] > best[..WIDTH] && line[..WIDTH] <= *wanted.as_bytes() {
-            std::mem::swap(&mut line, &mut best);
+        match line.get(..WIDTH) {
+            // The kernel's own symbols come first and in order, and those of modules in none.
+            Some(start) if start > wanted.as_bytes() && is_own_function(&best) && is_own_function(&line) => break,
+            Some(start) if start <= wanted.as_bytes() && start > &best[..WIDTH] => std::mem::swap(&mut line, &mut best),
+            _ => {}
         }
         line.clear();
     }
     // The compiler's suffixes, as in `ip_rcv_core.isra.0`, are not in the source.
     let best = String::from_utf8_lossy(&best);
     Ok(best.split_ascii_whitespace().nth(2).and_then(|name| name.split('.').next()).map(String::from))
+}
+
+fn is_own_function(line: &[u8]) -> bool {
+    matches!(line.get(WIDTH + 1), Some(b't' | b'T')) && !line.ends_with(b"]\n")
 }
 
 #[cfg(test)]

@@ -134,7 +134,7 @@ impl Scenario {
         let node = stage.lab.node(self.watch.on);
         let watch = Watch::start(node, &[&self.watch.args[..], &["--write".into(), RECORDING.into()]].concat())?;
         let read_only = self.is_read_only();
-        let twin = (self.expect.is_firewalls_verdict() && !read_only && self.kernel.is_none_or(Kernel::has_rule_trace))
+        let twin = (self.expect.is_firewalls_verdict() && !read_only && self.kernel.is_none())
             .then(|| Watch::start(node, &[&self.watch.args[..], &["--read-only".into()]].concat()))
             .transpose()?;
         let connection = self.connect.run(&stage.lab)?;

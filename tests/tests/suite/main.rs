@@ -71,7 +71,8 @@ fn run_in_vm() -> Result<ExitCode> {
     let filter = arguments.filter.take().unwrap_or_default();
     let mut trials = kernels::vm_tests();
     trials.extend(ipvs::tests());
-    trials.extend(scenario::trials(Scenario::check_diagnosis)?);
+    // A whole run takes long, so a failure is told at once.
+    trials.extend(scenario::trials(|it| it.check_diagnosis().inspect_err(|error| println!("\n{error:#}")))?);
     trials.retain(|trial| filter.split(',').any(|word| trial.name().contains(word)));
     anyhow::ensure!(!trials.is_empty(), "no test's name contains `{filter}`");
     Ok(runner::run(arguments, trials))
