@@ -26,7 +26,7 @@ pub fn test(sh: &Shell, filter: Option<&str>) -> Result<()> {
     let lab = cmd!(sh, "cargo test --no-fail-fast --package kptrace-lab --package xtask {filter...}")
         .env("KPTRACE", product::binary(sh, Profile::Debug)?)
         .run();
-    let kernels = if filter.is_none_or(|filter| filter == "vm") { vm::short_set(sh) } else { Ok(()) };
+    let kernels = if filter.is_none() { vm::short_set(sh) } else { Ok(()) };
     object?;
     units?;
     lab?;

@@ -58,6 +58,7 @@ mod flags {
             }
             /// Run the scenarios in QEMU on Debian's kernel 5.10, 6.1 or 6.12. Needs root.
             cmd vm {
+                /// `all` runs CI's short set on the three at once.
                 required kernel: String
                 /// Only the tests whose name contains one of these words, separated by commas.
                 optional filter: String

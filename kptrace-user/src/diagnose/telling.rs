@@ -120,7 +120,8 @@ impl<'a> Telling<'a> {
 fn reason<'a>(drop: &'a Drop, facts: Facts) -> Option<&'a str> {
     drop.reason.as_deref().or_else(|| match facts.function(drop.location)?.as_str() {
         "nf_hook_slow" | "nf_hook_slow_list" => Some("NETFILTER_DROP"),
-        "arp_error_report" | "ndisc_error_report" => Some("NEIGH_FAILED"),
+        // The last is their caller, which shows where the compiler ends them with a jump.
+        "arp_error_report" | "ndisc_error_report" | "neigh_invalidate" => Some("NEIGH_FAILED"),
         _ => None,
     })
 }

@@ -15,12 +15,17 @@ use crate::{
 };
 
 /// What CI runs on every kernel.
-const SHORT_SET: &str = "kernels::a_";
+const SHORT_SET: &str = "kernels::,scenario::silent-master::iptables-nft,scenario::conntrack-full::";
+/// Real kube-proxy is slow to start under emulation, so CI runs it on one kernel.
+const WITH_KUBE_PROXY: (&str, &str) = ("6.1", "ipvs::every_command");
 
 pub fn run(sh: &Shell, series: &str, filter: Option<&str>) -> Result<()> {
+    if (series, filter) == ("all", None) {
+        return short_set(sh);
+    }
     let known = KERNELS.map(|kernel| kernel.series).join(", ");
     let kernel = KERNELS.into_iter().find(|kernel| kernel.series == series);
-    let kernel = kernel.with_context(|| format!("there is no kernel {series}: choose one of {known}"))?;
+    let kernel = kernel.with_context(|| format!("there is no kernel {series}: choose one of {known}, or `all` with no filter"))?;
     Parts::install(sh)?.test(sh, kernel, filter)
 }
 
@@ -30,7 +35,9 @@ pub fn short_set(sh: &Shell) -> Result<()> {
     let outcomes = thread::scope(|scope| {
         let runs = KERNELS.map(|kernel| {
             let sh = sh.clone();
-            scope.spawn(move || parts.test(&sh, kernel, Some(SHORT_SET)))
+            let (series, more) = WITH_KUBE_PROXY;
+            let filter = if kernel.series == series { format!("{SHORT_SET},{more}") } else { SHORT_SET.into() };
+            scope.spawn(move || parts.test(&sh, kernel, Some(&filter)))
         });
         runs.map(|run| run.join().unwrap_or_else(|_| Err(anyhow!("a machine's thread panicked"))))
     });
