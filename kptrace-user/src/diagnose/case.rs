@@ -56,10 +56,6 @@ impl<'a> Case<'a> {
         let suspects = Suspects::default();
         let mut case =
             Self { attempt, telling, journey, start, facts, intent: None, verdict, suspects, hook: None, translation };
-        // A traced rule that is still being read may turn out to be the one.
-        if case.translation.is_none() && !facts.is_waiting() {
-            case.translation = case.infer_translation();
-        }
         if let Some(fall) = case.netfilter_fall().filter(|fall| fall.is_on_node() && case.verdict.is_none()) {
             case.suspects = case.find_suspects(fall);
             case.verdict = case.suspects.only().filter(|_| case.refuser(fall).is_none());
@@ -68,6 +64,10 @@ impl<'a> Case<'a> {
             case.hook = case.work_out_hook(fall);
         }
         case.intent = Intent::find(case.destination(), case.is_for_node(), journey.dnat.is_some(), facts);
+        // This reads the whole nat table, so it waits its turn, and a traced rule may yet make it needless.
+        if case.translation.is_none() && !facts.is_waiting() {
+            case.translation = case.infer_translation();
+        }
         case
     }
 

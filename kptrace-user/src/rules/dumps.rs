@@ -64,11 +64,12 @@ impl Rulebook {
         if names.is_empty() {
             return Ok(None);
         }
-        let save = |arguments: &[&str]| tools::save(Backend::IptablesNft, family, arguments);
         self.pace.run(|| {
             let text = match tables {
-                Tables::All => save(&[])?,
-                Tables::WithoutNat => names.iter().map(|name| save(&["-t", name])).collect::<io::Result<_>>()?,
+                Tables::All => tools::save(Backend::IptablesNft, family, &[])?,
+                Tables::WithoutNat => {
+                    names.iter().map(|name| tools::list(family, name, None)).collect::<io::Result<_>>()?
+                }
             };
             with_sets(text, Backend::IptablesNft, family).map(Some)
         })

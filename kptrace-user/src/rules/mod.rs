@@ -8,6 +8,7 @@ pub mod legacy;
 mod native;
 pub mod nft;
 mod pace;
+mod printer;
 pub mod published;
 pub mod save;
 pub mod service_ports;
@@ -22,6 +23,7 @@ use std::{
 
 pub use dumps::Tables;
 pub use kube_proxy::{from_iptables, service_in_comment};
+pub use printer::Printer;
 
 use crate::{
     facts::rules::{Backend, Chain, ChainId, Excerpt, ProxyRules, RuleId, TableFamily},
@@ -116,7 +118,7 @@ impl Rulebook {
     }
 
     /// The rule and its neighbours as the node's own tool prints them, by position.
-    pub fn rule_text(&mut self, id: &RuleId, printer: &mut tools::Printer) -> io::Result<Vec<(usize, String)>> {
+    pub fn rule_text(&mut self, id: &RuleId, printer: &mut Printer) -> io::Result<Vec<(usize, String)>> {
         // Positions come from the kernel and text from a program, so both must be of one generation.
         for _ in 0..3 {
             self.refresh(Moment::now());

@@ -15,7 +15,7 @@ use crate::{
     netlink::Socket,
     node::{self, classifiers, kube_proxy, links, namespaces, processes, routes, sockets, symbols},
     probes,
-    rules::{Rulebook, tools},
+    rules::{Printer, Rulebook, tools},
     time::Moment,
     watch::Event,
 };
@@ -142,12 +142,12 @@ fn serve(needs: &Receiver<Need>, events: &Events) {
 pub struct Reader {
     socket: Socket,
     rules: Rulebook,
-    printer: tools::Printer,
+    printer: Printer,
 }
 
 impl Reader {
     pub fn new() -> Self {
-        Self { socket: Socket::new(), rules: Rulebook::new(), printer: tools::Printer::default() }
+        Self { socket: Socket::new(), rules: Rulebook::new(), printer: Printer::default() }
     }
 
     pub fn read(&mut self, not_before: Moment, query: Query) -> Fact {

@@ -25,7 +25,8 @@ pub fn run(sh: &Shell, series: &str, filter: Option<&str>) -> Result<()> {
     }
     let known = KERNELS.map(|kernel| kernel.series).join(", ");
     let kernel = KERNELS.into_iter().find(|kernel| kernel.series == series);
-    let kernel = kernel.with_context(|| format!("there is no kernel {series}: choose one of {known}, or `all` with no filter"))?;
+    let kernel = kernel
+        .with_context(|| format!("there is no kernel {series}: choose one of {known}, or `all` with no filter"))?;
     Parts::install(sh)?.test(sh, kernel, filter)
 }
 

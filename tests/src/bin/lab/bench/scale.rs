@@ -53,7 +53,8 @@ pub fn run() -> Result<()> {
 /// kube-proxy is held still meanwhile, or it would sync after each object.
 fn create(lab: &Lab, numbers: Range<u32>) -> Result<()> {
     let node = lab.master1();
-    node.sh("kill -STOP $(pidof kube-proxy)")?;
+    let proxy = node.sh("pidof -s kube-proxy")?;
+    node.sh(&format!("kill -STOP {proxy}"))?;
     let all: Vec<u32> = numbers.collect();
     let mut writers = Vec::new();
     for (part, numbers) in all.chunks(all.len().div_ceil(4)).enumerate() {
@@ -69,7 +70,7 @@ fn create(lab: &Lab, numbers: Range<u32>) -> Result<()> {
         wait::within(wait::PATIENCE * 40, "kubectl", || Ok(writer.ensure_running().is_err().then_some(())))?;
         anyhow::ensure!(writer.stdout_text().contains("created"), "kubectl failed\n{}", writer.log());
     }
-    node.sh("kill -CONT $(pidof kube-proxy)").map(drop)
+    node.sh(&format!("kill -CONT {proxy}")).map(drop)
 }
 
 fn objects(number: u32) -> [Value; 2] {
