@@ -24,6 +24,7 @@ const RECORDING: &str = include_str!("../../recordings/cluster-1.kpt");
 /// One attempt in so many is dropped by the pod's node.
 pub const FAILURE_INTERVAL: u64 = 100;
 const PAUSE: Duration = Duration::from_millis(20);
+const CATCH_UP: Duration = Duration::from_millis(200);
 /// As much as a kubelet copies at a time.
 const FRAME: usize = 32 << 10;
 const STDOUT: u8 = 1;
@@ -158,11 +159,13 @@ impl Plan {
         }
         let mut script = Script::new(index, self)?;
         exec.send(STDOUT, &format!("{}\n{}\n", recorded(1, "coverage", |_| true)?, recorded(0, "status", |_| true)?))?;
-        let (mut has_sent_all, mut is_stopped) = (false, false);
+        let (mut has_sent_all, mut is_stopped, mut reached) = (false, false, Duration::ZERO);
         while !is_stopped {
             let (orders, mut lines) = (exec.orders()?, String::new());
             if let Some(started) = self.started.get() {
-                let is_done = script.write_due(started.elapsed(), self.load, &mut lines);
+                // Behind a slow client, catching up all at once would take any amount of memory.
+                reached = started.elapsed().min(reached + CATCH_UP);
+                let is_done = script.write_due(reached, self.load, &mut lines);
                 self.done.fetch_add(u64::from(is_done && !std::mem::replace(&mut has_sent_all, is_done)), Relaxed);
             }
             for order in orders {
