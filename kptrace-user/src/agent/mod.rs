@@ -2,6 +2,7 @@
 //! orders on stdin, reports on stdout, and ends when its stdin does.
 
 mod packing;
+mod path;
 pub mod protocol;
 mod speaker;
 

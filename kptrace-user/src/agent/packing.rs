@@ -1,21 +1,13 @@
-//! A report as it travels: each step as what differs from the one before, which is a quarter of the size.
+//! A report as it travels from an agent to its client.
 
 use std::net::SocketAddr;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use crate::{
-    facts::node::Process,
-    net::{Address, Hook, Mark},
-    observation::TunnelKind,
-    recording::{Base64, present},
-    report::*,
-};
-
-/// More than any path has, and little enough that a message cannot take much memory.
-const MAX_STEPS: usize = 512;
+use super::path::{Path, socket};
+use crate::{facts::node::Process, net::Address, report::*};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Packed {
@@ -41,7 +33,7 @@ pub struct Packed {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     ipvs: Option<Ipvs>,
     notes: Vec<Note>,
-    path: Vec<Changes>,
+    path: Path,
 }
 
 /// With what the JSON output leaves out.
@@ -52,79 +44,15 @@ struct PackedRule {
     neighbours: Vec<(usize, String)>,
 }
 
-/// `StepPlace`, in a form that is read without backtracking.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Place {
-    Received,
-    Sent,
-    Kernel,
-    Hook(Hook),
-}
-
-/// Declares each field of a step once: its name on the wire and in [`Step`], and the ways there and back.
-macro_rules! changes {
-    ($($name:ident: $type:ty = $field:ident, $pack:expr, $unpack:expr;)*) => {
-        #[derive(Debug, Serialize, Deserialize)]
-        struct Changes {
-            /// Since the step before, or since the attempt's time.
-            ns: i64,
-            $(
-                #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "present")]
-                $name: Option<$type>,
-            )*
-        }
-
-        impl Changes {
-            fn between(last: &Step, next: &Step) -> Self {
-                Self {
-                    ns: last.time.duration_until(next.time).as_nanos() as i64,
-                    $($name: (last.$field != next.$field).then(|| next.$field.clone()).map($pack),)*
-                }
-            }
-
-            fn apply(self, step: &mut Step) -> Option<()> {
-                step.time = step.time.checked_add(SignedDuration::from_nanos(self.ns)).ok()?;
-                $(if let Some(changed) = self.$name.map($unpack) {
-                    step.$field = changed;
-                })*
-                Some(())
-            }
-        }
-    };
-}
-
-changes! {
-    scope: Scope = scope, same, same;
-    at: Place = place, pack_place, unpack_place;
-    packet: StepPacket = packet, same, same;
-    verdict: StepVerdict = verdict, same, same;
-    input: Option<SmolStr> = in_device, same, same;
-    output: Option<SmolStr> = out_device, same, same;
-    from: SocketAddr = source, socket, Address::from;
-    to: SocketAddr = destination, socket, Address::from;
-    mark: Mark = mark, same, same;
-    tunnel: Option<(TunnelKind, SocketAddr, SocketAddr)> = tunnel,
-        |tunnel| tunnel.map(|it| (it.kind, socket(it.source), socket(it.destination))),
-        |tunnel| tunnel.map(|(kind, from, to)| StepTunnel { kind, source: from.into(), destination: to.into() });
-    icmp: Option<String> = icmp, same, same;
-    drop_reason: Option<SmolStr> = drop_reason, same, same;
-    headers: Base64 = headers, Base64::from, Base64::into;
-}
-
 impl Packed {
     /// Without `is_whole`, what only a close look needs is left out: the headers, and the rule's neighbours.
     pub fn new(report: &Report, is_onward: bool, is_whole: bool) -> Self {
-        let first = before_path(report.time, report.client, report.destination);
-        let pairs = [&first].into_iter().chain(&report.path).zip(&report.path);
-        let mut path: Vec<_> = pairs.map(|(last, next)| Changes::between(last, next)).collect();
         let mut rule = report.rule.clone().map(|mut rule| PackedRule {
             is_translation: rule.is_translation,
             neighbours: std::mem::take(&mut rule.neighbours),
             rule,
         });
         if !is_whole {
-            path.iter_mut().for_each(|changes| changes.headers = None);
             rule.iter_mut().for_each(|packed| packed.neighbours.clear());
         }
         Self {
@@ -147,21 +75,13 @@ impl Packed {
             rule,
             ipvs: report.ipvs.clone(),
             notes: report.notes.clone(),
-            path,
+            path: Path::of(report, is_whole),
         }
     }
 
     /// `None` if its path is impossible.
     pub fn unpack(self, node: &SmolStr) -> Option<Report> {
-        if self.path.len() > MAX_STEPS {
-            return None;
-        }
-        let mut step = before_path(self.time, self.client.into(), self.destination.into());
-        let mut path = Vec::with_capacity(self.path.len());
-        for changes in self.path {
-            changes.apply(&mut step)?;
-            path.push(step.clone());
-        }
+        let path = self.path.into_steps(self.time, self.client.into(), self.destination.into())?;
         Some(Report {
             id: self.id,
             time: self.time,
@@ -186,53 +106,6 @@ impl Packed {
             path,
             hops: Vec::new(),
         })
-    }
-}
-
-/// What the first step is compared with.
-fn before_path(time: Timestamp, source: Address, destination: Address) -> Step {
-    Step {
-        time,
-        node: None,
-        scope: Scope::Node,
-        place: StepPlace::Received,
-        packet: StepPacket::Syn,
-        verdict: StepVerdict::Passed,
-        in_device: None,
-        out_device: None,
-        source,
-        destination,
-        mark: Mark(0),
-        tunnel: None,
-        icmp: None,
-        drop_reason: None,
-        headers: Default::default(),
-    }
-}
-
-fn same<T>(value: T) -> T {
-    value
-}
-
-fn socket(address: Address) -> SocketAddr {
-    SocketAddr::new(address.ip, address.port)
-}
-
-fn pack_place(place: StepPlace) -> Place {
-    match place {
-        StepPlace::Received => Place::Received,
-        StepPlace::Sent => Place::Sent,
-        StepPlace::Kernel => Place::Kernel,
-        StepPlace::Hook(hook) => Place::Hook(hook),
-    }
-}
-
-fn unpack_place(place: Place) -> StepPlace {
-    match place {
-        Place::Received => StepPlace::Received,
-        Place::Sent => StepPlace::Sent,
-        Place::Kernel => StepPlace::Kernel,
-        Place::Hook(hook) => StepPlace::Hook(hook),
     }
 }
 

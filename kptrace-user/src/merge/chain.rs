@@ -2,7 +2,10 @@
 
 use std::{cmp::Reverse, sync::Arc};
 
-use super::witness::{Span, Witness, WitnessId, Witnesses};
+use super::{
+    shelf::weight,
+    witness::{Span, Witness, WitnessId, Witnesses},
+};
 use crate::{
     net::Tuple,
     report::{Report, Scope, Step, StepPacket, StepPlace},
@@ -22,19 +25,41 @@ pub struct Part {
     /// When its last step was taken.
     pub last_step: Span,
     pub closed_at: Option<Moment>,
+    pub weight: usize,
+    arrival: Arrival,
+}
+
+/// How the SYN came to a node, in the order in which it can do so on one way.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Arrival {
+    MadeHere,
+    ForTunnel,
+    Bare,
+    FromTunnel,
 }
 
 impl Part {
     pub fn new(id: WitnessId, witness: &Witness, report: Arc<Report>, is_asked: bool, now: Moment) -> Self {
+        let (arrived, departure) =
+            (Tuple { source: report.client, destination: report.destination }, departure(&report));
+        let left = departure.map(|step| Tuple { source: step.source, destination: step.destination });
+        let arrival = match report.path.first().filter(|step| step.place == StepPlace::Received) {
+            None => Arrival::MadeHere,
+            Some(step) if step.tunnel.is_some() => Arrival::FromTunnel,
+            Some(_) if departure.is_some_and(|step| step.tunnel.is_some()) => Arrival::ForTunnel,
+            Some(_) => Arrival::Bare,
+        };
         Self {
             witness: id,
             is_asked,
-            arrived: Tuple { source: report.client, destination: report.destination },
-            left: departure(&report).map(|step| Tuple { source: step.source, destination: step.destination }),
+            arrived,
+            left,
+            arrival,
             syns: report.syns,
             heard_at: now,
             last_step: witness.span_of(report.path.last().map_or(report.time, |step| step.time), now),
             closed_at: None,
+            weight: weight(&report),
             report,
         }
     }
@@ -43,16 +68,13 @@ impl Part {
         departure(&self.report)
     }
 
-    fn arrival(&self) -> Option<&Step> {
-        self.report.path.first().filter(|step| step.place == StepPlace::Received)
-    }
-
     /// Whether the SYN looks as if another traced node had sent it on.
     pub fn may_follow_another(&self, witnesses: &Witnesses) -> bool {
         let is_for_endpoint = !self.is_asked || self.report.dnat.is_none() && self.report.pod.is_some();
         let is_from_node = || witnesses.owning(self.arrived.source.ip).iter().any(|owner| *owner != self.witness);
         witnesses.has_several_nodes()
-            && self.arrival().is_some_and(|step| step.tunnel.is_some() || is_for_endpoint || is_from_node())
+            && self.arrival != Arrival::MadeHere
+            && (self.arrival == Arrival::FromTunnel || is_for_endpoint || is_from_node())
     }
 
     /// The traces of the node that the SYN left for.
@@ -80,14 +102,9 @@ impl Part {
     }
 
     /// Nodes that pass a SYN on unchanged see the same tuple, so their order is that of their roles.
-    fn rank(&self) -> u8 {
-        match self.arrival() {
-            _ if self.left != Some(self.arrived) => 4,
-            None => 0,
-            Some(step) if step.tunnel.is_some() => 3,
-            Some(_) if self.departure().is_some_and(|step| step.tunnel.is_some()) => 1,
-            Some(_) => 2,
-        }
+    fn rank(&self) -> (bool, Arrival) {
+        let is_last_to_see_it = self.left != Some(self.arrived);
+        (is_last_to_see_it, if is_last_to_see_it { Arrival::Bare } else { self.arrival })
     }
 }
 

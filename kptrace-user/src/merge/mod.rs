@@ -13,7 +13,7 @@ mod tests;
 mod transit;
 mod witness;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 pub use coverage::Coverage;
 use jiff::Timestamp;
@@ -24,7 +24,7 @@ use self::{
     chain::Part,
     shelf::{Shelf, StoryId},
     transit::Finding,
-    witness::{WitnessId, Witnesses},
+    witness::{REPORT_DELAY, WitnessId, Witnesses},
 };
 use crate::{
     report::{Outcome, Record, Report, Status, StatusEvent},
@@ -64,8 +64,6 @@ pub enum Said {
 pub struct Merge {
     witnesses: Witnesses,
     shelf: Shelf,
-    /// The stories that wait for another node, or for time to pass.
-    waiting: BTreeSet<StoryId>,
     now: Moment,
     max_weight: usize,
     /// For the caller to take.
@@ -75,8 +73,8 @@ pub struct Merge {
 impl Merge {
     /// [`Self::hear`] knows each node by its place among these.
     pub fn new(nodes: impl IntoIterator<Item = (SmolStr, Timing)>) -> Self {
-        let (shelf, waiting, now, records) = Default::default();
-        Self { witnesses: Witnesses::new(nodes), shelf, waiting, now, max_weight: MAX_WEIGHT, records }
+        let (shelf, now, records) = Default::default();
+        Self { witnesses: Witnesses::new(nodes), shelf, now, max_weight: MAX_WEIGHT, records }
     }
 
     pub fn hear(&mut self, node: usize, now: Moment, said: Said) {
@@ -105,14 +103,14 @@ impl Merge {
 
     pub fn tick(&mut self, now: Moment) {
         self.now = self.now.max(now);
-        for story in std::mem::take(&mut self.waiting) {
+        for story in self.shelf.due_by(self.now) {
             self.review(story, false);
         }
     }
 
     /// Whether a tick could cause a record.
     pub fn is_waiting(&self) -> bool {
-        !self.waiting.is_empty()
+        self.shelf.has_waiting()
     }
 
     /// Reports and closes what is still open, and gives each node's `end`.
@@ -153,6 +151,10 @@ impl Merge {
         let is_news =
             !is_held && story.is_asked() && (story.is_changed || story.finding.is_none() && finding.is_some());
         let report = is_news.then(|| compose::report(&chain, blame, finding.as_ref(), &self.witnesses));
+        let testimonies =
+            chain.iter().filter(|_| is_pending).map(|part| (part.last_step.to + REPORT_DELAY).max(self.now));
+        let holds = [head, tail].into_iter().filter(|part| is_held && is_early(part)).map(|part| part.heard_at + HOLD);
+        let due = testimonies.chain(holds).min();
         let (first, syns) = (head.witness, head.syns);
         if is_over && is_orphan {
             // Its other part may yet come, and must not be taken for a SYN that never arrived.
@@ -165,18 +167,14 @@ impl Merge {
             self.shelf.weigh(id);
         }
         if is_over {
-            self.waiting.remove(&id);
             if let Some(mut report) = self.shelf.remove(id) {
                 if report.syns != syns {
                     Arc::make_mut(&mut report).syns = syns;
                 }
                 self.close(first, report);
             }
-        } else if is_held || is_pending {
-            self.waiting.insert(id);
         } else {
-            self.waiting.remove(&id);
-            self.shelf.mark_if_healthy(id);
+            self.shelf.schedule(id, due);
         }
     }
 

@@ -34,6 +34,10 @@ pub struct Story {
     pub is_changed: bool,
     /// It stands until the parts change: what happens to a node later does not undo what it saw.
     pub finding: Option<Finding>,
+    /// When it is next reviewed, if it waits.
+    due: Option<Moment>,
+    shown_weight: usize,
+    /// As the shelf's total has it.
     weight: usize,
 }
 
@@ -41,6 +45,7 @@ pub struct Story {
 pub struct Shelf {
     stories: BTreeMap<StoryId, Story>,
     healthy: BTreeSet<StoryId>,
+    waiting: BTreeSet<(Moment, StoryId)>,
     by_part: HashMap<(WitnessId, SmolStr), StoryId>,
     arrivals: HashMap<Key, StoryId>,
     departures: HashMap<Key, StoryId>,
@@ -61,6 +66,8 @@ impl Story {
             Some(shown) if shown.id != report.id => Arc::make_mut(&mut report).id = shown.id.clone(),
             _ => {}
         }
+        let is_a_part = self.parts.iter().any(|part| Arc::ptr_eq(&part.report, &report));
+        self.shown_weight = if is_a_part { 0 } else { weight(&report) };
         Some(self.shown.insert(report).clone())
     }
 
@@ -112,6 +119,7 @@ impl Shelf {
         });
         let mut story = self.take(id).unwrap_or_default();
         story.parts.retain(|old| (old.witness, &old.report.id) != (name.0, &name.1));
+        story.parts.reserve_exact(if story.parts.is_empty() { 2 } else { 1 });
         story.parts.push(part);
         let mut swallowed = Vec::new();
         for other in [before, after].into_iter().flatten() {
@@ -121,7 +129,7 @@ impl Shelf {
                 story.parts.extend(other.parts);
                 match story.shown {
                     Some(_) => swallowed.extend(other.shown),
-                    None => story.shown = other.shown,
+                    None => (story.shown, story.shown_weight) = (other.shown, other.shown_weight),
                 }
             }
         }
@@ -130,32 +138,44 @@ impl Shelf {
             self.arrivals.extend(part.report.sequence.map(|sequence| ((sequence, part.arrived), id)));
             self.departures.extend(part.report.sequence.zip(part.left).map(|key| (key, id)));
         }
-        story.parts.shrink_to_fit();
-        self.stories.insert(id, Story { is_changed: true, finding: None, weight: 0, ..story });
+        self.stories.insert(id, Story { is_changed: true, finding: None, due: None, weight: 0, ..story });
         (id, swallowed)
     }
 
+    /// Returns its story, if that has no open part left.
     pub fn close_part(&mut self, witness: WitnessId, attempt: SmolStr, syns: u32, now: Moment) -> Option<StoryId> {
         let name = (witness, attempt);
         let id = *self.by_part.get(&name)?;
         let part = self.get_mut(id)?.parts.iter_mut().find(|it| (it.witness, &it.report.id) == (name.0, &name.1))?;
         (part.syns, part.closed_at) = (syns, Some(now));
-        Some(id)
+        self.get(id)?.parts.iter().all(|part| part.closed_at.is_some()).then_some(id)
     }
 
     /// To be called when a story has changed.
     pub fn weigh(&mut self, id: StoryId) {
         let Some(story) = self.stories.get_mut(&id) else { return };
-        let reports = || story.parts.iter().map(|part| &part.report);
-        let shown = story.shown.iter().filter(|shown| !reports().any(|report| Arc::ptr_eq(report, shown)));
-        let weight = reports().chain(shown).map(|report| weight(report)).sum();
+        let weight = story.shown_weight + story.parts.iter().map(|part| part.weight).sum::<usize>();
         self.weight = self.weight + weight - std::mem::replace(&mut story.weight, weight);
     }
 
-    pub fn mark_if_healthy(&mut self, id: StoryId) {
-        if self.get(id).is_some_and(|story| story.parts.iter().all(|part| part.report.outcome == Outcome::Answered)) {
+    /// With `None` it waits for nothing but its parts' closing.
+    pub fn schedule(&mut self, id: StoryId, due: Option<Moment>) {
+        let Some(story) = self.stories.get_mut(&id) else { return };
+        if let Some(earlier) = std::mem::replace(&mut story.due, due) {
+            self.waiting.remove(&(earlier, id));
+        }
+        self.waiting.extend(due.map(|due| (due, id)));
+        if due.is_none() && story.parts.iter().all(|part| part.report.outcome == Outcome::Answered) {
             self.healthy.insert(id);
         }
+    }
+
+    pub fn due_by(&self, now: Moment) -> Vec<StoryId> {
+        self.waiting.iter().take_while(|(due, _)| *due <= now).map(|(_, id)| *id).collect()
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
     }
 
     /// Returns what was last shown of it.
@@ -166,6 +186,7 @@ impl Shelf {
     fn take(&mut self, id: StoryId) -> Option<Story> {
         let story = self.stories.remove(&id)?;
         self.healthy.remove(&id);
+        story.due.inspect(|due| _ = self.waiting.remove(&(*due, id)));
         self.weight -= story.weight;
         for part in &story.parts {
             self.by_part.remove(&(part.witness, part.report.id.clone()));
@@ -180,7 +201,8 @@ impl Shelf {
     }
 }
 
-fn weight(report: &Report) -> usize {
+/// About how many bytes it takes.
+pub fn weight(report: &Report) -> usize {
     let cause = report.cause.iter().flat_map(|cause| cause.evidence.iter().chain([&cause.summary, &cause.fix.summary]));
     let rule = report.rule.iter().flat_map(|rule| rule.neighbours.iter().map(|(_, text)| text).chain(&rule.text));
     let texts = cause.chain(rule).chain(report.notes.iter().map(|note| &note.summary));

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// A node reports a SYN within this time: a second for its answer, and two for the facts.
-const REPORT_DELAY: Duration = Duration::from_millis(3200);
+pub const REPORT_DELAY: Duration = Duration::from_millis(3200);
 /// Longer than a packet takes between two nodes.
 const TRANSIT: Duration = Duration::from_millis(200);
 

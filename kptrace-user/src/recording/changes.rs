@@ -78,7 +78,7 @@ changes!(HitChanges of RuleHit {
 });
 
 /// A null is a change to nothing, whereas serde would take it for an absent field.
-pub fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
     T::deserialize(deserializer).map(Some)
 }
 

@@ -20,7 +20,7 @@ mod spool;
 #[cfg(test)]
 mod tests;
 
-pub use changes::{Base64, present};
+pub use changes::Base64;
 pub use journal::Journal;
 pub use recorder::Recorder;
 pub use replay::Replay;
