@@ -37,7 +37,7 @@ impl Case<'_> {
     pub fn is_past_nat(&self) -> bool {
         let Some(last) = self.journey.request.bare().next_back() else { return false };
         let is_answered_here = self.journey.reply.is_made_on_node();
-        match last.place {
+        match &last.place {
             Place::Received => is_answered_here,
             // Only the raw table and the first part of mangle come before both conntrack and nat.
             Place::Dropped(_) if self.netfilter_fall().is_some() => match self.hook {
@@ -45,7 +45,11 @@ impl Case<'_> {
                 Some(Hook::Prerouting) => false,
                 Some(Hook::Output) | None => last.conntrack != Conntrack::None,
             },
-            Place::Dropped(_) => is_answered_here || last.conntrack != Conntrack::None,
+            // With the kernel's addresses hidden, a drop without a reason may be netfilter's too.
+            Place::Dropped(drop) => {
+                let is_known = || drop.reason.is_some() || self.facts.function(drop.location).is_some();
+                is_answered_here || last.conntrack != Conntrack::None && is_known()
+            }
             _ => true,
         }
     }

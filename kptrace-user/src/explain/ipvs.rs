@@ -4,7 +4,7 @@ use super::{node::Way, outsider::Setting};
 use crate::{
     diagnose::{CauseCode, forwarding_fix},
     evaluate::{Branch, Device, Outcome, Route, Truth, balance},
-    facts::ipvs::VirtualService,
+    facts::{ipvs::VirtualService, node::Link},
     net::Hook,
     report::{Cause, Fix, Ipvs},
     rules::save::Dump,
@@ -55,6 +55,18 @@ impl Setting<'_> {
         Some(Ipvs { virtual_service: service.address, scheduler: service.scheduler.clone(), server })
     }
 
+    /// Whether one of kube-proxy's sets for policy Local keeps the SYN from SNAT, and it leaves for another node.
+    fn is_sent_astray(&self, branch: &Branch) -> bool {
+        let is_local_set = |word: &str| word.starts_with("KUBE-") && word.contains("-LOCAL");
+        let texts = branch.steps.iter().filter(|step| step.rule.table == "nat").filter_map(|step| step.rule.text);
+        let leaves_node = |link: &Link| link.is_tunnel() || self.packet.input == Device::Named(link.name.clone());
+        is_balanced(branch)
+            && branch.outcome == Outcome::Passed
+            && branch.packet.source == self.packet.source
+            && texts.flat_map(|text| text.split(' ')).any(is_local_set)
+            && matches!(self.way(&branch.packet), Some(Way::Out(Some(link))) if leaves_node(link))
+    }
+
     pub fn ipvs_cause(&self, branch: &Branch) -> Option<Cause> {
         let (port, target) = (self.syn.port, branch.packet.destination);
         if let Some(lack) = self.virtual_service(branch).and_then(VirtualService::lack) {
@@ -71,6 +83,13 @@ impl Setting<'_> {
             let evidence = format!("It serves port {port} only on {}.", text::list(&self.balancing.elsewhere));
             let advice = "Connect to an address that is served, or change kube-proxy's nodePortAddresses.";
             return Some(cause.because(evidence).fix(Fix::new(advice)));
+        }
+        if self.is_sent_astray(branch) {
+            let summary =
+                format!("Port {port} has traffic policy Local and no pod on this node, so no reply comes to the SYN.");
+            let evidence = format!("IPVS sends it to {target} without SNAT, so the reply does not pass this node.");
+            let cause = Cause::new(CauseCode::NoLocalEndpoints, summary).because(evidence);
+            return Some(cause.fix(Fix::new("This is as designed. Connect to a node that has a pod.")));
         }
         let has_left =
             matches!((branch.hook, branch.outcome), (Hook::Postrouting, Outcome::Passed) | (Hook::Forward, _));

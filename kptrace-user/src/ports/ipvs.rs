@@ -29,8 +29,12 @@ pub fn serving(survey: &Survey, role: &Role, family: Family) -> Serving {
     let services: Vec<_> = of(survey, role).filter(|service| service.address.family() == family).collect();
     let is_served = |ip: &_| services.is_empty() || services.iter().any(|service| service.address.ip == *ip);
     let has_endpoints = role.endpoints.as_ref().is_some_and(|ready| !ready.is_empty());
+    let here = survey.cluster.node.as_ref().unwrap_or(&survey.node);
+    let are_elsewhere = has_endpoints && role.endpoint_nodes.as_ref().is_some_and(|nodes| !nodes.contains(here));
     let handling = match services.first() {
         None => Handling::RulesMissing,
+        // kube-proxy then lists the other nodes' pods, which answer only clients in the cluster.
+        Some(_) if are_elsewhere && role.is_policy_local == Some(true) => Handling::NoLocalEndpoints,
         Some(_) if services.iter().any(|service| service.lack().is_none()) => Handling::Translated,
         Some(service) if service.servers.is_empty() && has_endpoints && role.is_policy_local == Some(true) => {
             Handling::NoLocalEndpoints
@@ -74,8 +78,8 @@ pub fn words(survey: &Survey, role: &Role, handling: Handling, ready: &str, plac
             ),
         ),
         Handling::NoLocalEndpoints => (
-            "rejected: policy Local, and no endpoint here".into(),
-            format!("Its externalTrafficPolicy is Local and kube-proxy finds no endpoint on this node. {lack}"),
+            "not served: policy Local, and no endpoint here".into(),
+            format!("Its externalTrafficPolicy is Local and no endpoint is on this node, so outside clients get no answer. {lack}").trim_end().into(),
         ),
         _ => ("rejected: IPVS has no server".into(), lack),
     }

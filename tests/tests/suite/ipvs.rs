@@ -2,7 +2,13 @@
 //! since it runs in a virtual machine, where kube-proxy is slow to start.
 
 use anyhow::{Context, Result, ensure};
-use kptrace_lab::{Lab, client::Sees, cluster::Mode, network::plan::Node, watch::Watch};
+use kptrace_lab::{
+    Lab,
+    client::Sees,
+    cluster::{Mode, objects::Service},
+    network::plan::Node,
+    watch::Watch,
+};
 use serde_json::{Value, json};
 
 use crate::{ports::Run, support::*};
@@ -15,6 +21,14 @@ const CRITICAL: i32 = 2;
 
 fn every_command_reads_the_virtual_services() -> Result<()> {
     let mut lab = Lab::start(Mode::Ipvs)?;
+    lab.apply_service(Service {
+        name: "edge".into(),
+        node_port: 30021,
+        cluster_ip: 21,
+        local: true,
+        ..Service::default()
+    })?;
+    lab.sync()?;
     lab.freeze(Node::Master1)?;
     let node = lab.master1();
     let run = |command: &str, status, line: Value| {
@@ -34,6 +48,9 @@ fn every_command_reads_the_virtual_services() -> Result<()> {
     run("ports 30465", 0, json!({"service": {"name": "kubernetes-dashboard"}, "serving": served}))?;
     let unnamed = json!({"kind": "node-port", "service": null, "endpoints": [{"ip": "10.32.2.2", "port": 8443}]});
     ensure!(run("ports 30465 --no-api", 0, unnamed)?.stdout.contains("IPVS"), "ports does not name IPVS");
+
+    run("ports 30021", 0, json!({"serving": [{"handling": "no-local-endpoints"}]}))?;
+    run("explain --port 30021", 0, json!({"cause": {"code": "no-local-endpoints"}}))?;
 
     node.sh(&format!("ipvsadm -e {VIRTUAL_SERVICE} {SERVER} -w 0"))?;
     let refused = json!({"outcome": "refused", "cause": {"code": "no-endpoints"}, "rule": null});

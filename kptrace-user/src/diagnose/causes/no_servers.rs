@@ -1,9 +1,41 @@
-//! `no-endpoints` and `no-local-endpoints` in IPVS mode, where a virtual service refuses and no rule does.
+//! `no-endpoints` and `no-local-endpoints` in IPVS mode, where a virtual service decides and no rule does.
 
 use super::*;
-use crate::facts::cluster::Role;
+use crate::{facts::cluster::Role, report::Outcome};
 
 pub fn find(case: &Case) -> Option<Cause> {
+    refused(case).or_else(|| sent_to_another_node(case))
+}
+
+/// With no pod on the node, kube-proxy gives a policy-Local virtual service the other nodes' pods,
+/// for the sake of clients in the cluster. It does not masquerade, so an outsider's reply goes astray.
+fn sent_to_another_node(case: &Case) -> Option<Cause> {
+    let is_unanswered = case.telling.outcome == Outcome::Unanswered && case.journey.reply.is_empty();
+    if !is_unanswered || case.journey.snat.is_some() || case.journey.is_client_local {
+        return None;
+    }
+    let intent = case.intent.as_ref().filter(|intent| !matches!(intent.role, Role::ClusterIp | Role::Endpoint))?;
+    let port = intent.port.filter(|port| port.is_external_policy_local)?;
+    let (service, lookup) = (case.balancer()?, case.facts.services(case.destination())?);
+    let here = lookup.node.as_ref().unwrap_or(&case.start.node);
+    // The reply to one of this node's pods does come back through it. Their links have the node's side
+    // in a bridge, or without a subnet.
+    let arrival = case.link(case.journey.request.inputs().next()?.index)?;
+    let has_subnet = arrival.addresses.iter().any(|it| it.prefix_len() < it.max_prefix_len() && it.addr().is_ipv4());
+    let is_from_pod = arrival.peer_namespace.is_some() && !has_subnet;
+    if is_from_pod || !port.usable_endpoints().all(|endpoint| endpoint.node.as_ref().is_some_and(|node| node != here)) {
+        return None;
+    }
+    let (summary, places, fix) = no_local_endpoints::tell(case, intent, "no reply comes to");
+    let evidence = format!(
+        "IPVS's virtual service {} sent it to {} without SNAT, so the reply does not pass this node.",
+        service.address,
+        case.target_name()
+    );
+    Some(Cause::new(CauseCode::NoLocalEndpoints, summary).inferred().because(evidence).also(places).fix(fix))
+}
+
+fn refused(case: &Case) -> Option<Cause> {
     let fall = case.netfilter_fall()?;
     let service = case.refuser(fall)?;
     let is_alone = case.start.setup.rule_trace || case.suspects.findings.is_empty() && !case.suspects.is_blind;
