@@ -3,6 +3,7 @@
 mod drop_report;
 mod explain;
 mod flood;
+mod keys;
 mod merge;
 mod overhead;
 mod ports;
@@ -18,12 +19,13 @@ use anyhow::{Result, ensure};
 
 type Benchmark = (&'static str, fn() -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 10] = [
+const BENCHMARKS: [Benchmark; 11] = [
     ("start", start::run),
     ("drop-report", drop_report::run),
     ("overhead", overhead::run),
     ("throughput", throughput::run),
     ("flood", flood::run),
+    ("keys", keys::run),
     ("explain", explain::run),
     ("ports", ports::run),
     ("scale", scale::run),
