@@ -131,7 +131,7 @@ impl Probes {
     pub fn rest(&mut self, moment: Moment) -> Result<()> {
         let selected_at = self.selected_at.get(&0, 0)?;
         if Moment(selected_at) < moment {
-            self.closed_up_to.set(0, &selected_at, 0)?;
+            self.closed_up_to.set(0, selected_at, 0)?;
         }
         Ok(())
     }

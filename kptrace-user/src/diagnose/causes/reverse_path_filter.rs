@@ -20,7 +20,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     let back = case.choose_route(&Question { from: tuple.destination.ip, to: source, mark: Mark(0), input: "lo" });
     let route = back.and_then(|choice| if let Choice::Route(_, route) = choice { Some(route) } else { None });
     let leads_away = route.and_then(|route| route.device).is_some_and(|device| device != input.index);
-    if !is_named && !(all.max(own) == Some(STRICT) && leads_away && case.link(input.index)?.master.is_none()) {
+    if !(is_named || all.max(own) == Some(STRICT) && leads_away && case.link(input.index)?.master.is_none()) {
         return None;
     }
     let summary = format!(
