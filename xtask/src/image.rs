@@ -28,7 +28,7 @@ pub fn build(sh: &Shell, output: Option<PathBuf>) -> Result<()> {
     let binary = product::binary(sh, Profile::Release)?;
     let output = match output {
         Some(path) => path::absolute(path)?,
-        None => sh.create_dir(product::target_directory()?.join("dist"))?.join("kptrace-image.tar"),
+        None => sh.create_dir(product::target_directory()?.join("packages"))?.join("kptrace-image.tar"),
     };
     let work = sh.create_temp_dir()?;
     let (root, layout) = (work.path().join("root"), work.path().join("layout"));

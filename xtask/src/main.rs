@@ -69,7 +69,7 @@ mod flags {
             }
             /// Build the agents' OCI image, of $KPTRACE or else the static binary. Needs no Docker.
             cmd image {
-                /// By default target/dist/kptrace-image.tar.
+                /// By default target/packages/kptrace-image.tar.
                 optional --output file: PathBuf
             }
             /// Build one static binary, and pack it as a tarball and a .deb.
