@@ -21,6 +21,7 @@ use kube::Api;
 pub use member::{Member, Trouble};
 use smol_str::{SmolStr, format_smolstr};
 use tokio::{
+    runtime::{Builder, Handle},
     sync::mpsc,
     task::JoinSet,
     time::{Interval, MissedTickBehavior, interval, sleep},
@@ -86,6 +87,7 @@ impl Fleet {
         let (members, answers, links, next_ping, stopped_at, warnings) = Default::default();
         let mut fleet =
             Self { members, merge, answers, journal, events, links, ticks, next_ping, stopped_at, warnings };
+        let readers = start_readers(sender.clone())?;
         let run = RandomState::new().hash_one(()) >> 40;
         for (index, post) in posts.into_iter().enumerate() {
             let delay = STAGGER * index as u32;
@@ -99,10 +101,11 @@ impl Fleet {
                         Request { node: post.node, run: format_smolstr!("{run:06x}n{index}"), ..request.clone() };
                     let link =
                         Link { index, pods, pod, request, keeps_text: fleet.journal.is_some(), events: sender.clone() };
-                    fleet.links.spawn(async move {
+                    let talking = async move {
                         sleep(delay).await;
                         link.run(orders).await;
-                    });
+                    };
+                    fleet.links.spawn_on(talking, &readers);
                 }
             }
         }
@@ -280,4 +283,12 @@ impl Fleet {
             _ => {}
         }
     }
+}
+
+/// Reading the agents is half of the work, so it has a thread of its own, which ends with the fleet.
+fn start_readers(events: mpsc::Sender<(usize, Event)>) -> Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new().name("agents".into()).spawn(move || runtime.block_on(events.closed()))?;
+    Ok(handle)
 }

@@ -35,6 +35,8 @@ use crate::{
 const HOLD: Duration = Duration::from_secs(5);
 /// Past this many bytes of open attempts, the oldest close early.
 const MAX_WEIGHT: usize = 96 << 20;
+/// Of those that worked, about as many as one node's engine keeps. More would not fit in a processor's cache.
+const MAX_HEALTHY: usize = 1024;
 
 /// What one node has to say.
 #[derive(Debug)]
@@ -185,7 +187,7 @@ impl Merge {
 
     /// Attempts that worked go first, since nothing more is likely to be said of them.
     fn make_room(&mut self) {
-        while self.shelf.weight() > self.max_weight {
+        while self.shelf.weight() > self.max_weight || self.shelf.healthy_count() > MAX_HEALTHY {
             let Some(id) = self.shelf.oldest_healthy().or_else(|| self.shelf.oldest()) else { return };
             let parts = self.shelf.get(id).map_or(&[][..], |story| &story.parts);
             for part in parts.iter().filter(|part| part.report.outcome != Outcome::Answered) {

@@ -96,6 +96,10 @@ impl Shelf {
         self.stories.keys().next().copied()
     }
 
+    pub fn healthy_count(&self) -> usize {
+        self.healthy.len()
+    }
+
     pub fn oldest_healthy(&self) -> Option<StoryId> {
         self.healthy.first().copied()
     }
