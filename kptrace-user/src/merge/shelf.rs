@@ -44,7 +44,9 @@ pub struct Story {
 #[derive(Default)]
 pub struct Shelf {
     stories: BTreeMap<StoryId, Story>,
+    /// Those that were answered and are whole, and those that were answered and wait for a part.
     healthy: BTreeSet<StoryId>,
+    hopeful: BTreeSet<StoryId>,
     waiting: BTreeSet<(Moment, StoryId)>,
     by_part: HashMap<(WitnessId, SmolStr), StoryId>,
     arrivals: HashMap<Key, StoryId>,
@@ -101,7 +103,7 @@ impl Shelf {
     }
 
     pub fn oldest_healthy(&self) -> Option<StoryId> {
-        self.healthy.first().copied()
+        self.healthy.first().or(self.hopeful.first()).copied()
     }
 
     /// Whether a node other than the sender has an open attempt that began with this SYN.
@@ -169,8 +171,8 @@ impl Shelf {
             self.waiting.remove(&(earlier, id));
         }
         self.waiting.extend(due.map(|due| (due, id)));
-        if due.is_none() && story.parts.iter().all(|part| part.report.outcome == Outcome::Answered) {
-            self.healthy.insert(id);
+        if story.parts.iter().all(|part| part.report.outcome == Outcome::Answered) {
+            if due.is_none() { &mut self.healthy } else { &mut self.hopeful }.insert(id);
         }
     }
 
@@ -190,6 +192,7 @@ impl Shelf {
     fn take(&mut self, id: StoryId) -> Option<Story> {
         let story = self.stories.remove(&id)?;
         self.healthy.remove(&id);
+        self.hopeful.remove(&id);
         story.due.inspect(|due| _ = self.waiting.remove(&(*due, id)));
         self.weight -= story.weight;
         for part in &story.parts {

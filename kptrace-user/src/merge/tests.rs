@@ -179,6 +179,21 @@ fn a_part_that_there_was_no_room_for_is_not_taken_for_a_lost_syn() {
 }
 
 #[test]
+fn a_failure_keeps_its_place_among_attempts_that_worked() {
+    let mut heard = heard();
+    let at = place_of(&heard, DROPPED_ON_MASTER2) - 1;
+    let (_, worked, _) = PARTS.iter().find(|(_, report, _)| report.client.port == HEALTHY).unwrap();
+    let flood = (0..100).map(|number| {
+        let report = Report { id: number.to_string().into(), sequence: Some(number), ..Report::clone(worked) };
+        (0, heard[at].1, Some(Said::Attempt { report: report.into(), is_asked: true }))
+    });
+    let flood: Vec<_> = flood.collect();
+    heard.splice(at..at, flood);
+    let records = play(Merge { max_weight: 128 << 10, ..merge_of(Timing::Measured) }, heard);
+    assert_eq!(causes(&records, DROPPED_ON_MASTER2), [Some(CauseCode::FirewallDrop)]);
+}
+
+#[test]
 fn a_part_that_comes_after_the_other_has_closed_is_not_taken_for_a_lost_syn() {
     let mut heard = heard();
     let at = place_of(&heard, DROPPED_ON_MASTER2);

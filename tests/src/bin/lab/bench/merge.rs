@@ -13,31 +13,32 @@ use serde_json::Value;
 use super::tools::{cpu_time, memory};
 
 const NODES: usize = 100;
-const A_SECOND: f64 = 20_000.0;
-const SECONDS: f64 = 30.0;
+const SECONDS: f64 = 15.0;
+/// Attempts a second, and how they are shown.
+const RUNS: [(f64, &str); 2] = [(20_000.0, "--output json --failures"), (5_000.0, "--output json")];
 
 pub fn run() -> Result<()> {
     println!(
-        "| Output | Attempts sent | Merged | A second | Not joined | Not shown | kptrace's CPU for each | Peak memory |"
+        "| Output | Offered a second | Sent | Merged | Merged a second | Not joined | Not shown | kptrace's CPU for each | Peak memory |"
     );
-    println!("|---|---|---|---|---|---|---|---|");
-    ["--output json --failures", "--output json"].into_iter().try_for_each(measure)
+    println!("|---|---|---|---|---|---|---|---|---|");
+    RUNS.into_iter().try_for_each(measure)
 }
 
-fn measure(flags: &str) -> Result<()> {
-    let a_second = A_SECOND / NODES as f64;
+fn measure((offered, flags): (f64, &str)) -> Result<()> {
+    let a_second = offered / NODES as f64;
     let load = Load { attempts: (a_second * SECONDS) as u64, a_second };
     let simulation = Simulation::start(vec![Conduct::Works; NODES], load)?;
     // What is left is the statuses, and the attempts that were not joined.
     let script = format!(r#"exec "$0" watch --all-nodes {flags} > >(LC_ALL=C grep -vF '"hops":[' > ~/rest.json)"#);
     let mut process = simulation.host.spawn(host::command("bash")?.args(["-c", &script]).arg(watch::binary()?))?;
     process.wait_for_stderr(watch::READY)?;
-    let started = simulation.go();
+    let (idle, started) = (cpu_time(&process)?, simulation.go());
     wait::within(Duration::from_secs_f64(SECONDS * 10.0), "the nodes to send", || {
         process.ensure_running()?;
         Ok(simulation.has_sent_all().then_some(()))
     })?;
-    let (mut peak, busy) = (memory(&process, "VmHWM")?, cpu_time(&process)?);
+    let (mut peak, busy) = (memory(&process, "VmHWM")?, cpu_time(&process)? - idle);
     process.signal(Signal::TERM)?;
     while let Ok(now) = memory(&process, "VmHWM") {
         peak = peak.max(now);
@@ -55,6 +56,8 @@ fn measure(flags: &str) -> Result<()> {
     let (sent, merged) = (load.attempts * NODES as u64, sum("end", "/attempts"));
     let apart = rest.iter().filter(|record| record["type"] == "attempt").count();
     let (rate, unshown, each) = (merged as f64 / elapsed, sum("lost", "/lost/records"), busy / sent as u32);
-    println!("| `{flags}` | {sent} | {merged} | {rate:.0} | {apart} | {unshown} | {each:.0?} | {peak:.0} MiB |");
+    println!(
+        "| `{flags}` | {offered} | {sent} | {merged} | {rate:.0} | {apart} | {unshown} | {each:.0?} | {peak:.0} MiB |"
+    );
     Ok(())
 }
