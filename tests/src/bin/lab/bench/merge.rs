@@ -15,7 +15,8 @@ use super::tools::{cpu_time, memory};
 const NODES: usize = 100;
 const SECONDS: f64 = 15.0;
 /// Attempts a second, and how they are shown.
-const RUNS: [(f64, &str); 2] = [(20_000.0, "--output json --failures"), (5_000.0, "--output json")];
+const RUNS: [(f64, &str); 3] =
+    [(10_000.0, "--output json --failures"), (20_000.0, "--output json --failures"), (5_000.0, "--output json")];
 
 pub fn run() -> Result<()> {
     println!(
