@@ -57,7 +57,7 @@ impl Case<'_> {
     /// Whether the nat chains would have done something else with the SYN, had they run.
     pub fn has_skipped_nat(&self) -> bool {
         let mut states = self.telling.journeys.iter().flat_map(|it| it.request.bare()).map(|seen| seen.conntrack);
-        if states.any(|state| matches!(state, Conntrack::New | Conntrack::Untracked)) {
+        if states.any(|state| matches!(state, Conntrack::New | Conntrack::Untracked)) || !self.is_past_nat() {
             return false;
         }
         let Some(proxy) = self.proxy().filter(|proxy| proxy.hooked.contains(&self.nat_hook())) else { return false };
@@ -68,7 +68,7 @@ impl Case<'_> {
             let is_nat = |hit: &RuleHit| hit.table.name == "nat" || hit.base_chain.starts_with("nat-");
             return !hits.clone().any(is_nat);
         }
-        proxy.backend != Backend::Nftables && self.is_past_nat() && self.defies_nat_rules().unwrap_or(false)
+        proxy.backend != Backend::Nftables && self.defies_nat_rules().unwrap_or(false)
     }
 
     fn defies_nat_rules(&self) -> Option<bool> {
