@@ -71,7 +71,8 @@ pub fn bpf_linker(sh: &Shell) -> Result<PathBuf> {
     if !root.join("bin/bpf-linker").exists() {
         let prefix = format!("/usr/lib/llvm-{LLVM}");
         debian(sh, &[(&format!("{prefix}/lib/libLLVM.so"), &format!("llvm-{LLVM}-dev"))])?;
-        cmd!(sh, "cargo install bpf-linker --version {BPF_LINKER_VERSION} --root {root}")
+        // LLVM does the work, so an optimised linker would only take longer to build.
+        cmd!(sh, "cargo install --debug bpf-linker --version {BPF_LINKER_VERSION} --root {root}")
             .args(["--no-default-features", "--features", &format!("llvm-{LLVM}")])
             .env("LLVM_PREFIX", prefix)
             .run()?;
