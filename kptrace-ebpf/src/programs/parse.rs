@@ -77,10 +77,26 @@ impl Headers {
             (TCP, SYN) => u32::from_be(sequence),
             (TCP, RST) => u32::from_be(sequence).wrapping_sub(1),
             (TCP, _) => u32::from_be(acknowledged).wrapping_sub(1),
-            (UDP, _) => return follow::tunnel_on_port(port) != tunnel::NONE,
+            (UDP, _) => match follow::tunnel_on_port(port) {
+                tunnel::VXLAN if byte(0) == 0x45 => return !self.carries_established_tcp(),
+                kind => return kind != tunnel::NONE,
+            },
             _ => return true,
         };
         !gate::is_idle() && follow::syn_of(number).is_some()
+    }
+
+    /// Most of an overlay's packets: IPv4 TCP with neither SYN nor RST, in VXLAN over IPv4.
+    #[inline(always)]
+    fn carries_established_tcp(self) -> bool {
+        // Past the outer IP, UDP and VXLAN headers and two MAC addresses.
+        const ETHERTYPE: u32 = 20 + 8 + 8 + 12;
+        self.get::<[u32; 9]>(ETHERTYPE).is_some_and(|words| {
+            let byte = |index: usize| words[index / 4].to_ne_bytes()[index % 4];
+            (byte(0), byte(1), byte(2)) == (0x08, 0x00, 0x45)
+                && byte(2 + 9) == TCP
+                && byte(2 + 20 + 13) & (SYN | RST) == 0
+        })
     }
 
     /// Fills `parsed`, which starts out zeroed, if this is a handshake packet.
