@@ -30,7 +30,8 @@ pub fn check(sh: &Shell) -> Result<()> {
 }
 
 pub fn clippy(sh: &Shell) -> Result<()> {
-    Ok(cargo(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?)
+    // Clippy builds `core` too, and a later build reuses that.
+    Ok(reproducible::wrap(cargo(sh, "clippy")?)?.args(["--", "-D", "warnings"]).run()?)
 }
 
 fn is_committed(sh: &Shell, object: &[u8]) -> bool {
