@@ -1,9 +1,18 @@
-//! A large cluster: Services of five endpoints each, in the real API server and real kube-proxy's rules.
+//! A large cluster: Services of five endpoints each, in the real API server and in the node's rules.
+//!
+//! The rules are written here, in kube-proxy's shape: its own `iptables-restore --noflush` of that many
+//! chains takes longer than all the other benchmarks together.
 
 use std::{fs, ops::Range, time::Instant};
 
 use anyhow::Result;
-use kptrace_lab::{Lab, cluster::Mode, host, network::plan::NODE_PORT, wait, watch};
+use kptrace_lab::{
+    Lab,
+    cluster::Mode,
+    host::{self, Process},
+    network::plan::{NODE_PORT, Node},
+    wait, watch,
+};
 use serde_json::{Value, json};
 
 use super::{
@@ -19,12 +28,17 @@ pub fn run() -> Result<()> {
     println!(
         "| Services | Rules | Start to tracing, ms | Start to a full diagnosis, ms | Peak memory, MiB |\n|---|---|---|---|---|"
     );
-    let mut made = 0;
+    lab.freeze(Node::Master1)?;
+    let (own_rules, mut made) = (lab.master1().sh("iptables-save -t nat")?, 0);
     for size in SIZES {
         create(&lab, made..size)?;
         made = size;
-        wait::within(wait::PATIENCE * 40, "kube-proxy's sync", || Ok(lab.sync().ok()))?;
-        let rules = lab.master1().sh("iptables-save | grep -c '^-A'")?;
+        let (chains, rules): (String, String) = (0..size).map(rules).unzip();
+        let dump = own_rules.replacen("\n-A ", &format!("\n{chains}{rules}-A "), 1) + "\n";
+        fs::write(lab.master1().file("nat.save"), &dump)?;
+        let mut restore =
+            lab.master1().spawn(host::command("sh")?.args(["-c", "iptables-restore ~/nat.save && echo done"]))?;
+        finish(&mut restore)?;
         lab.master1().sh("iptables -I FORWARD -p tcp --dport 8443 -j DROP")?;
         let [mut tracing, mut diagnosis, mut peak] = [const { Vec::new() }; 3];
         for _ in 0..RUNS {
@@ -40,7 +54,7 @@ pub fn run() -> Result<()> {
         }
         println!(
             "| {size} | {} | {} | {} | {} |",
-            rules.trim(),
+            dump.matches("\n-A ").count(),
             Spread::of(tracing),
             Spread::of(diagnosis),
             Spread::of(peak)
@@ -50,11 +64,8 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// kube-proxy is held still meanwhile, or it would sync after each object.
 fn create(lab: &Lab, numbers: Range<u32>) -> Result<()> {
     let node = lab.master1();
-    let proxy = node.sh("pidof -s kube-proxy")?;
-    node.sh(&format!("kill -STOP {proxy}"))?;
     let all: Vec<u32> = numbers.collect();
     let mut writers = Vec::new();
     for (part, numbers) in all.chunks(all.len().div_ceil(4)).enumerate() {
@@ -63,14 +74,40 @@ fn create(lab: &Lab, numbers: Range<u32>) -> Result<()> {
             node.file(&format!("part{part}.json")),
             json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string(),
         )?;
-        let script = format!("kubectl create --validate=false -f ~/part{part}.json > /dev/null && echo created");
+        let script = format!("kubectl create --validate=false -f ~/part{part}.json > /dev/null && echo done");
         writers.push(node.spawn(host::command("sh")?.args(["-c", &script]))?);
     }
-    for writer in &mut writers {
-        wait::within(wait::PATIENCE * 40, "kubectl", || Ok(writer.ensure_running().is_err().then_some(())))?;
-        anyhow::ensure!(writer.stdout_text().contains("created"), "kubectl failed\n{}", writer.log());
+    writers.iter_mut().try_for_each(finish)
+}
+
+/// Waits for a script that prints `done` if it succeeds, for longer than a test would.
+fn finish(script: &mut Process) -> Result<()> {
+    wait::within(wait::PATIENCE * 40, "the script", || Ok(script.ensure_running().is_err().then_some(())))?;
+    anyhow::ensure!(script.stdout_text().contains("done"), "a script failed\n{}", script.log());
+    Ok(())
+}
+
+/// The chains and the rules of the Service that [`objects`] makes.
+fn rules(number: u32) -> (String, String) {
+    let [_, _, high, low] = (number + 256).to_be_bytes();
+    let (service, comment) =
+        (format!("KUBE-SVC-{number:016}"), format!("-m comment --comment \"default/scale-{number}\""));
+    let matching = format!("-d 10.96.{high}.{low}/32 -p tcp {comment} -m tcp --dport 80");
+    let mut chains = format!(":{service} - [0:0]\n");
+    let mut rules = format!(
+        "-A KUBE-SERVICES {matching} -j {service}\n-A {service} ! -s 10.32.0.0/12 {matching} -j KUBE-MARK-MASQ\n"
+    );
+    for replica in 0..5 {
+        let (chain, ip) = (format!("KUBE-SEP-{replica}{number:015}"), format!("10.{}.{high}.{low}", 40 + replica));
+        let chance = 1.0 / f64::from(5 - replica);
+        chains += &format!(":{chain} - [0:0]\n");
+        rules += &format!(
+            "-A {service} {comment} -m statistic --mode random --probability {chance:.11} -j {chain}\n\
+             -A {chain} -s {ip}/32 {comment} -j KUBE-MARK-MASQ\n\
+             -A {chain} -p tcp {comment} -m tcp -j DNAT --to-destination {ip}:80\n"
+        );
     }
-    node.sh(&format!("kill -CONT {proxy}")).map(drop)
+    (chains, rules)
 }
 
 fn objects(number: u32) -> [Value; 2] {
