@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::result::{Checkup, PortResult, State};
 use crate::{
-    output::{SCHEMA, story::Look, write_json},
+    output::{story::Look, write_record},
     ports::table::{findings, hanging},
     report::Certainty,
     text,
@@ -20,19 +20,13 @@ pub(super) const STATES: [State; 4] = [State::Ok, State::Warning, State::Critica
 
 pub fn write_lines(checkup: &Checkup, out: &mut dyn Write) -> io::Result<()> {
     #[derive(Serialize)]
-    struct Line<'a> {
-        schema: u32,
-        #[serde(flatten)]
-        body: Body<'a>,
-    }
-    #[derive(Serialize)]
     #[serde(tag = "type", rename_all = "lowercase")]
     enum Body<'a> {
         Summary(&'a Checkup),
         Check(&'a PortResult),
     }
     let mut bodies = [Body::Summary(checkup)].into_iter().chain(checkup.results.iter().map(Body::Check));
-    bodies.try_for_each(|body| write_json(&Line { schema: SCHEMA, body }, out))
+    bodies.try_for_each(|body| write_record(&body, out))
 }
 
 pub fn text(checkup: &Checkup, look: Look) -> String {

@@ -30,9 +30,9 @@ pub fn sources(kernel: &Kernel) -> Vec<Finding> {
     let hazards = Hazards::read(kernel);
     let untried = |check: Check| check.unknown("not tried, since kptrace may not trace here");
     let [tracepoints, hooks, rule_trace] = match require_privileges().ok().map(|()| probes::verify(kernel)) {
-        Some(Ok(netfilter)) => [
+        Some(Ok(has_hooks)) => [
             Check::Tracepoints.ok("arrivals, departures and drops are seen"),
-            hooks(netfilter.is_ok(), hazards),
+            hooks(has_hooks, hazards),
             rule_trace(hazards),
         ],
         Some(Err(error)) => [Check::Tracepoints.failed_with(&error), untried(Check::Hooks), untried(Check::RuleTrace)],

@@ -281,21 +281,8 @@ proptest! {
         edits in prop::collection::vec((any::<prop::sample::Index>(), 0..4), 1..40),
         number in prop::sample::select(vec!["0", "1", "65535", "9223372036854775807", "18446744073709551615"]),
     ) {
-        let mut lines: Vec<String> = CLUSTER_1.lines().map(String::from).collect();
-        for (index, edit) in edits {
-            let at = 1 + index.index(lines.len() - 2);
-            match edit {
-                0 => _ = lines.remove(at),
-                1 => lines.insert(at, lines[at].clone()),
-                2 => lines.swap(at, at / 2 + 1),
-                _ => {
-                    let runs: Vec<_> = lines[at].split(|it: char| !it.is_ascii_digit()).filter(|run| !run.is_empty()).collect();
-                    lines[at] = lines[at].replacen(&format!(":{}", index.get(&runs)), &format!(":{number}"), 1);
-                }
-            }
-        }
         let mut replay = crate::recording::Replay::default();
-        replay.add("damaged", std::io::Cursor::new(lines.join("\n"))).unwrap();
+        replay.add("damaged", std::io::Cursor::new(sample::damaged(CLUSTER_1, &edits, number))).unwrap();
         let records: Vec<_> = replay.collect();
         let shown = records.iter().filter(|it| matches!(it, Record::Attempt(_))).count();
         prop_assert!(matches!(records.last(), Some(Record::Status(_))) && closed(&records).len() <= shown);

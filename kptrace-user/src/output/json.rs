@@ -49,6 +49,17 @@ impl Stream for Json {
     }
 }
 
+/// A line of a command that has records of its own: `schema`, then the fields of `body`.
+pub fn write_record(body: &impl Serialize, out: &mut dyn Write) -> io::Result<()> {
+    #[derive(Serialize)]
+    struct Versioned<T> {
+        schema: u32,
+        #[serde(flatten)]
+        body: T,
+    }
+    write_line(&Versioned { schema: SCHEMA, body }, out)
+}
+
 pub fn write_line(value: &impl Serialize, out: &mut dyn Write) -> io::Result<()> {
     let mut line = Vec::with_capacity(4096);
     append_line(value, &mut line)?;

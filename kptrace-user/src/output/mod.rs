@@ -18,7 +18,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 pub use feed::{Feed, Gate};
-pub use json::{SCHEMA, append_line as append_json, write_line as write_json};
+pub use json::{SCHEMA, append_line as append_json, write_line as write_json, write_record};
 pub use metrics::Metrics;
 
 use crate::report::{Record, Status, StatusEvent};

@@ -66,23 +66,14 @@ impl Probes {
     /// Attaches everything, with nothing selected yet.
     pub fn attach(kernel: &Kernel, options: &Options) -> Result<Self> {
         let is_debugging = log::log_enabled!(log::Level::Debug);
-        let mut object = Object::parse(OBJECT)?;
-        let mut maps = create_maps(&mut object, kernel, options, is_debugging)?;
-        let kinds = kernel.tracepoint_types.map(ProgramKind::Tracepoint);
-        let mut wanted: Vec<_> = TRACEPOINTS.iter().map(|(name, _)| *name).zip(kinds).collect();
-        if options.hooks {
-            wanted.extend(["kpt_hook_enter", "kpt_hook_pass"].map(|name| (name, ProgramKind::Netfilter)));
-        }
         // All are verified before any is linked: unlinking a hook is not free of side effects.
-        let mut loaded = programs::load_all(&object, &wanted).into_iter();
+        let Loaded { mut maps, tracepoints: programs, hooks } = load(kernel, options, is_debugging)?;
         let mut tracepoints = Vec::new();
-        for ((_, name), program) in TRACEPOINTS.iter().zip(&mut loaded) {
-            let program = program.map_err(|error| refusal(kernel, name, &error))?;
+        for ((_, name), program) in TRACEPOINTS.iter().zip(programs) {
             let link = syscall::link_tracepoint_program(program.as_fd());
             tracepoints.push((program, link.with_context(|| format!("cannot attach to the tracepoint {name}"))?));
         }
-        let brackets = loaded.next().zip(loaded.next()).and_then(|(enter, pass)| {
-            let programs = enter.and_then(|enter| Ok((enter, pass?))).context("the kernel refused a netfilter program");
+        let brackets = hooks.and_then(|programs| {
             let linked = programs.and_then(|(enter, pass)| Brackets::link(enter, pass));
             linked.inspect_err(|error| log::warn!("{error:#}; going on without seeing inside netfilter's hooks")).ok()
         });
@@ -140,6 +131,34 @@ impl Probes {
     pub fn descriptor(&self) -> RawFd {
         self.events.as_raw_fd()
     }
+}
+
+/// Programs that the kernel has verified, and that are attached to nothing yet.
+struct Loaded {
+    maps: Maps,
+    /// In the order of [`TRACEPOINTS`].
+    tracepoints: Vec<OwnedFd>,
+    /// The programs for before and after a hook, if they were asked for.
+    hooks: Option<Result<(OwnedFd, OwnedFd)>>,
+}
+
+fn load(kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Loaded> {
+    let mut object = Object::parse(OBJECT)?;
+    let maps = create_maps(&mut object, kernel, options, is_debugging)?;
+    let kinds = kernel.tracepoint_types.map(ProgramKind::Tracepoint);
+    let mut wanted: Vec<_> = TRACEPOINTS.iter().map(|(name, _)| *name).zip(kinds).collect();
+    if options.hooks {
+        wanted.extend(["kpt_hook_enter", "kpt_hook_pass"].map(|name| (name, ProgramKind::Netfilter)));
+    }
+    let mut loaded = programs::load_all(&object, &wanted).into_iter();
+    let named = TRACEPOINTS.iter().zip(&mut loaded);
+    let tracepoints = named
+        .map(|((_, name), program)| program.map_err(|error| refusal(kernel, name, &error)))
+        .collect::<Result<_>>()?;
+    let hooks = loaded.next().zip(loaded.next()).map(|(enter, pass)| {
+        enter.and_then(|enter| Ok((enter, pass?))).context("the kernel refused a netfilter program")
+    });
+    Ok(Loaded { maps, tracepoints, hooks })
 }
 
 fn create_maps(object: &mut Object, kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Maps> {

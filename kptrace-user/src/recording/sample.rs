@@ -36,3 +36,24 @@ pub fn closed(records: &[Record]) -> Vec<Arc<Report>> {
     let report = |record: &Record| if let Record::Closed(report) = record { Some(report.clone()) } else { None };
     records.iter().filter_map(report).collect()
 }
+
+/// Each edit removes, repeats or moves a line, or puts `number` into it. The header and the end stay.
+pub fn damaged(recording: &str, edits: &[(proptest::sample::Index, i32)], number: &str) -> String {
+    let mut lines: Vec<String> = recording.lines().map(String::from).collect();
+    for (index, edit) in edits {
+        let at = 1 + index.index(lines.len() - 2);
+        match edit {
+            0 => _ = lines.remove(at),
+            1 => lines.insert(at, lines[at].clone()),
+            2 => lines.swap(at, at / 2 + 1),
+            _ => {
+                let runs: Vec<_> =
+                    lines[at].split(|it: char| !it.is_ascii_digit()).filter(|run| !run.is_empty()).collect();
+                if !runs.is_empty() {
+                    lines[at] = lines[at].replacen(&format!(":{}", index.get(&runs)), &format!(":{number}"), 1);
+                }
+            }
+        }
+    }
+    lines.join("\n")
+}

@@ -259,24 +259,8 @@ proptest! {
         edits in prop::collection::vec((any::<prop::sample::Index>(), 0..4), 1..40),
         number in prop::sample::select(vec!["0", "1", "65535", "4294967295", "18446744073709551615"]),
     ) {
-        let mut lines: Vec<String> = VERSION_1.lines().map(String::from).collect();
-        for (index, edit) in edits {
-            let at = 1 + index.index(lines.len() - 2);
-            match edit {
-                0 => _ = lines.remove(at),
-                1 => lines.insert(at, lines[at].clone()),
-                2 => lines.swap(at, at / 2 + 1),
-                _ => {
-                    let runs = lines[at].split(|it: char| !it.is_ascii_digit()).filter(|run| !run.is_empty());
-                    let runs: Vec<_> = runs.collect();
-                    if !runs.is_empty() {
-                        lines[at] = lines[at].replacen(&format!(":{}", index.get(&runs)), &format!(":{number}"), 1);
-                    }
-                }
-            }
-        }
         let mut replay = Replay::default();
-        replay.add("damaged", io::Cursor::new(lines.join("\n"))).unwrap();
+        replay.add("damaged", io::Cursor::new(sample::damaged(VERSION_1, &edits, number))).unwrap();
         let has_ended = matches!(replay.last(), Some(Record::Status(it)) if matches!(it.event, StatusEvent::End { .. }));
         prop_assert!(has_ended);
     }

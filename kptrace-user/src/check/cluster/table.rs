@@ -18,7 +18,7 @@ use crate::{
         State,
         plugin::{STATES, without_bars},
     },
-    output::{SCHEMA, story::Look, write_json},
+    output::{story::Look, write_record},
     ports::table::hanging,
     report::Certainty,
     text::{self, printable},
@@ -34,12 +34,6 @@ type Column = Vec<(String, Style)>;
 
 pub fn write_lines(grid: &Grid, out: &mut dyn Write) -> io::Result<()> {
     #[derive(Serialize)]
-    struct Line<'a> {
-        schema: u32,
-        #[serde(flatten)]
-        body: Body<'a>,
-    }
-    #[derive(Serialize)]
     #[serde(tag = "type", rename_all = "lowercase")]
     enum Body<'a> {
         Summary(&'a Grid),
@@ -47,10 +41,7 @@ pub fn write_lines(grid: &Grid, out: &mut dyn Write) -> io::Result<()> {
         Difference(&'a Difference),
     }
     let details = grid.cells.iter().map(Body::Check).chain(grid.differences.iter().map(Body::Difference));
-    [Body::Summary(grid)]
-        .into_iter()
-        .chain(details)
-        .try_for_each(|body| write_json(&Line { schema: SCHEMA, body }, out))
+    [Body::Summary(grid)].into_iter().chain(details).try_for_each(|body| write_record(&body, out))
 }
 
 pub fn text(grid: &Grid, look: Look) -> String {
