@@ -10,6 +10,10 @@ pub const ABSENT: u32 = u32::MAX;
 pub const CONTEXT_STATE: u32 = 0;
 pub const CONTEXT_SKB: u32 = 8;
 
+/// No helper has this number. The loader turns a call to it into one of `bpf_rdonly_cast` (Linux 6.2),
+/// which Rust cannot name.
+pub const CAST_HELPER: i32 = 0x6b70_7400;
+
 /// Byte offsets, read from the kernel's BTF and frozen into the programs before they are verified.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -51,4 +55,7 @@ pub struct Layout {
     pub ipsec_extension: u32,
     /// Not an offset: 1 if `kfree_skb` has a third argument, the drop's reason (Linux 5.17).
     pub has_drop_reason: u32,
+    /// Not an offset: the BTF id of a structure that starts with 14 or more 32-bit integers, for
+    /// [`CAST_HELPER`] to cast to. [`ABSENT`] if the kernel has no such cast.
+    pub words_type: u32,
 }

@@ -160,6 +160,18 @@ impl Buffer {
         read(read(file, offset!(file_inode)), offset!(inode_number))
     }
 
+    /// The port that the client asked for, or 0 if conntrack does not tell.
+    #[inline(always)]
+    pub fn original_port(self) -> u16 {
+        if offset!(skb_conntrack) == ABSENT || offset!(conntrack_status) == ABSENT {
+            return 0;
+        }
+        match field::<u64>(self.0, offset!(skb_conntrack)) & !INFO_BITS {
+            0 => 0,
+            entry => u16::from_be(read(entry, offset!(conntrack_destination_port))),
+        }
+    }
+
     /// For a packet whose conntrack entry can be read.
     #[inline(always)]
     pub fn describe_server(self, event: &mut event::Event) {

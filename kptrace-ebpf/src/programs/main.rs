@@ -6,9 +6,11 @@
 
 mod follow;
 mod gate;
+mod glance;
 mod kernel;
 mod parse;
 mod record;
+mod words;
 
 use aya_ebpf::{EbpfContext, macros::btf_tracepoint, programs::BtfTracePointContext};
 use kptrace_ebpf::{
@@ -17,8 +19,8 @@ use kptrace_ebpf::{
 };
 
 use crate::{
+    glance::Opening,
     kernel::{Buffer, Device, field, offset},
-    parse::Opening,
     record::Place,
 };
 

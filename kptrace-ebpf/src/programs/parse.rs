@@ -3,35 +3,27 @@
 use bytemuck::Pod;
 use kptrace_ebpf::event::{Flow, Packet, kind, tunnel};
 
-use crate::{follow, gate, kernel};
+use crate::{follow, kernel};
 
 pub const ETHERTYPE_IPV4: u16 = 0x0800;
 pub const ETHERTYPE_IPV6: u16 = 0x86dd;
 
 const ICMP: u8 = 1;
-const IPV4_IN_IP: u8 = 4;
-const TCP: u8 = 6;
-const UDP: u8 = 17;
-const IPV6_IN_IP: u8 = 41;
+pub const IPV4_IN_IP: u8 = 4;
+pub const TCP: u8 = 6;
+pub const UDP: u8 = 17;
+pub const IPV6_IN_IP: u8 = 41;
 const ICMPV6: u8 = 58;
 
-const SYN: u8 = 0x02;
-const RST: u8 = 0x04;
-const ACK: u8 = 0x10;
+pub const SYN: u8 = 0x02;
+pub const RST: u8 = 0x04;
+pub const ACK: u8 = 0x10;
 
 /// The linear part of a packet, from its first IP header on.
 #[derive(Clone, Copy)]
 pub struct Headers {
     pub start: u64,
     pub length: u32,
-}
-
-/// Whether a SYN can be seen for the first time at a place, and with which port.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Opening {
-    BeforeNat,
-    AfterNat,
-    Never,
 }
 
 /// A handshake packet.
@@ -58,47 +50,6 @@ struct Payload {
 }
 
 impl Headers {
-    /// The hot path: one read settles plain TCP that is not followed, and UDP that is no tunnel.
-    #[inline(always)]
-    pub fn may_be_followed(self, opening: Opening) -> bool {
-        let words: [u32; 14] = kernel::read(self.start, 0);
-        let byte = |index: usize| words[index / 4].to_ne_bytes()[index % 4];
-        let (protocol, [ports, sequence, acknowledged, flags]) = match byte(0) {
-            0x45 => (byte(9), [words[5], words[6], words[7], words[8]]),
-            0x60..=0x6f => (byte(6), [words[10], words[11], words[12], words[13]]),
-            first => return first >> 4 == 4,
-        };
-        let port = u32::from_be(ports) as u16;
-        let number = match (protocol, flags.to_ne_bytes()[1] & (SYN | RST | ACK)) {
-            (TCP, 0 | ACK) => return false,
-            (TCP, SYN) if opening == Opening::AfterNat || opening == Opening::BeforeNat && follow::may_select(port) => {
-                return true;
-            }
-            (TCP, SYN) => u32::from_be(sequence),
-            (TCP, RST) => u32::from_be(sequence).wrapping_sub(1),
-            (TCP, _) => u32::from_be(acknowledged).wrapping_sub(1),
-            (UDP, _) => match follow::tunnel_on_port(port) {
-                tunnel::VXLAN if byte(0) == 0x45 => return !self.carries_established_tcp(),
-                kind => return kind != tunnel::NONE,
-            },
-            _ => return true,
-        };
-        !gate::is_idle() && follow::syn_of(number).is_some()
-    }
-
-    /// Most of an overlay's packets: IPv4 TCP with neither SYN nor RST, in VXLAN over IPv4.
-    #[inline(always)]
-    fn carries_established_tcp(self) -> bool {
-        // Past the outer IP, UDP and VXLAN headers and two MAC addresses.
-        const ETHERTYPE: u32 = 20 + 8 + 8 + 12;
-        self.get::<[u32; 9]>(ETHERTYPE).is_some_and(|words| {
-            let byte = |index: usize| words[index / 4].to_ne_bytes()[index % 4];
-            (byte(0), byte(1), byte(2)) == (0x08, 0x00, 0x45)
-                && byte(2 + 9) == TCP
-                && byte(2 + 20 + 13) & (SYN | RST) == 0
-        })
-    }
-
     /// Fills `parsed`, which starts out zeroed, if this is a handshake packet.
     #[inline(always)]
     pub fn parse(self, parsed: &mut Parsed) -> Option<()> {

@@ -14,8 +14,9 @@ use kptrace_ebpf::{
 
 use crate::{
     NF_INET_PRE_ROUTING, follow, gate,
+    glance::{self, Opening},
     kernel::{self, Buffer, Device, offset},
-    parse::{Headers, Opening, Parsed},
+    parse::{Headers, Parsed},
 };
 
 #[map]
@@ -49,7 +50,7 @@ impl Place {
 
 #[inline(always)]
 pub fn if_followed(buffer: Buffer, headers: Headers, opening: Opening, place: impl FnOnce() -> Place) {
-    if !headers.may_be_followed(opening) {
+    if !glance::may_be_followed(buffer, headers, opening) {
         return;
     }
     let mut parsed = Parsed::zeroed();

@@ -45,6 +45,7 @@ pub struct Request {
     pub to: Vec<IpNet>,
     pub is_among_others: bool,
     pub read_only: bool,
+    pub no_hooks: bool,
     pub force_hooks: bool,
     pub force_rule_trace: bool,
     /// Whether attempts that worked keep their packets' headers and their rule's neighbours.
@@ -56,7 +57,7 @@ pub struct Request {
 impl Request {
     pub fn new(selection: Selection, evidence: &Evidence) -> Self {
         let Selection { ports, services, networks: Networks { from, not_from, to }, .. } = selection;
-        let &Evidence { read_only, force_hooks, force_rule_trace } = evidence;
+        let &Evidence { read_only, no_hooks, force_hooks, force_rule_trace } = evidence;
         let protocol = PROTOCOL;
         Self {
             protocol,
@@ -65,7 +66,9 @@ impl Request {
             from,
             not_from,
             to,
-            read_only,
+            // An older agent does not know `no_hooks`, but must still add no table.
+            read_only: read_only || no_hooks,
+            no_hooks,
             force_hooks,
             force_rule_trace,
             ..Self::default()
@@ -79,7 +82,8 @@ impl Request {
     }
 
     pub fn evidence(&self) -> Evidence {
-        Evidence { read_only: self.read_only, force_hooks: self.force_hooks, force_rule_trace: self.force_rule_trace }
+        let &Self { read_only, no_hooks, force_hooks, force_rule_trace, .. } = self;
+        Evidence { read_only, no_hooks, force_hooks, force_rule_trace }
     }
 }
 

@@ -102,8 +102,12 @@ impl<'a> Btf<'a> {
         self.named(STRUCT, structure).next().map(|found| found.target)
     }
 
-    pub fn has_function(&self, name: &str) -> bool {
-        self.named(FUNCTION, name).next().is_some()
+    pub fn function(&self, name: &str) -> Option<u32> {
+        self.ids(FUNCTION, name).next()
+    }
+
+    pub fn structure(&self, name: &str) -> Option<u32> {
+        self.ids(STRUCT, name).next()
     }
 
     pub fn tracepoint_type(&self, tracepoint: &str) -> Option<u32> {

@@ -21,6 +21,8 @@ pub struct Kernel {
     pub is_rule_trace_safe: bool,
     /// The BTF type of each of [`TRACEPOINTS`].
     pub tracepoint_types: [u32; 3],
+    /// The BTF id of `bpf_rdonly_cast`, with which a program reads a packet in place.
+    pub cast: Option<u32>,
 }
 
 impl Kernel {
@@ -45,7 +47,7 @@ impl Kernel {
         let btf = Btf::parse(&bytes).with_context(|| format!("cannot use {}", path.display()))?;
         // Enterprise kernels backport, so the features decide and the version only explains.
         let tracepoint_types = TRACEPOINTS.map(|(_, name)| btf.tracepoint_type(name).unwrap_or(0));
-        if !btf.has_function("bpf_ringbuf_reserve") || tracepoint_types.contains(&0) {
+        if btf.function("bpf_ringbuf_reserve").is_none() || tracepoint_types.contains(&0) {
             return Err(too_old(&release));
         }
         let mut drop_reasons = btf.enum_names("skb_drop_reason");
@@ -61,6 +63,7 @@ impl Kernel {
             drop_reasons,
             is_rule_trace_safe,
             tracepoint_types,
+            cast: btf.function("bpf_rdonly_cast"),
             has_netfilter_programs: ["bpf_nf_ctx.state", "bpf_nf_ctx.skb"].map(|path| btf.offset(path))
                 == [Some(CONTEXT_STATE), Some(CONTEXT_SKB)],
             layout,
@@ -78,7 +81,7 @@ fn defining<'a, 'b>(structure: &str, btf: &'b Btf<'a>, module: &'a Option<Vec<u8
 }
 
 pub fn has_built_in_function(name: &str) -> bool {
-    fs::read(BTF_PATH).is_ok_and(|bytes| Btf::parse(&bytes).is_ok_and(|btf| btf.has_function(name)))
+    fs::read(BTF_PATH).is_ok_and(|bytes| Btf::parse(&bytes).is_ok_and(|btf| btf.function(name).is_some()))
 }
 
 fn is_older_than(release: &str, version: (u32, u32)) -> bool {
@@ -158,6 +161,8 @@ fn layout(btf: &Btf, conntrack: &Btf) -> Result<Layout> {
             .find(|(_, name)| *name == "SKB_EXT_SEC_PATH")
             .map_or(0, |(bit, _)| 1 << bit),
         has_drop_reason: (btf.tracepoint_arguments("kfree_skb") >= Some(3)).into(),
+        // Its members are part of the kernel's ABI, so they are the same everywhere.
+        words_type: btf.structure("__sk_buff").unwrap_or(ABSENT),
     })
 }
 

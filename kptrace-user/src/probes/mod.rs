@@ -22,7 +22,11 @@ use aya_log::EbpfLogger;
 use aya_obj::Object;
 pub use decode::disguise;
 pub use filter::{Destinations, Filter, Networks};
-use kptrace_ebpf::{event::lost, selection::Scope};
+use kptrace_ebpf::{
+    event::lost,
+    layout::{ABSENT, Layout},
+    selection::Scope,
+};
 use smol_str::SmolStr;
 pub use trial::verify;
 
@@ -142,9 +146,22 @@ struct Loaded {
     hooks: Option<Result<(OwnedFd, OwnedFd)>>,
 }
 
+/// A kernel may have the cast and still refuse it to a program, which then copies what it reads.
 fn load(kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Loaded> {
+    if let Some(cast) = kernel.cast.filter(|_| kernel.layout.words_type != ABSENT) {
+        match load_with(Some(cast), kernel, options, is_debugging) {
+            Ok(loaded) if !matches!(loaded.hooks, Some(Err(_))) => return Ok(loaded),
+            _ => log::info!("the probes cannot read packets in place, and will copy their headers"),
+        }
+    }
+    load_with(None, kernel, options, is_debugging)
+}
+
+fn load_with(cast: Option<u32>, kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Loaded> {
     let mut object = Object::parse(OBJECT)?;
-    let maps = create_maps(&mut object, kernel, options, is_debugging)?;
+    let layout = Layout { words_type: cast.map_or(ABSENT, |_| kernel.layout.words_type), ..kernel.layout };
+    let maps = create_maps(&mut object, &layout, options, is_debugging)?;
+    programs::link_casts(&mut object, cast);
     let kinds = kernel.tracepoint_types.map(ProgramKind::Tracepoint);
     let mut wanted: Vec<_> = TRACEPOINTS.iter().map(|(name, _)| *name).zip(kinds).collect();
     if options.hooks {
@@ -161,7 +178,7 @@ fn load(kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Loaded
     Ok(Loaded { maps, tracepoints, hooks })
 }
 
-fn create_maps(object: &mut Object, kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Maps> {
+fn create_maps(object: &mut Object, layout: &Layout, options: &Options, is_debugging: bool) -> Result<Maps> {
     // Before 5.11, maps count against the limit on locked memory. Later kernels need no raise.
     let unlimited = rustix::process::Rlimit { current: None, maximum: None };
     let _ = rustix::process::setrlimit(rustix::process::Resource::Memlock, unlimited);
@@ -175,11 +192,8 @@ fn create_maps(object: &mut Object, kernel: &Kernel, options: &Options, is_debug
     };
     // At level 0 the verifier removes the logging code.
     let log_level = if is_debugging { u8::MAX } else { 0 };
-    let globals = [
-        ("LAYOUT", bytemuck::bytes_of(&kernel.layout)),
-        ("SCOPE", bytemuck::bytes_of(&scope)),
-        (aya_log::LEVEL, &[log_level]),
-    ];
+    let globals =
+        [("LAYOUT", bytemuck::bytes_of(layout)), ("SCOPE", bytemuck::bytes_of(&scope)), (aya_log::LEVEL, &[log_level])];
     Maps::create(object, &globals).map_err(|error| {
         log::info!("{error:?}");
         let cause = error.root_cause().to_string();

@@ -5,9 +5,28 @@
 
 use std::{io, os::fd::OwnedFd, thread};
 
-use aya_obj::Object;
+use aya_obj::{
+    Object,
+    generated::{BPF_ALU64, BPF_CALL, BPF_JMP, BPF_PSEUDO_KFUNC_CALL},
+};
+use kptrace_ebpf::layout::CAST_HELPER;
 
 use super::syscall::{self, ProgramKind};
+
+/// Points the programs' casts at the kernel's function. Without one they are never reached.
+pub fn link_casts(object: &mut Object, function: Option<u32>) {
+    const BPF_MOV: u32 = 0xb0;
+    let instructions = object.functions.values_mut().flat_map(|function| &mut function.instructions);
+    for call in instructions.filter(|it| (u32::from(it.code), it.imm) == (BPF_JMP | BPF_CALL, CAST_HELPER)) {
+        match function {
+            Some(id) => {
+                call.set_src_reg(BPF_PSEUDO_KFUNC_CALL as u8);
+                call.imm = id as i32;
+            }
+            None => (call.code, call.imm) = ((BPF_ALU64 | BPF_MOV) as u8, 0),
+        }
+    }
+}
 
 /// Gives a result for each of `programs`, in their order.
 pub fn load_all(object: &Object, programs: &[(&str, ProgramKind)]) -> Vec<io::Result<OwnedFd>> {

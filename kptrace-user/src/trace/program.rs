@@ -27,23 +27,32 @@ const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
 const TCP: u8 = 6;
 const UDP: u8 = 17;
+const IPV4_IN_IP: u8 = 4;
+const IPV6_IN_IP: u8 = 41;
+
+/// Where TCP has its flags.
+const FLAGS: u32 = 13;
+/// Where the inner IP header follows UDP, a tunnel's header and Ethernet.
+const AFTER_ETHERNET: u32 = 30;
 
 pub type Rule = (&'static str, Vec<Expression>);
 
 #[derive(Clone)]
 pub enum Expression {
     LoadProtocol,
-    /// Bytes at an offset from the transport header.
-    Load {
-        offset: u32,
-        length: u32,
-    },
-    And(u8),
+    Load { header: Header, offset: u32, length: u32 },
+    And([u8; 4]),
     Compare(Comparison, Vec<u8>),
     Limit,
     SetTrace,
     Goto(&'static str),
     Accept,
+}
+
+#[derive(Clone, Copy)]
+pub enum Header {
+    Network = 1,
+    Transport = 2,
 }
 
 #[derive(Clone, Copy)]
@@ -56,47 +65,88 @@ pub enum Comparison {
 
 use Comparison::*;
 use Expression::*;
+use Header::*;
 
-/// The rules of each chain on a hook. Nearly every packet ends at the first, and so saves the jump.
-pub fn entry() -> [Vec<Expression>; 2] {
-    [[protocol(TCP), bits(13, SYN | RST, Equal, 0), vec![Accept]].concat(), vec![Goto(CLASSIFY)]]
+/// The rules of each chain on a hook. Nearly every packet ends at one that accepts it.
+///
+/// nftables runs an aligned load of 1, 2 or 4 bytes, a mask of 4 and a test for equality in line, and calls a
+/// function for anything else, `meta l4proto` included. The calls would be most of these rules' cost.
+pub fn entry() -> Vec<Vec<Expression>> {
+    let over_ipv4 = |protocol| [byte(Network, 0, 0x45), byte(Network, 9, protocol)].concat();
+    let over_ipv6 = |protocol| [bits(Network, 0, 0xf0, Equal, 0x60), byte(Network, 6, protocol)].concat();
+    let established = || bits(Transport, FLAGS, SYN | RST, Equal, 0);
+    let [ipv4_inside, ipv6_inside] = tunnelled_tcp(AFTER_ETHERNET, Equal);
+    let [ipv4_in_ip, _] = tunnelled_tcp(0, Equal);
+    let accepted = [
+        [over_ipv4(TCP), established()],
+        [over_ipv6(TCP), established()],
+        [over_ipv4(UDP), ipv4_inside],
+        [over_ipv4(UDP), ipv6_inside],
+        [over_ipv4(IPV4_IN_IP), ipv4_in_ip],
+    ];
+    let accepts = accepted.into_iter().map(|matches| [matches.concat(), vec![Accept]].concat());
+    accepts.chain([vec![Goto(CLASSIFY)]]).collect()
 }
 
 fn protocol(number: u8) -> Vec<Expression> {
     vec![LoadProtocol, Compare(Equal, vec![number])]
 }
 
-fn bits(offset: u32, mask: u8, comparison: Comparison, value: u8) -> Vec<Expression> {
-    vec![Load { offset, length: 1 }, And(mask), Compare(comparison, vec![value])]
+fn byte(header: Header, offset: u32, value: u8) -> Vec<Expression> {
+    vec![Load { header, offset, length: 1 }, Compare(Equal, vec![value])]
+}
+
+/// Tests some bits of one byte, as part of the aligned four that hold it.
+fn bits(header: Header, offset: u32, mask: u8, comparison: Comparison, value: u8) -> Vec<Expression> {
+    let start = offset / 4 * 4;
+    let word = |byte: u8| (u32::from(byte) << ((offset - start) * 8)).to_le_bytes();
+    vec![Load { header, offset: start, length: 4 }, And(word(mask)), Compare(comparison, word(value).into())]
+}
+
+/// TCP over IPv4 and over IPv6 at `start`, whose SYN and RST bits compare so with 0.
+fn tunnelled_tcp(start: u32, comparison: Comparison) -> [Vec<Expression>; 2] {
+    let flags = |tcp: u32| bits(Transport, start + tcp + FLAGS, SYN | RST, comparison, 0);
+    [
+        [byte(Transport, start, 0x45), byte(Transport, start + 9, TCP), flags(20)].concat(),
+        [bits(Transport, start, 0xf0, Equal, 0x60), byte(Transport, start + 6, TCP), flags(40)].concat(),
+    ]
+}
+
+fn port(range: RangeInclusive<u16>) -> Vec<Expression> {
+    let load = Load { header: Transport, offset: 2, length: 2 };
+    let bound = |comparison, port: &u16| Compare(comparison, port.to_be_bytes().into());
+    match range.start() == range.end() {
+        true => vec![load, bound(Equal, range.start())],
+        false => vec![load, bound(AtLeast, range.start()), bound(AtMost, range.end())],
+    }
 }
 
 pub fn rules(ports: &[RangeInclusive<u16>], tunnels: &TunnelPorts, is_limited: bool) -> Vec<Rule> {
-    let byte = |offset: u32, value: u8| vec![Load { offset, length: 1 }, Compare(Equal, vec![value])];
-    let port = |range: RangeInclusive<u16>| {
-        let bound = |comparison, port: &u16| Compare(comparison, port.to_be_bytes().into());
-        vec![Load { offset: 2, length: 2 }, bound(AtLeast, range.start()), bound(AtMost, range.end())]
-    };
     let mut rules = Vec::new();
     let mut add =
         |chain, matches: &[Vec<Expression>], action| rules.push((chain, [matches.concat(), vec![action]].concat()));
 
     // A reply carries the pod's port, so it cannot be selected by port.
-    add(CLASSIFY, &[protocol(TCP), bits(13, ACK, NotEqual, 0)], Goto(REPLIES));
+    add(
+        CLASSIFY,
+        &[protocol(TCP), bits(Transport, FLAGS, ACK, NotEqual, 0), bits(Transport, FLAGS, SYN | RST, NotEqual, 0)],
+        Goto(REPLIES),
+    );
     for range in merged(ports) {
-        add(CLASSIFY, &[protocol(TCP), bits(13, SYN, NotEqual, 0), port(range)], Goto(SYNS));
+        add(CLASSIFY, &[port(range), protocol(TCP), bits(Transport, FLAGS, SYN, NotEqual, 0)], Goto(SYNS));
     }
     // The trace bit is cleared at each tunnel, so the outer packet needs a match of its own.
     for &number in tunnels.vxlan.iter().chain(&tunnels.geneve) {
-        add(CLASSIFY, &[protocol(UDP), port(number..=number)], Goto(ETHERNET));
+        add(CLASSIFY, &[port(number..=number), protocol(UDP)], Goto(ETHERNET));
     }
-    for number in [4, 41] {
+    for number in [IPV4_IN_IP, IPV6_IN_IP] {
         add(CLASSIFY, &[protocol(number)], Goto(IP_IN_IP));
     }
-    // The inner IP header follows UDP, the tunnel's header and Ethernet; OVN adds an 8-byte option.
-    for (chain, start) in [(ETHERNET, 30), (ETHERNET, 38), (IP_IN_IP, 0)] {
-        let handshake = |tcp: u32| bits(start + tcp + 13, SYN | RST, NotEqual, 0);
-        add(chain, &[byte(start, 0x45), byte(start + 9, TCP), handshake(20)], Goto(TUNNELLED));
-        add(chain, &[bits(start, 0xf0, Equal, 0x60), byte(start + 6, TCP), handshake(40)], Goto(TUNNELLED));
+    // OVN adds an 8-byte option.
+    for (chain, start) in [(ETHERNET, AFTER_ETHERNET), (ETHERNET, AFTER_ETHERNET + 8), (IP_IN_IP, 0)] {
+        for handshake in tunnelled_tcp(start, NotEqual) {
+            add(chain, &[handshake], Goto(TUNNELLED));
+        }
     }
     for chain in [SYNS, REPLIES, TUNNELLED] {
         add(chain, &[Vec::from_iter(is_limited.then_some(Limit))], SetTrace);
@@ -121,7 +171,6 @@ impl Expression {
         const VERDICT_REGISTER: u32 = 0;
         const META_L4PROTO: u32 = 16;
         const META_NFTRACE: u32 = 12;
-        const TRANSPORT_HEADER: u32 = 2;
         let mut add = |name: &str, fill: &dyn Fn(&mut Writer)| {
             list.nested(1, |item| {
                 item.text(1, name).nested(2, |data| {
@@ -132,12 +181,12 @@ impl Expression {
         };
         match self {
             LoadProtocol => add("meta", &|data| _ = data.be32(1, REGISTER).be32(2, META_L4PROTO)),
-            Load { offset, length } => add("payload", &|data| {
-                data.be32(1, REGISTER).be32(2, TRANSPORT_HEADER).be32(3, *offset).be32(4, *length);
+            Load { header, offset, length } => add("payload", &|data| {
+                data.be32(1, REGISTER).be32(2, *header as u32).be32(3, *offset).be32(4, *length);
             }),
             And(mask) => add("bitwise", &|data| {
-                data.be32(1, REGISTER).be32(2, REGISTER).be32(3, 1);
-                data.nested(4, |value| value.bytes(1, &[*mask])).nested(5, |value| value.bytes(1, &[0]));
+                data.be32(1, REGISTER).be32(2, REGISTER).be32(3, 4);
+                data.nested(4, |value| value.bytes(1, mask)).nested(5, |value| value.bytes(1, &[0; 4]));
             }),
             Compare(comparison, bytes) => add("cmp", &|data| {
                 data.be32(1, REGISTER).be32(2, *comparison as u32).nested(3, |value| value.bytes(1, bytes));

@@ -34,6 +34,9 @@ pub struct Evidence {
     /// Add no nftables table; rules are then worked out, not traced
     #[arg(long)]
     pub read_only: bool,
+    /// Add nothing to netfilter, not even programs. Costs the least; a report's path then has no hooks
+    #[arg(long, conflicts_with_all = ["force_hooks", "force_rule_trace"])]
+    pub no_hooks: bool,
     /// Attach to netfilter's hooks although a program reads an NFQUEUE, whose waiting packets are then dropped at exit
     #[arg(long)]
     pub force_hooks: bool,
@@ -78,7 +81,7 @@ impl Tracer {
         let is_safe = |objection: Option<&str>, is_forced: bool| {
             objection.filter(|_| !is_forced).inspect(|why| log::warn!("{why}")).is_none()
         };
-        let may_hook = is_safe(hazards.against_hooks(), evidence.force_hooks);
+        let may_hook = !evidence.no_hooks && is_safe(hazards.against_hooks(), evidence.force_hooks);
         let may_trace = may_hook
             && !evidence.read_only
             && nft::is_loaded()
