@@ -202,5 +202,7 @@ fn is_retransmission(latest: &Transmission, sighting: &Sighting) -> bool {
     let Some(first) = latest.sightings.first().filter(|_| sighting.packet == Packet::Syn) else { return false };
     // The same SYN may come by another device, or tracing may have started in the middle of its way.
     let is_much_later = || sighting.time.since(first.time) >= PASSAGE && sighting.tuple == first.tuple;
-    first.is_at_same_spot(sighting) || is_first_step(sighting) && is_much_later()
+    // A kernel may skip a tracepoint's program, and still run those in netfilter.
+    let may_be_first = is_first_step(sighting) || sighting.place == Place::Entered(Hook::Prerouting);
+    first.is_at_same_spot(sighting) || may_be_first && is_much_later()
 }

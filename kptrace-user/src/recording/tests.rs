@@ -18,7 +18,10 @@ use super::{
     *,
 };
 use crate::{
+    attempt::Assembler,
     engine::{Engine, Input, Start},
+    net::Hook,
+    observation::Place,
     report::{Outcome, Record, StatusEvent},
 };
 
@@ -77,6 +80,20 @@ fn version_1_replays_whole() {
         format!("{} {} {} {known}\n", report.time, report.client, report.destination)
     });
     insta::assert_snapshot!(lines.collect::<String>());
+}
+
+#[test]
+fn a_syn_sent_again_counts_though_its_arrival_was_not_seen() {
+    let (start, inputs) = inputs();
+    let mut sightings = inputs.into_iter().filter_map(|it| if let Input::Sighting(it) = it { Some(it) } else { None });
+    let (arrival, mut in_hook) = (sightings.next().unwrap(), sightings.next().unwrap());
+    assert_eq!((&arrival.place, &in_hook.place), (&Place::Received, &Place::Entered(Hook::Prerouting)));
+    let mut assembler = Assembler::new(start.namespace);
+    assembler.add_sighting(arrival);
+    assembler.add_sighting(in_hook.clone());
+    in_hook.time = in_hook.time + Duration::from_secs(1);
+    let id = assembler.add_sighting(in_hook).unwrap();
+    assert_eq!(assembler.get(id).syns, 2);
 }
 
 #[test]

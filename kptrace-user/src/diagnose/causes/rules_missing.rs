@@ -16,6 +16,11 @@ const RESTART: &str =
 
 const UNCHANGED: &str = "The Service has an entry in kube-proxy's rules, yet the SYN passed the nat chains unchanged.";
 
+const OLD_ENTRY: &str = "Without seeing inside netfilter's hooks, kptrace cannot rule out that the SYN met an older \
+                         conntrack entry, for which the nat chains do not run.";
+
+const TRY_ANOTHER_PORT: &str = "First connect from another source port: if that works, the rules are fine and an old conntrack entry was to blame.";
+
 pub fn find(case: &Case) -> Option<Cause> {
     let intent = case.untranslated()?;
     if is_served_without_rules(case, intent) {
@@ -49,7 +54,11 @@ pub fn find(case: &Case) -> Option<Cause> {
     let is_current = intent.service.source != Source::File && changed.is_none() && !may_be_old_entry;
     let recent = changed
         .map(|_| "The Service changed within two seconds of the SYN, so kube-proxy may only have been late.".into());
-    Some(cause.observed_if(is_current).because(evidence).also(recent).also(case.kube_proxy_evidence()).fix(fix))
+    let cause = cause.observed_if(is_current).because(evidence).also(recent).also(case.kube_proxy_evidence());
+    Some(match may_be_old_entry {
+        true => cause.also(Some(OLD_ENTRY.into())).fix(Fix::new(format!("{TRY_ANOTHER_PORT} {RESTART}"))),
+        false => cause.fix(fix),
+    })
 }
 
 /// Whether the Service can work although netfilter translates nothing.
