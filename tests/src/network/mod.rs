@@ -150,7 +150,8 @@ impl Network {
         })
     }
 
-    fn add_guest(&mut self, name: &str, node: Node) -> Result<Host> {
+    /// Makes a namespace on the node that is wired to nothing yet.
+    pub fn add_guest(&mut self, name: &str, node: Node) -> Result<Host> {
         ensure!(self.host(name).is_err(), "a host is already named {name}");
         let guest = self.node(node).guest(name)?;
         self.guests.insert(name.into(), guest.clone());

@@ -13,7 +13,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use kptrace_lab::{
     Lab,
-    cluster::Mode,
+    cluster::{
+        Mode,
+        objects::{Pod, Service},
+    },
     host::{self, Host, Process},
     network::plan::{Node, POD_PORT},
     watch,
@@ -78,7 +81,7 @@ pub fn cpu_time(process: &Process) -> Result<Duration> {
     Ok(total)
 }
 
-/// A Service on master1 whose pod's socket this process holds, so that one thread can be both ends.
+/// A Service whose pod's socket this process holds, so that one thread can be both ends.
 pub struct Echo {
     pub listener: TcpListener,
     pub address: SocketAddr,
@@ -88,29 +91,25 @@ impl Echo {
     pub const NODE_PORT: u16 = 30100;
 
     pub fn add(lab: &mut Lab) -> Result<Self> {
-        use kptrace_lab::cluster::objects::{Pod, Service};
-        lab.apply_pod(Pod {
-            name: "echo".into(),
-            app: "echo".into(),
-            node: Node::Master1,
-            serves: false,
-            ..Pod::default()
-        })?;
-        lab.apply_service(Service {
-            name: "echo".into(),
-            app: "echo".into(),
-            node_port: Self::NODE_PORT,
-            cluster_ip: 20,
-            ..Service::default()
-        })?;
+        Self::add_on(lab, Node::Master1)
+    }
+
+    /// With its pod on `node`. It is reached through master1 all the same.
+    pub fn add_on(lab: &mut Lab, node: Node) -> Result<Self> {
+        let (name, offset) = (format!("echo{}", node.number()), node.number() - 1);
+        let (node_port, cluster_ip) = (Self::NODE_PORT + u16::from(offset), 20 + offset);
+        lab.apply_pod(Pod { name: name.clone(), app: name.clone(), node, serves: false, ..Pod::default() })?;
+        let app = name.clone();
+        lab.apply_service(Service { name: name.clone(), app, node_port, cluster_ip, ..Service::default() })?;
         lab.sync()?;
-        // Conntrack's limit is machine-wide, so closed connections must not linger in it.
-        for host in [lab.master1(), lab.client(), lab.network.host("echo")?] {
-            host.set_net_sysctl("netfilter/nf_conntrack_tcp_timeout_close", "1")?;
-        }
-        let listener =
-            lab.network.host("echo")?.in_network(|| Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, POD_PORT))?))?;
-        Ok(Self { listener, address: Node::Master1.port(Self::NODE_PORT) })
+        let pod = lab.network.host(&name)?;
+        [lab.master1(), lab.client(), pod].into_iter().try_for_each(forget_closed_connections)?;
+        let listener = pod.in_network(|| Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, POD_PORT))?))?;
+        Ok(Self { listener, address: Node::Master1.port(node_port) })
+    }
+
+    pub fn try_clone(&self) -> Result<Self> {
+        Ok(Self { listener: self.listener.try_clone()?, address: self.address })
     }
 
     /// Connects from the calling thread's network. Dropping the client's end resets the connection.
@@ -121,6 +120,11 @@ impl Echo {
         SockRef::from(&client).set_linger(Some(Duration::ZERO))?;
         Ok((client, self.listener.accept()?.0))
     }
+}
+
+/// Conntrack's limit is machine-wide, so closed connections must not linger in it.
+pub fn forget_closed_connections(host: &Host) -> Result<()> {
+    host.set_net_sysctl("netfilter/nf_conntrack_tcp_timeout_close", "1")
 }
 
 /// A JSON watch that writes to a file, for more records than this process should hold.
