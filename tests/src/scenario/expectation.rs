@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -20,6 +20,8 @@ pub struct Expectation {
     notes: Vec<String>,
     #[serde(default)]
     forbidden_notes: Vec<String>,
+    /// The cause's code with `--no-hooks`, where that is too little evidence for the same one.
+    code_without_hooks: Option<String>,
     /// Every scenario has to say what the cause is, or that there is none.
     cause: Value,
     /// The other fields of the record, as a [`pattern`].
@@ -64,6 +66,23 @@ impl Expectation {
         let is_firewalls =
             ["firewall-drop", "firewall-reject", "network-policy"].iter().any(|it| self.cause["code"] == *it);
         is_firewalls && self.record["rule"]["chain"].is_string()
+    }
+
+    /// What must hold with the least evidence: the same outcome and cause, and no other rule.
+    pub fn check_gist(&self, attempt: &Value) -> Result<()> {
+        let chain = attempt.pointer("/rule/chain").map(|_| "/rule/chain");
+        let mut expected = self.record.clone();
+        expected["cause"] = self.cause.clone();
+        if let Some(code) = &self.code_without_hooks {
+            expected["cause"]["code"] = code.as_str().into();
+            ensure!(attempt["cause"]["certainty"] == "inferred", "a lesser cause must be inferred");
+        }
+        for field in ["/outcome", "/cause/code"].into_iter().chain(chain) {
+            let Some(wanted) = expected.pointer(field) else { continue };
+            pattern::require(wanted, attempt.pointer(field).unwrap_or(&Value::Null)).context(field)?;
+        }
+        ensure!(self.cause.is_object() || attempt["cause"].is_null(), "the attempt has a cause");
+        Ok(())
     }
 
     pub fn check(&self, attempt: &Value) -> Result<()> {

@@ -134,9 +134,12 @@ impl Scenario {
         let node = stage.lab.node(self.watch.on);
         let watch = Watch::start(node, &[&self.watch.args[..], &["--write".into(), RECORDING.into()]].concat())?;
         let read_only = self.is_read_only();
-        let twin = (self.expect.is_firewalls_verdict() && !read_only && self.kernel.is_none())
-            .then(|| Watch::start(node, &[&self.watch.args[..], &["--read-only".into()]].concat()))
-            .transpose()?;
+        let start_twin = |flag: &str, applies: bool| {
+            let start = || Watch::start(node, &[&self.watch.args[..], &[flag.into()]].concat());
+            (applies && self.kernel.is_none()).then(start).transpose()
+        };
+        let twin = start_twin("--read-only", self.expect.is_firewalls_verdict() && !read_only)?;
+        let lean = start_twin("--no-hooks", true)?;
         let connection = self.connect.run(&stage.lab)?;
         if let Some(twin) = twin {
             let expectation = self.expect.resolve(self.mode, self.kernel, true);
@@ -144,6 +147,9 @@ impl Scenario {
         }
         let expectation = self.expect.resolve(self.mode, self.kernel, read_only);
         let output = watch.conclude(|output| expectation.check(output.only_attempt()?))?;
+        if let Some(lean) = lean {
+            lean.conclude(|output| expectation.check_gist(output.only_attempt()?)).context("with --no-hooks")?;
+        }
         drop(connection);
         output.require_schema()?;
         output.require_same_replay(node)?;
