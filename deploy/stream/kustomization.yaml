@@ -7,11 +7,11 @@ patches:
   - target:
       kind: DaemonSet
       name: kptrace
-    # A table that stays for weeks would end up in someone's saved ruleset, so kptrace adds none.
+    # It runs for weeks, so it adds nothing to netfilter. See docs/stream.md.
     patch: |
       - op: replace
         path: /spec/template/spec/containers/0/args
-        value: [watch, --read-only, --output, json]
+        value: [watch, --no-hooks, --output, json]
       - op: replace
         path: /spec/template/spec/containers/0/resources/requests
         value: {cpu: 50m, memory: 128Mi}

@@ -20,7 +20,7 @@ use crate::support::*;
 
 tests![with_the_units_command_and_capabilities];
 
-const UNIT: &str = include_str!("../../../deploy/kptrace.service");
+pub const UNIT: &str = include_str!("../../../deploy/kptrace.service");
 pub const METRICS: &str = "127.0.0.1:9469";
 
 /// The sum of the samples that start with `series`.
@@ -48,7 +48,7 @@ fn with_the_units_command_and_capabilities() -> Result<()> {
     lab.sync()?;
     let node = lab.node(Node::Master2);
     let capabilities = setting("CapabilityBoundingSet")?.to_lowercase().replace("cap_", "+").replace(' ', ",");
-    let options = format!("--output ecs --failures --metrics {METRICS} --write {RECORDING}");
+    let options = format!("--no-hooks --output ecs --failures --metrics {METRICS} --write {RECORDING}");
     let command = setting("ExecStart")?.replace("$KPTRACE_OPTIONS", &options);
     let mut setpriv = host::command("setpriv")?;
     setpriv.args(["--no-new-privs", &format!("--bounding-set=-all,{capabilities}")]);
