@@ -24,7 +24,7 @@ const DEBIAN_11: Kernel = Kernel { series: "5.10", codename: "bullseye" };
 
 /// The modules that a machine without hardware can use: a third of them all.
 const MODULES: [&str; 6] = ["arch", "crypto", "lib", "net", "fs", "drivers/virtio"];
-const NETWORK_DRIVERS: [&str; 6] = ["dummy", "macvlan", "net_failover", "veth", "virtio_net", "vxlan"];
+const NETWORK_DRIVERS: [&str; 7] = ["dummy", "geneve", "macvlan", "net_failover", "veth", "virtio_net", "vxlan"];
 
 /// Those that mount the host's files.
 const BOOT_MODULES: [&str; 4] = ["virtio_pci", "9pnet_virtio", "9p", "overlay"];
