@@ -27,11 +27,12 @@ pub fn vm_tests() -> Vec<Trial> {
     let first = [
         runner::trial("kernels::a_bare_machine_gets_no_module".into(), a_bare_machine_gets_no_module),
         runner::trial("kernels::a_node_gets_no_module_and_old_nft_still_lists".into(), watching_leaves_a_node_alone),
+        runner::trial("kernels::hidden_addresses_give_no_wrong_cause".into(), hidden_addresses_give_no_wrong_cause),
     ];
     first.into_iter().chain(tests()).collect()
 }
 
-fn silent_master() -> Result<Lab> {
+pub fn silent_master() -> Result<Lab> {
     let mut lab =
         Lab::with(&Options { mode: Mode::IptablesNft, kube_proxy: [(Node::Master1, Settings::SAVED)].into() })?;
     silence_master1(&mut lab).map(|()| lab)
@@ -81,6 +82,19 @@ fn watching_leaves_a_node_alone() -> Result<()> {
         });
         output.map(drop)
     })
+}
+
+/// Linux 5.10 has no drop reasons, so there the function's name is all that shows a firewall.
+fn hidden_addresses_give_no_wrong_cause() -> Result<()> {
+    let lab = silent_master()?;
+    let _hidden = vm::Setting::change("kernel/kptr_restrict", 2)?;
+    let expected = match Kernel::running()? {
+        Some(Kernel::Linux5_10) => json!({"outcome": "dropped", "cause": {"code": "kernel-drop"}}),
+        _ => dropped_by_policy(),
+    };
+    let watch = Watch::start(lab.master1(), &PORT)?;
+    let connection = lab.connect(Node::Master1.node_port(), &Sees::Timeout)?;
+    watch.conclude(|output| require_attempts(output, &[connection.source_port], &expected)).map(drop)
 }
 
 fn the_silent_master_is_explained_without_tools() -> Result<()> {
