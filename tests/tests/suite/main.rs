@@ -18,6 +18,7 @@ mod silence;
 mod stopping;
 mod stream;
 mod support;
+mod systemd;
 mod text_output;
 mod tui;
 mod untrusted_text;
@@ -71,6 +72,7 @@ fn run_in_vm() -> Result<ExitCode> {
     let filter = arguments.filter.take().unwrap_or_default();
     let mut trials = kernels::vm_tests();
     trials.extend(ipvs::tests());
+    trials.extend(systemd::tests());
     // A whole run takes long, so a failure is told at once.
     trials.extend(scenario::trials(|it| it.check_diagnosis().inspect_err(|error| println!("\n{error:#}")))?);
     trials.retain(|trial| filter.split(',').any(|word| trial.name().contains(word)));

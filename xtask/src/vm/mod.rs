@@ -16,8 +16,8 @@ use crate::{
 
 /// What CI runs on every kernel.
 const SHORT_SET: &str = "kernels::,scenario::silent-master::iptables-nft,scenario::conntrack-full::";
-/// Real kube-proxy is slow to start under emulation, so CI runs it on one kernel.
-const WITH_KUBE_PROXY: (&str, &str) = ("6.1", "ipvs::every_command");
+/// Real kube-proxy and systemd are slow to start under emulation, so CI runs them on one kernel.
+const SLOW_SET: (&str, &str) = ("6.1", "ipvs::every_command,systemd::");
 
 pub fn run(sh: &Shell, series: &str, filter: Option<&str>) -> Result<()> {
     if (series, filter) == ("all", None) {
@@ -36,7 +36,7 @@ pub fn short_set(sh: &Shell) -> Result<()> {
     let outcomes = thread::scope(|scope| {
         let runs = KERNELS.map(|kernel| {
             let sh = sh.clone();
-            let (series, more) = WITH_KUBE_PROXY;
+            let (series, more) = SLOW_SET;
             let filter = if kernel.series == series { format!("{SHORT_SET},{more}") } else { SHORT_SET.into() };
             scope.spawn(move || parts.test(&sh, kernel, Some(&filter)))
         });
@@ -58,7 +58,12 @@ impl Parts {
         install::lab_tools(sh)?;
         install::debian(
             sh,
-            &[("depmod", "kmod"), ("/usr/share/doc/busybox-static", "busybox-static"), ("ipvsadm", "ipvsadm")],
+            &[
+                ("depmod", "kmod"),
+                ("/usr/share/doc/busybox-static", "busybox-static"),
+                ("ipvsadm", "ipvsadm"),
+                ("/lib/systemd/systemd", "systemd"),
+            ],
         )?;
         Ok(Self {
             kptrace: product::binary(sh, Profile::Debug)?,
