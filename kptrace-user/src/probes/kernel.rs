@@ -21,8 +21,14 @@ pub struct Kernel {
     pub is_rule_trace_safe: bool,
     /// The BTF type of each of [`TRACEPOINTS`].
     pub tracepoint_types: [u32; 3],
-    /// The BTF id of `bpf_rdonly_cast`, with which a program reads a packet in place.
-    pub cast: Option<u32>,
+    pub cast: Option<Cast>,
+}
+
+/// The BTF ids with which a program reads a packet in place.
+#[derive(Clone, Copy)]
+pub struct Cast {
+    pub function: u32,
+    pub words_type: u32,
 }
 
 impl Kernel {
@@ -63,7 +69,7 @@ impl Kernel {
             drop_reasons,
             is_rule_trace_safe,
             tracepoint_types,
-            cast: btf.function("bpf_rdonly_cast"),
+            cast: cast(&btf),
             has_netfilter_programs: ["bpf_nf_ctx.state", "bpf_nf_ctx.skb"].map(|path| btf.offset(path))
                 == [Some(CONTEXT_STATE), Some(CONTEXT_SKB)],
             layout,
@@ -78,6 +84,11 @@ fn defining<'a, 'b>(structure: &str, btf: &'b Btf<'a>, module: &'a Option<Vec<u8
         extended.add(bytes).ok().map(|()| extended)
     });
     extended.map_or(Cow::Borrowed(btf), Cow::Owned)
+}
+
+fn cast(btf: &Btf) -> Option<Cast> {
+    // The members of `__sk_buff` are part of the kernel's ABI, so they are the same everywhere.
+    Some(Cast { function: btf.function("bpf_rdonly_cast")?, words_type: btf.structure("__sk_buff")? })
 }
 
 pub fn has_built_in_function(name: &str) -> bool {
@@ -161,8 +172,8 @@ fn layout(btf: &Btf, conntrack: &Btf) -> Result<Layout> {
             .find(|(_, name)| *name == "SKB_EXT_SEC_PATH")
             .map_or(0, |(bit, _)| 1 << bit),
         has_drop_reason: (btf.tracepoint_arguments("kfree_skb") >= Some(3)).into(),
-        // Its members are part of the kernel's ABI, so they are the same everywhere.
-        words_type: btf.structure("__sk_buff").unwrap_or(ABSENT),
+        // The loader sets it when it tries the cast.
+        words_type: ABSENT,
     })
 }
 

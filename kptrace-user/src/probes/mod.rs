@@ -30,7 +30,12 @@ use kptrace_ebpf::{
 use smol_str::SmolStr;
 pub use trial::verify;
 
-use self::{kernel::Kernel, maps::Maps, netfilter::Brackets, syscall::ProgramKind};
+use self::{
+    kernel::{Cast, Kernel},
+    maps::Maps,
+    netfilter::Brackets,
+    syscall::ProgramKind,
+};
 use crate::{net::Namespace, observation::Sighting, report::Loss, time::Moment};
 
 /// Built from `kptrace-ebpf` by `cargo xtask ebpf`.
@@ -148,7 +153,7 @@ struct Loaded {
 
 /// A kernel may have the cast and still refuse it to a program, which then copies what it reads.
 fn load(kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Loaded> {
-    if let Some(cast) = kernel.cast.filter(|_| kernel.layout.words_type != ABSENT) {
+    if let Some(cast) = kernel.cast {
         match load_with(Some(cast), kernel, options, is_debugging) {
             Ok(loaded) if !matches!(loaded.hooks, Some(Err(_))) => return Ok(loaded),
             _ => log::info!("the probes cannot read packets in place, and will copy their headers"),
@@ -157,11 +162,11 @@ fn load(kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Loaded
     load_with(None, kernel, options, is_debugging)
 }
 
-fn load_with(cast: Option<u32>, kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Loaded> {
+fn load_with(cast: Option<Cast>, kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Loaded> {
     let mut object = Object::parse(OBJECT)?;
-    let layout = Layout { words_type: cast.map_or(ABSENT, |_| kernel.layout.words_type), ..kernel.layout };
+    let layout = Layout { words_type: cast.map_or(ABSENT, |cast| cast.words_type), ..kernel.layout };
     let maps = create_maps(&mut object, &layout, options, is_debugging)?;
-    programs::link_casts(&mut object, cast);
+    programs::link_casts(&mut object, cast.map(|cast| cast.function));
     let kinds = kernel.tracepoint_types.map(ProgramKind::Tracepoint);
     let mut wanted: Vec<_> = TRACEPOINTS.iter().map(|(name, _)| *name).zip(kinds).collect();
     if options.hooks {
