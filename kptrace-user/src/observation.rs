@@ -91,6 +91,13 @@ pub enum Place {
     Dropped(Drop),
 }
 
+impl Place {
+    /// Whether a netfilter program saw it, and not a tracepoint's.
+    pub fn is_in_hook(&self) -> bool {
+        matches!(self, Self::Entered(_) | Self::Passed(_))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Drop {
     /// The kernel's name without `SKB_DROP_REASON_`. Kernels before 5.17 give none.

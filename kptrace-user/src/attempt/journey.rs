@@ -5,7 +5,7 @@ use std::ops::Deref;
 use super::{Attempt, Transmission};
 use crate::{
     net::{Address, Hook, Namespace},
-    observation::{Device, Drop, Packet, Place, RuleHit, Sighting},
+    observation::{Device, Drop, IcmpMeaning, Packet, Place, RuleHit, Sighting},
     report::{Direction, Scope},
     time::Moment,
 };
@@ -103,6 +103,10 @@ impl<'a> Journey<'a> {
         self.reply.first().map(|seen| seen.packet)
     }
 
+    pub fn icmp_error(&self) -> Option<IcmpMeaning> {
+        if let Packet::IcmpError(error) = self.reply_packet()? { Some(error.meaning()) } else { None }
+    }
+
     pub fn has_syn_ack(&self) -> bool {
         self.reply_packet() == Some(Packet::SynAck)
     }
@@ -177,6 +181,10 @@ impl<'a> Leg<'a> {
     /// On the node, and not inside a tunnel.
     pub fn bare(&self) -> impl DoubleEndedIterator<Item = &'a Sighting> + Clone {
         self.on_node().filter(|sighting| sighting.tunnel.is_none())
+    }
+
+    pub fn is_seen_only_in_hooks(&self) -> bool {
+        self.iter().all(|seen| seen.place.is_in_hook())
     }
 
     pub fn is_made_on_node(&self) -> bool {

@@ -5,7 +5,7 @@ use crate::{
     attempt::Fall,
     facts::ipvs::{self, Balancing, VirtualService},
     net::Hook,
-    observation::{IcmpMeaning, Packet, Place},
+    observation::{IcmpMeaning, Place},
     report::{Direction, Ipvs},
 };
 
@@ -43,7 +43,7 @@ impl<'a> Case<'a> {
     }
 
     pub fn is_port_unreachable(&self) -> bool {
-        matches!(self.journey.reply_packet(), Some(Packet::IcmpError(it)) if it.meaning() == IcmpMeaning::PortUnreachable)
+        self.journey.icmp_error() == Some(IcmpMeaning::PortUnreachable)
     }
 
     pub fn ipvs(&self) -> Option<Ipvs> {

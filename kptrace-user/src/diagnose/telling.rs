@@ -66,7 +66,9 @@ impl<'a> Telling<'a> {
         let is_telling = |index: &usize| {
             let journey = &journeys[*index];
             let is_stopped = journey.fall().is_some_and(|fall| fall.is_on_the_way_in());
-            first_syn_ack.is_none_or(|first| *index <= first || journey.has_syn_ack() || is_stopped)
+            // A kernel may skip the tracepoints' programs in the timer that sends a SYN again.
+            let is_half_seen = *index > 0 && journey.reply.is_empty() && journey.request.is_seen_only_in_hooks();
+            !is_half_seen && first_syn_ack.is_none_or(|first| *index <= first || journey.has_syn_ack() || is_stopped)
         };
         let candidates: Vec<usize> = (0..journeys.len()).filter(is_telling).collect();
         let last = candidates[candidates.len() - 1];

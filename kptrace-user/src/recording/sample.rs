@@ -12,6 +12,9 @@ pub const VERSION_1: &str = include_str!("../../../tests/recordings/version-1.kp
 /// client has a port from 40001 on.
 pub const CLUSTER_1: &str = include_str!("../../../tests/recordings/cluster-1.kpt");
 
+/// A forwarded SYN and a local one, each for an address that does not answer ARP.
+pub const NO_ARP: &str = include_str!("../../../tests/recordings/no-arp.kpt");
+
 /// The attempt of [`CLUSTER_1`] whose client has this port.
 pub fn joined(port: u16) -> Arc<Report> {
     closed(&replay(CLUSTER_1).unwrap()).into_iter().find(|report| report.client.port == port).unwrap()

@@ -1,4 +1,5 @@
 use std::{
+    collections::HashMap,
     io::{self, Read, Write},
     path::Path,
     sync::{Arc, Mutex},
@@ -13,7 +14,7 @@ use super::{
     encoder::Encoder,
     lines::Lines,
     reader::{Next, Reader},
-    sample::{self, VERSION_1, closed, replay},
+    sample::{self, NO_ARP, VERSION_1, closed, replay},
     spool::Spool,
     *,
 };
@@ -26,7 +27,11 @@ use crate::{
 };
 
 fn inputs() -> (Start, Vec<Input>) {
-    let (mut reader, start) = Reader::open(Lines::open(VERSION_1.as_bytes()).unwrap()).unwrap();
+    inputs_of(VERSION_1)
+}
+
+fn inputs_of(recording: &'static str) -> (Start, Vec<Input>) {
+    let (mut reader, start) = Reader::open(Lines::open(recording.as_bytes()).unwrap()).unwrap();
     let next = || if let Next::Input(input) = reader.next().unwrap() { Some(input) } else { None };
     (start, std::iter::from_fn(next).collect())
 }
@@ -94,6 +99,26 @@ fn a_syn_sent_again_counts_though_its_arrival_was_not_seen() {
     in_hook.time = in_hook.time + Duration::from_secs(1);
     let id = assembler.add_sighting(in_hook).unwrap();
     assert_eq!(assembler.get(id).syns, 2);
+}
+
+/// Timers send a SYN again and give up on ARP, in whatever task they interrupt, and a kernel may run no
+/// tracepoint's program in some tasks.
+#[test]
+fn tracepoints_skipped_in_a_timer_change_no_cause() {
+    let causes = |records: &[Record]| -> Vec<_> {
+        closed(records).iter().map(|it| it.cause.as_ref().map(|cause| (cause.code, cause.direction))).collect()
+    };
+    for (recording, milliseconds) in [(VERSION_1, 500), (NO_ARP, 500), (NO_ARP, 2500)] {
+        let (start, whole) = inputs_of(recording);
+        let (mut rest, mut starts) = (whole.clone(), HashMap::new());
+        rest.retain(|input| {
+            let Input::Sighting(seen) = input else { return true };
+            let started = *starts.entry(seen.sequence).or_insert(seen.time);
+            seen.place.is_in_hook() || seen.time.since(started) < Duration::from_millis(milliseconds)
+        });
+        assert!(rest.len() < whole.len());
+        assert_eq!(causes(&live(&start, &rest)), causes(&live(&start, &whole)), "from {milliseconds} ms");
+    }
 }
 
 #[test]

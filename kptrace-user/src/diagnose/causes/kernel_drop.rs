@@ -58,12 +58,11 @@ pub fn find(case: &Case) -> Option<Cause> {
     }
     let Some(fall) = case.fall() else {
         let reply = case.journey.reply_packet()?;
-        let summary = format!(
-            "The SYN for {} was refused with a {reply}, for a reason that left no other trace.",
-            case.target_name()
-        );
+        let summary =
+            format!("The SYN for {} was refused ({reply}), for a reason that left no other trace.", case.target_name());
         return Some(
             Cause::new(CauseCode::KernelDrop, summary)
+                .inferred()
                 .because("No drop was seen.")
                 .fix(Fix::new("Compare nstat before and after a try.")),
         );

@@ -2,7 +2,7 @@ use super::*;
 use crate::{
     diagnose::routing::{Choice, Question},
     facts::node::NeighbourState,
-    observation::Place,
+    observation::{IcmpMeaning, Place},
     report::Outcome,
 };
 
@@ -12,6 +12,10 @@ pub fn find(case: &Case) -> Option<Cause> {
     // The packet waits for ARP for three seconds, and no probe fires until they are over.
     let last = match fall {
         Some(fall) => fall.seen,
+        // The kernel gave up, in a timer in which it may skip the probe for drops.
+        None if case.fall().is_none() && is_unreachable_from_here(case) => {
+            *case.journey.request.last().filter(|last| last.place != Place::Sent)?
+        }
         None if case.telling.outcome == Outcome::Unanswered => {
             *case.journey.last_leg().last().filter(|last| last.place != Place::Sent)?
         }
@@ -57,4 +61,8 @@ pub fn find(case: &Case) -> Option<Cause> {
         cause = cause.on_reply();
     }
     Some(cause.also(fall.map(|fall| case.drop_evidence(fall))).also(entry).fix(Fix::new(advice)))
+}
+
+fn is_unreachable_from_here(case: &Case) -> bool {
+    case.journey.icmp_error() == Some(IcmpMeaning::HostUnreachable) && case.journey.reply.is_made_on_node()
 }
