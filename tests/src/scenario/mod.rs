@@ -5,6 +5,7 @@ mod expectation;
 mod file;
 pub mod pattern;
 mod setup;
+mod skips;
 mod table;
 
 use std::{collections::BTreeMap, net::SocketAddr};
@@ -13,6 +14,7 @@ use anyhow::{Context, Result};
 use expectation::Expectation;
 use libtest_mimic::Trial;
 use serde::Deserialize;
+use serde_json::Value;
 pub use setup::Stage;
 use setup::Step;
 pub use table::table;
@@ -130,6 +132,10 @@ impl Scenario {
     }
 
     pub fn check_diagnosis(&self) -> Result<()> {
+        skips::repeat_if_skipped(|| self.diagnose())
+    }
+
+    fn diagnose(&self) -> Result<()> {
         let stage = self.set_up()?;
         let node = stage.lab.node(self.watch.on);
         let watch = Watch::start(node, &[&self.watch.args[..], &["--write".into(), RECORDING.into()]].concat())?;
@@ -146,9 +152,11 @@ impl Scenario {
             twin.conclude(|output| expectation.check(output.only_attempt()?)).context("with --read-only")?;
         }
         let expectation = self.expect.resolve(self.mode, self.kernel, read_only);
-        let output = watch.conclude(|output| expectation.check(output.only_attempt()?))?;
+        let output = skips::conclude(watch, |attempt| expectation.check(attempt), skips::lacks_the_timers_drop)?;
         if let Some(lean) = lean {
-            lean.conclude(|output| expectation.check_gist(output.only_attempt()?)).context("with --no-hooks")?;
+            let full = output.only_attempt()?;
+            let lacks_a_syn = |attempt: &Value| attempt["syns"].as_u64() < full["syns"].as_u64();
+            skips::conclude(lean, |attempt| expectation.check_gist(attempt), lacks_a_syn).context("with --no-hooks")?;
         }
         drop(connection);
         output.require_schema()?;
