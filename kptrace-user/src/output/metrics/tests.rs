@@ -31,6 +31,20 @@ fn each_attempt_counts_once_and_only_answers_are_timed() {
     assert!(text.contains("kptrace_lost_total{kind=\"events\"} 0\n"), "{text}");
 }
 
+/// The stored page is a scrape of the first release, after one connection to no Service.
+#[test]
+fn every_released_series_is_still_there() {
+    let (mut metrics, registry) = Metrics::new();
+    sample::records().iter().for_each(|record| metrics.count(record));
+    metrics.count(&Record::Closed(Report { service: None, ..Report::clone(&sample::reports()[0]) }.into()));
+    let text = scrape(&registry);
+    let released = include_str!("../../../../tests/released/metrics.txt").replace("0.1.0", env!("CARGO_PKG_VERSION"));
+    for line in released.lines().filter(|line| !line.starts_with("# HELP")) {
+        let without_value = if line.starts_with('#') { line } else { line.rsplit_once(' ').unwrap().0 };
+        assert!(text.contains(without_value), "{without_value} is not in:\n{text}");
+    }
+}
+
 #[test]
 fn series_stay_bounded_and_stale_services_make_room() {
     let ((mut metrics, registry), template) = (Metrics::new(), &sample::reports()[0]);
