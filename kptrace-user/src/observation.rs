@@ -105,7 +105,7 @@ pub struct Drop {
     pub location: CodeLocation,
 }
 
-/// An address in the kernel's code, disguised so that a recording does not reveal its layout.
+/// A place in the kernel's code. It is numbered, so that a recording does not reveal the kernel's layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CodeLocation(pub u64);
 

@@ -1,29 +1,18 @@
 //! Turns the probes' raw events into sightings.
 
-use std::{
-    collections::HashMap,
-    hash::{BuildHasher, RandomState},
-    sync::LazyLock,
-};
+use std::collections::HashMap;
 
 use bytes::Bytes;
 use kptrace_ebpf::event::{self, Event, Flow, conntrack, kind, point, tunnel};
 use smol_str::SmolStr;
 
+use super::addresses;
 use crate::{
     net::{Address, Family, Hook, Mark, Namespace, SocketId, Tuple},
-    observation::{
-        CodeLocation, Conntrack, Device, Drop, IcmpError, OuterHeader, Packet, Place, Sighting, Tunnel, TunnelKind,
-    },
+    observation::{Conntrack, Device, Drop, IcmpError, OuterHeader, Packet, Place, Sighting, Tunnel, TunnelKind},
     text,
     time::Moment,
 };
-
-/// Hides a kernel address, or reveals a hidden one, with a key that never leaves this process.
-pub fn disguise(address: u64) -> u64 {
-    static KEY: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()));
-    address ^ *KEY
-}
 
 pub fn sighting(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<Sighting> {
     let event: Event = bytemuck::try_pod_read_unaligned(bytes).ok()?;
@@ -57,12 +46,12 @@ pub fn sighting(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<Si
             point::SENT => Place::Sent,
             point::DROPPED => Place::Dropped(Drop {
                 reason: drop_reasons.get(&event.drop_reason).filter(|_| event.drop_reason != 0).cloned(),
-                location: CodeLocation(disguise(event.drop_location)),
+                location: addresses::code_location(event.drop_location),
             }),
             _ => return None,
         },
         namespace: (event.namespace != 0).then_some(Namespace(event.namespace)),
-        buffer: disguise(event.buffer),
+        buffer: addresses::buffer_id(event.buffer),
         sequence: event.sequence,
         packet,
         tuple,

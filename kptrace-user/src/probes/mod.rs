@@ -1,6 +1,7 @@
 //! Loads the kernel programs and reads their events. Nothing is pinned, so the kernel removes all
 //! of it when this process ends, however it ends.
 
+mod addresses;
 mod btf;
 mod decode;
 mod filter;
@@ -16,11 +17,11 @@ use std::{
     os::fd::{AsFd, AsRawFd, OwnedFd, RawFd},
 };
 
+pub use addresses::address_of;
 use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, MapData, RingBuf};
 use aya_log::EbpfLogger;
 use aya_obj::Object;
-pub use decode::disguise;
 pub use filter::{Destinations, Filter, Networks};
 use kptrace_ebpf::{
     event::lost,

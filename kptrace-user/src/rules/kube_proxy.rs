@@ -4,6 +4,7 @@ use std::{collections::HashSet, io, sync::Arc};
 
 use smol_str::SmolStr;
 
+use super::legacy;
 use super::{Rulebook, nft::Element, save::summarize};
 use crate::{
     facts::{
@@ -71,7 +72,7 @@ impl Rulebook {
             Some(Backend::IptablesNft.to_string())
         } else {
             // Listing legacy rules can take seconds, so their nat table alone must do.
-            self.legacy.tables(Family::Ipv4).contains(&"nat".into()).then(|| Backend::IptablesLegacy.to_string())
+            legacy::tables(Family::Ipv4).contains(&"nat".into()).then(|| Backend::IptablesLegacy.to_string())
         }
     }
 

@@ -17,6 +17,11 @@ pub fn table_list(family: Family) -> &'static str {
     }
 }
 
+pub fn tables(family: Family) -> Vec<String> {
+    let list = fs::read_to_string(format!("/proc/{}", table_list(family))).unwrap_or_default();
+    list.lines().map(String::from).collect()
+}
+
 #[derive(Default)]
 pub struct Reader {
     dumps: HashMap<Family, Arc<Dump>>,
@@ -34,11 +39,6 @@ impl Reader {
         self.since
     }
 
-    pub fn tables(&self, family: Family) -> Vec<String> {
-        let list = fs::read_to_string(format!("/proc/{}", table_list(family))).unwrap_or_default();
-        list.lines().map(String::from).collect()
-    }
-
     pub fn chain(&mut self, id: &ChainId) -> io::Result<Option<Chain>> {
         let Some(family) = id.table.family.ip_family() else { return Ok(None) };
         Ok(self.dump(family)?.and_then(|dump| dump.summary(&id.table.name, &id.name, family)))
@@ -46,7 +46,7 @@ impl Reader {
 
     /// `None` if there are no tables.
     pub fn dump(&mut self, family: Family) -> io::Result<Option<Arc<Dump>>> {
-        if !self.dumps.contains_key(&family) && !self.tables(family).is_empty() {
+        if !self.dumps.contains_key(&family) && !tables(family).is_empty() {
             let dump = self.pace.run(|| {
                 self.since.get_or_insert_with(Moment::now);
                 // Naming a table with -t would create it.

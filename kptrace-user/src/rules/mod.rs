@@ -7,7 +7,7 @@ mod kube_proxy;
 pub mod legacy;
 mod native;
 pub mod nft;
-mod pace;
+pub mod pace;
 mod printer;
 pub mod published;
 pub mod save;

@@ -1,10 +1,12 @@
-//! Keeps a flood of failures from keeping a node busy with printing its rules.
+//! Keeps a flood of failures from keeping a node busy with reading its own rules.
 
 use std::{thread, time::Duration};
 
+use rustix::time::{ClockId, clock_gettime};
+
 use crate::time::Moment;
 
-/// After a dump, the next waits this many times as long as it took.
+/// After a dump, the next waits this many times as long as it kept a processor busy.
 const REST: u32 = 4;
 /// A small node's dumps are too cheap to delay a report for.
 const FREE: Duration = Duration::from_millis(100);
@@ -17,9 +19,28 @@ pub struct Pace {
 impl Pace {
     pub fn run<T>(&mut self, dump: impl FnOnce() -> T) -> T {
         thread::sleep(self.rested.since(Moment::now()));
-        let started = Moment::now();
-        let (result, now) = (dump(), Moment::now());
-        self.rested = now + now.since(started).saturating_sub(FREE) * REST;
+        let (result, cost) = measure(dump);
+        self.rested = Moment::now() + cost.saturating_sub(FREE) * REST;
         result
     }
+}
+
+/// Also returns the processor time that `work` and the programs that it ran took. Waiting for a
+/// program that hangs costs the node nothing, so it must not delay the next question.
+pub fn measure<T>(work: impl FnOnce() -> T) -> (T, Duration) {
+    let (started, before) = (Moment::now(), processor_time());
+    let result = work();
+    // The kernel adds up the programs of all threads.
+    (result, processor_time().saturating_sub(before).min(Moment::now().since(started)))
+}
+
+fn processor_time() -> Duration {
+    // SAFETY: The structure is plain integers, and the call only fills it.
+    let programs = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_CHILDREN, &raw mut usage);
+        [usage.ru_utime, usage.ru_stime]
+    };
+    let programs = programs.map(|time| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000));
+    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default() + programs[0] + programs[1]
 }

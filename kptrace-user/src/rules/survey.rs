@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, io};
 
-use super::Rulebook;
+use super::{Rulebook, legacy};
 use crate::{
     facts::rules::{Action, Backend, ChainId, Excerpt, TableId},
     net::{Family, Hook},
@@ -52,7 +52,7 @@ impl Rulebook {
     /// Those of iptables are listed whether or not they exist.
     pub fn base_chains(&mut self, family: Family) -> io::Result<Vec<(ChainId, Hook)>> {
         let mut chains = self.nft.base_chains(family)?;
-        for table in self.legacy.tables(family) {
+        for table in legacy::tables(family) {
             let table = TableId::new(Backend::IptablesLegacy, family, &table);
             chains.extend(Hook::ALL.map(|hook| (table.chain(hook.name()), hook)));
         }

@@ -222,7 +222,7 @@ impl Follower<'_> {
                 Some((query, due)) if due <= now => {
                     backlog().take(&query, now);
                     let mut fact = Fact { query, read_at: now, answer: None };
-                    backlog().rest(&fact, now);
+                    backlog().rest(&fact, Moment::now().since(now));
                     fact.answer = self.answer_from_memory(&fact.query);
                     self.complete(fact).await;
                 }

@@ -11,11 +11,12 @@ use std::{
 
 use super::Events;
 use crate::{
-    facts::{Answer, Fact, Need, Query, ipvs::Balancing},
+    facts::{Answer, Fact, Need, Query, ipvs::Balancing, passage::Fate},
+    net::Family,
     netlink::Socket,
     node::{self, classifiers, kube_proxy, links, namespaces, processes, routes, sockets, symbols},
     probes,
-    rules::{Printer, Rulebook, tools},
+    rules::{Printer, Rulebook, legacy, pace, tools},
     time::Moment,
     watch::Event,
 };
@@ -23,7 +24,7 @@ use crate::{
 /// A question that is not asked in time only makes a report less specific.
 const QUEUE: usize = 8192;
 const MAX_WANTED: usize = 4096;
-/// After each answer, its question rests this many times as long as it took. A flood of failures
+/// After each answer, its question rests this many times as long as it kept a processor busy. A flood of failures
 /// must not keep a troubled node busy with reading its own rules.
 const REST: u32 = 4;
 const MIN_REST: Duration = Duration::from_millis(20);
@@ -33,6 +34,8 @@ pub struct Lookups {
     slow: mpsc::SyncSender<Need>,
     rules: mpsc::SyncSender<Need>,
     printing: mpsc::SyncSender<Need>,
+    verdicts: mpsc::SyncSender<Need>,
+    translations: mpsc::SyncSender<Need>,
 }
 
 impl Lookups {
@@ -42,18 +45,27 @@ impl Lookups {
             let events = events.clone();
             thread::Builder::new().name(name.into()).spawn(move || serve(&needs, &events)).map(|_| sender)
         };
+        let rules = worker("rules")?;
+        // Evaluations run the node's tools, which take seconds for a large nat table and may hang. With
+        // legacy tables every question about rules does, so one thread keeps the one dump.
+        let has_legacy_tables = legacy::tables(Family::Ipv4).iter().any(|name| name == "nat");
+        let evaluator = |name| if has_legacy_tables { Ok(rules.clone()) } else { worker(name) };
         Ok(Self {
             quick: worker("node")?,
             slow: worker("processes")?,
-            rules: worker("rules")?,
             printing: worker("rule-text")?,
+            verdicts: evaluator("verdicts")?,
+            translations: evaluator("translations")?,
+            rules,
         })
     }
 
     pub fn ask(&self, need: Need) {
-        let worker = match need.query {
+        let worker = match &need.query {
             Query::Owner(_) | Query::Function(_) | Query::KubeProxy(_) | Query::Established(_) => &self.slow,
             Query::RuleText(_) | Query::Iptables(_) | Query::ProxyTargets(_) => &self.printing,
+            Query::Evaluation(passage) if passage.fate == Fate::Passed => &self.translations,
+            Query::Evaluation(_) => &self.verdicts,
             _ if need.query.is_about_rules() => &self.rules,
             _ => &self.quick,
         };
@@ -107,10 +119,10 @@ impl Backlog {
         last.min(now)
     }
 
-    pub fn rest(&mut self, fact: &Fact, started: Moment) {
+    pub fn rest(&mut self, fact: &Fact, cost: Duration) {
         let now = Moment::now();
         self.answered.retain(|_, (_, rested)| *rested > now);
-        self.answered.insert(fact.query.clone(), (fact.read_at, now + (now.since(started) * REST).max(MIN_REST)));
+        self.answered.insert(fact.query.clone(), (fact.read_at, now + (cost * REST).max(MIN_REST)));
     }
 }
 
@@ -121,8 +133,9 @@ fn serve(needs: &Receiver<Need>, events: &Events) {
         let now = Moment::now();
         let wait = match backlog.next() {
             Some((query, due)) if due <= now => {
-                let fact = reader.read(backlog.take(&query, now), query);
-                backlog.rest(&fact, now);
+                let not_before = backlog.take(&query, now);
+                let (fact, cost) = pace::measure(|| reader.read(not_before, query));
+                backlog.rest(&fact, cost);
                 if events.blocking_send(Event::Fact(fact)).is_err() {
                     return;
                 }
@@ -152,7 +165,11 @@ impl Reader {
 
     pub fn read(&mut self, not_before: Moment, query: Query) -> Fact {
         let read_at = if query.is_about_rules() { self.rules.refresh(not_before) } else { Moment::now() };
-        let answer = self.answer(&query).inspect_err(|error| log::info!("cannot look up {query:?}: {error}")).ok();
+        let tell = |error: &io::Error| match error.kind() {
+            io::ErrorKind::TimedOut => log::warn!("{error}, so reports may lack their rule"),
+            _ => log::info!("cannot look up {query:?}: {error}"),
+        };
+        let answer = self.answer(&query).inspect_err(tell).ok();
         Fact { query, read_at, answer }
     }
 
@@ -171,7 +188,10 @@ impl Reader {
             Query::Routing(ip) => Answer::Routing(routes::covering(socket, *ip)?.into()),
             Query::Neighbour((device, ip)) => Answer::Neighbour(routes::neighbour(socket, *device, *ip)?.into()),
             Query::Classifiers(device) => Answer::Classifiers(classifiers::read(socket, *device)?.into()),
-            Query::Function(location) => Answer::Function(symbols::function_at(probes::disguise(location.0))?.into()),
+            Query::Function(location) => {
+                let address = probes::address_of(*location).ok_or(io::ErrorKind::NotFound)?;
+                Answer::Function(symbols::function_at(address)?.into())
+            }
             Query::Balancing(address) => {
                 Answer::Balancing(Balancing::of(*address, &node::ipvs::read()?, &links::read(socket)?).into())
             }
