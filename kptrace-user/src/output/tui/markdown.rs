@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
@@ -14,14 +15,14 @@ use crate::{
 
 const MAX_COPIES: u32 = 1000;
 
-/// Writes a new file in `directory`, and returns its path.
+/// Writes a new file in `directory`, and returns its path. It holds rules and addresses, so only its owner may read it.
 pub fn save(report: &Report, directory: &Path) -> io::Result<PathBuf> {
     // The id may come from a recording, so it must not be able to name another directory.
     let id: String = report.id.chars().filter(|next| next.is_ascii_alphanumeric() || *next == '-').take(40).collect();
     for copy in 1..=MAX_COPIES {
         let suffix = if copy == 1 { String::new() } else { format!(".{copy}") };
         let path = directory.join(format!("kptrace-{id}{suffix}.md"));
-        match File::create_new(&path) {
+        match File::options().write(true).create_new(true).mode(0o600).open(&path) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             created => {
                 created?.write_all(document(report).as_bytes()).inspect_err(|_| _ = fs::remove_file(&path))?;

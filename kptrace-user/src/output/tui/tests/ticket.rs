@@ -1,6 +1,6 @@
 //! The saved Markdown.
 
-use std::fs;
+use std::{fs, os::unix::fs::PermissionsExt};
 
 use jiff::Timestamp;
 
@@ -24,12 +24,13 @@ fn text_from_outside_stays_text() {
 }
 
 #[test]
-fn saving_overwrites_nothing_and_stays_in_its_directory() {
+fn a_saved_file_is_new_private_and_in_its_directory() {
     let directory = tempfile::tempdir().unwrap();
     let (report, taken) = (Report { id: "/../a-1".into(), ..dropped(1, 0) }, directory.path().join("kptrace-a-1.md"));
     fs::write(&taken, "mine").unwrap();
     let saved = markdown::save(&report, directory.path()).unwrap();
     assert_eq!(saved, directory.path().join("kptrace-a-1.2.md"));
+    assert_eq!(fs::metadata(&saved).unwrap().permissions().mode() & 0o777, 0o600);
     assert_eq!(fs::read_to_string(saved).unwrap(), markdown::document(&report));
     assert_eq!(fs::read_to_string(taken).unwrap(), "mine");
 }
