@@ -61,7 +61,8 @@ impl Metrics {
     /// Listens until the process ends.
     pub fn serve(address: SocketAddr) -> Result<Self> {
         let (metrics, registry) = Self::new();
-        server::start(address, registry)?;
+        let address = server::start(address, registry)?;
+        log::info!("metrics are at http://{address}/metrics");
         Ok(metrics)
     }
 

@@ -1,70 +1,114 @@
-//! Answers scrapes. It runs as root for weeks, so it bounds the number, size and time of requests,
-//! which the small HTTP server libraries do not.
+//! Answers scrapes. It runs as root for weeks, so it bounds the number of connections and the size
+//! and time of requests.
 
-use std::{io, net::SocketAddr, sync::Arc, thread, time::Duration};
-
-use anyhow::{Context, Result};
-use prometheus_client::{encoding::text::encode, registry::Registry};
-use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    net::{TcpListener, TcpStream},
-    task::JoinSet,
-    time::{sleep, timeout},
+use std::{
+    collections::VecDeque, convert::Infallible, future::ready, io, net::SocketAddr, sync::Arc, thread, time::Duration,
 };
 
-const MAX_CLIENTS: usize = 32;
-const MAX_REQUEST: u64 = 16 << 10;
-/// Prometheus's own default for a scrape.
+use anyhow::{Context, Result};
+use hyper::{
+    HeaderMap, Method, Request, Response, StatusCode,
+    body::Incoming,
+    header::{ACCEPT, CONTENT_TYPE, HeaderValue},
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use prometheus_client::{
+    encoding::{prometheus_text, text as open_metrics},
+    metrics::counter::Counter,
+    registry::Registry,
+};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::{JoinHandle, yield_now},
+    time::sleep,
+};
+
+/// Past this many the oldest is closed, so that idle ones keep no scrape out and use up no descriptors.
+pub const MAX_CONNECTIONS: usize = 128;
+const MAX_REQUEST: usize = 16 << 10;
+/// How long a connection may take over its next request. It is Prometheus's own limit for a scrape.
 const CLIENT_PATIENCE: Duration = Duration::from_secs(10);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub fn start(address: SocketAddr, registry: Registry) -> Result<()> {
+/// Returns the address that it listens on.
+pub fn start(address: SocketAddr, mut registry: Registry) -> Result<SocketAddr> {
+    let evicted = Counter::default();
+    registry.register(
+        "scrape_connections_evicted",
+        "Connections to this server that were closed to make room",
+        evicted.clone(),
+    );
     let listener =
         std::net::TcpListener::bind(address).with_context(|| format!("cannot serve metrics on {address}"))?;
     listener.set_nonblocking(true)?;
-    log::info!("metrics are at http://{}/metrics", listener.local_addr()?);
+    let address = listener.local_addr()?;
     thread::Builder::new().name("metrics".into()).spawn(move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        if let Err(error) = runtime.and_then(|runtime| runtime.block_on(serve(listener, registry.into()))) {
-            log::warn!("cannot serve metrics on {address}: {error}");
-        }
+        let Err(error) = runtime.and_then(|runtime| runtime.block_on(serve(listener, registry.into(), evicted)));
+        log::warn!("cannot serve metrics on {address}: {error}");
     })?;
-    Ok(())
+    Ok(address)
 }
 
-async fn serve(listener: std::net::TcpListener, registry: Arc<Registry>) -> io::Result<()> {
-    let (listener, mut clients) = (TcpListener::from_std(listener)?, JoinSet::new());
+async fn serve(listener: std::net::TcpListener, registry: Arc<Registry>, evicted: Counter) -> io::Result<Infallible> {
+    let (listener, mut connections) = (TcpListener::from_std(listener)?, VecDeque::<JoinHandle<_>>::new());
     loop {
-        if clients.len() == MAX_CLIENTS {
-            clients.join_next().await;
-        }
-        match listener.accept().await {
-            Ok((stream, _)) => _ = clients.spawn(timeout(CLIENT_PATIENCE, answer(stream, registry.clone()))),
+        let Ok((stream, _)) = listener.accept().await else {
             // Such errors pass, as when descriptors run short.
-            Err(_) => sleep(ACCEPT_PAUSE).await,
+            sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        connections.retain(|connection| !connection.is_finished());
+        if connections.len() == MAX_CONNECTIONS {
+            connections.pop_front().inspect(|oldest| oldest.abort());
+            evicted.inc();
         }
+        connections.push_back(tokio::spawn(converse(stream, registry.clone())));
+        // A request that has come is answered before a burst of connections can push it out.
+        yield_now().await;
     }
 }
 
-async fn answer(mut stream: TcpStream, registry: Arc<Registry>) -> io::Result<()> {
-    let mut lines = BufReader::new((&mut stream).take(MAX_REQUEST)).lines();
-    let request = lines.next_line().await?.unwrap_or_default();
-    // Closing with the headers unread would reset the connection.
-    while lines.next_line().await?.is_some_and(|header| !header.is_empty()) {}
-    let mut words = request.split([' ', '?']);
-    let (method, mut body) = (words.next(), String::new());
-    let (status, kind) = match (method, words.next()) {
-        (Some("GET" | "HEAD"), Some("/metrics")) => {
-            encode(&mut body, &registry).map_err(io::Error::other)?;
-            ("200 OK", OPEN_METRICS)
-        }
-        _ => {
-            body.push_str("kptrace answers only GET /metrics\n");
-            ("404 Not Found", "text/plain")
-        }
+async fn converse(stream: TcpStream, registry: Arc<Registry>) -> hyper::Result<()> {
+    let service = service_fn(|request| ready(Ok::<_, Infallible>(respond(&request, &registry))));
+    let mut server = http1::Builder::new();
+    server.timer(TokioTimer::new()).header_read_timeout(CLIENT_PATIENCE).max_buf_size(MAX_REQUEST);
+    server.serve_connection(TokioIo::new(stream), service).await
+}
+
+fn respond(request: &Request<Incoming>, registry: &Registry) -> Response<String> {
+    if !matches!(*request.method(), Method::GET | Method::HEAD) || request.uri().path() != "/metrics" {
+        return response(StatusCode::NOT_FOUND, "text/plain", "kptrace answers only GET /metrics\n".into());
+    }
+    let mut page = String::new();
+    let (kind, encoded) = match prefers_open_metrics(request.headers()) {
+        true => (OPEN_METRICS, open_metrics::encode(&mut page, registry)),
+        false => (prometheus_text::CONTENT_TYPE, prometheus_text::encode(&mut page, registry)),
     };
-    let (length, body) = (body.len(), if method == Some("HEAD") { "" } else { &body });
-    let headers = format!("Content-Type: {kind}\r\nContent-Length: {length}\r\nConnection: close");
-    stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").as_bytes()).await
+    response(if encoded.is_ok() { StatusCode::OK } else { StatusCode::INTERNAL_SERVER_ERROR }, kind, page)
+}
+
+fn response(status: StatusCode, kind: &'static str, body: String) -> Response<String> {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    response
+}
+
+/// Every scraper reads Prometheus's text format, so OpenMetrics is only for one that asks for it first.
+fn prefers_open_metrics(headers: &HeaderMap) -> bool {
+    let weight = |wanted: &str| {
+        let ranges = headers.get_all(ACCEPT).iter().flat_map(|value| value.to_str().unwrap_or_default().split(','));
+        let weights = ranges.filter_map(|range| {
+            let mut parts = range.split(';').map(str::trim);
+            parts.next().filter(|kind| kind.eq_ignore_ascii_case(wanted))?;
+            parts.find_map(|part| part.strip_prefix("q=")).map_or(Some(1.0), |weight| weight.parse().ok())
+        });
+        weights.fold(0.0, f32::max)
+    };
+    let open_metrics = weight("application/openmetrics-text");
+    open_metrics > 0.0 && open_metrics >= weight("text/plain")
 }

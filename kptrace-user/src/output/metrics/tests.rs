@@ -1,3 +1,8 @@
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+};
+
 use super::*;
 use crate::recording::sample;
 
@@ -67,4 +72,44 @@ fn a_name_cannot_forge_a_series() {
     metrics.count(&visit(&sample::reports()[0], "x\"} 9\nforged 1\x1b", SignedDuration::ZERO));
     let text = scrape(&registry);
     assert!(text.contains(r#"service="x\"} 9\\nforged 1\\u{1b}""#), "{text}");
+}
+
+/// Serves the stored recording's metrics on loopback.
+fn serve() -> SocketAddr {
+    let (mut metrics, registry) = Metrics::new();
+    sample::records().iter().for_each(|record| metrics.count(record));
+    server::start(([127, 0, 0, 1], 0).into(), registry).unwrap()
+}
+
+fn get(address: SocketAddr, path: &str, accept: &str) -> String {
+    let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
+    write!(stream, "GET {path} HTTP/1.1\r\nHost: node\r\nAccept: {accept}\r\nConnection: close\r\n\r\n").unwrap();
+    stream.read_to_string(&mut answer).unwrap();
+    answer
+}
+
+#[test]
+fn open_metrics_is_only_for_a_scraper_that_prefers_it() {
+    let address = serve();
+    for (accept, is_open_metrics) in [
+        ("*/*", false),
+        ("text/plain;version=0.0.4", false),
+        ("application/openmetrics-text;q=0", false),
+        ("application/openmetrics-text;q=0.2, text/plain", false),
+        ("application/openmetrics-text;version=1.0.0;q=0.5,text/plain;version=0.0.4;q=0.3,*/*;q=0.2", true),
+    ] {
+        let answer = get(address, "/metrics?x=1", accept);
+        let signs = ["content-type: application/openmetrics-text", "# TYPE kptrace_build info\n", "# EOF\n"];
+        assert_eq!(signs.map(|sign| answer.contains(sign)), [is_open_metrics; 3], "for {accept}:\n{answer}");
+        assert!(answer.starts_with("HTTP/1.1 200") && answer.contains("kptrace_build_info{"), "{answer}");
+    }
+    assert!(get(address, "/", "*/*").starts_with("HTTP/1.1 404"));
+}
+
+#[test]
+fn idle_connections_make_room_for_a_scrape_and_are_counted() {
+    let address = serve();
+    let idle: Vec<_> = (0..server::MAX_CONNECTIONS + 20).map(|_| TcpStream::connect(address).unwrap()).collect();
+    assert_eq!(sum(&get(address, "/metrics", "*/*"), "kptrace_scrape_connections_evicted_total"), 21.0);
+    assert_eq!((&idle[0]).read(&mut [0]).unwrap(), 0);
 }
