@@ -19,7 +19,7 @@ use crate::{
     cluster::Sources,
     facts::ObjectName,
     logging,
-    output::ignore_closed_pipe,
+    output::{ignore_closed_pipe, job_control},
     watch::{Evidence, Selection},
 };
 
@@ -55,6 +55,7 @@ pub struct Check {
 impl Check {
     pub async fn run(self) -> ExitCode {
         let Self { port: ports, service: services, local_only, timeout, output, nodes, sources, evidence } = self;
+        job_control::never_stop_for_the_terminal();
         let impossible = |error: anyhow::Error| Checkup::impossible(format!("{error:#}"));
         match nodes.reach(Vec::new(), &sources) {
             Ok(None) => {}

@@ -71,9 +71,9 @@ impl Agent {
     pub async fn run(self) -> Result<()> {
         let mut signals = Signals::catch()?;
         match self.request {
-            Some(request) => agent::run(&request, signals.next()).await,
+            Some(request) => agent::run(&request, signals.received()).await,
             None => {
-                signals.next().await;
+                signals.received().await;
                 Ok(())
             }
         }

@@ -23,7 +23,7 @@ use crate::{
     facts::ObjectName,
     fleet::Fleet,
     merge::Coverage,
-    output::{Feed, Format, Gate, Metrics, Origin},
+    output::{Feed, Format, Gate, Metrics, Origin, job_control},
     probes::Networks,
     recording::{Journal, Recorder},
     report::Status,
@@ -110,6 +110,7 @@ fn listening_address(text: &str) -> Result<SocketAddr, String> {
 
 impl Watch {
     pub async fn run(self) -> Result<()> {
+        job_control::never_stop_for_the_terminal();
         let format = Format::choose(self.output)?;
         let reach = self.nodes.reach(self.node, &self.sources)?;
         let options =
@@ -130,23 +131,17 @@ impl Watch {
         };
         let source = tokio::select! {
             source = starting => source?,
-            () = signals.next() => return Ok(()),
+            () = signals.received() => return Ok(()),
         };
         let mut feed = Feed::start(self.gate, format, if reach.is_some() { Origin::Cluster } else { Origin::Live })?;
         feed.metrics = metrics;
-        let mut is_signalled = false;
-        let signalled = async {
-            signals.next().await;
-            is_signalled = true;
-        };
+        let signalled = signals.received();
         let traced = match source {
             Source::Node(session) => trace(*session, recorder, &mut feed, signalled, self.duration).await,
             Source::Cluster(fleet) => fleet.watch(&mut feed, signalled, self.duration, format != Format::Tui).await,
         };
         let impatience = async {
-            if !is_signalled {
-                signals.next().await;
-            }
+            signals.received().await;
             sleep(READER_PATIENCE).await;
         };
         let shown = tokio::select! {

@@ -2,6 +2,7 @@
 
 mod community_id;
 mod feed;
+pub mod job_control;
 mod json;
 mod metrics;
 mod pcapng;
@@ -80,7 +81,12 @@ impl Format {
             !is_terminal || asked != Some(Self::Pcapng),
             "pcapng is binary, and would garble the terminal; redirect it to a file or pipe it to tshark"
         );
-        Ok(asked.unwrap_or(if is_terminal { Self::Tui } else { Self::Text }))
+        match asked {
+            Some(Self::Tui) => tui::require_terminal().map(|()| Self::Tui),
+            Some(format) => Ok(format),
+            None if tui::require_terminal().is_ok() && job_control::is_foreground_job() => Ok(Self::Tui),
+            None => Ok(Self::Text),
+        }
     }
 
     /// An output that cannot take anything back waits for an attempt's last word.

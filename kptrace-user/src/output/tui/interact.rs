@@ -5,6 +5,7 @@ use std::{
     mem::ManuallyDrop,
     path::Path,
     sync::Mutex,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -19,7 +20,7 @@ use super::{
     ledger::{Ledger, Snapshot},
     lock, markdown,
     scene::Scene,
-    terminal,
+    terminal::{self, State},
     view::{Request, View},
     widgets,
 };
@@ -37,7 +38,11 @@ pub fn run(ledger: &Mutex<Ledger>) -> io::Result<()> {
     let mut scene = Scene::new(&snapshot, &view);
     loop {
         let messages = logging::messages();
-        let drawn = terminal::if_open(|| {
+        let drawn = terminal::if_open(|is_blank| {
+            if is_blank {
+                // This forgets the last frame, so that the next is drawn whole.
+                screen.swap_buffers();
+            }
             let draw = |frame: &mut ratatui::Frame| {
                 let context = widgets::Context { snapshot: &snapshot, scene: &scene, view: &view, messages: &messages };
                 let reach = widgets::draw(frame, context, has_colour);
@@ -45,7 +50,15 @@ pub fn run(ledger: &Mutex<Ledger>) -> io::Result<()> {
             };
             screen.draw(draw).map(drop)
         });
-        let Some(()) = drawn.transpose()? else { return Ok(()) };
+        match drawn.transpose()? {
+            Some(()) => {}
+            None if terminal::state() == State::Closed => return Ok(()),
+            // The keys are the shell's for now.
+            None => {
+                thread::sleep(REFRESH / 5);
+                continue;
+            }
+        }
         let was_paused = view.is_paused;
         let mut wait = due.saturating_duration_since(Instant::now());
         let mut has_acted = false;

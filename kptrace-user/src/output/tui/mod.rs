@@ -29,7 +29,12 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use self::{ledger::Ledger, terminal::Screen};
+pub use self::terminal::require as require_terminal;
+use self::{
+    ledger::Ledger,
+    signals::Signals,
+    terminal::{Screen, State},
+};
 use crate::report::{Record, Status, StatusEvent};
 
 /// How soon the counting thread notices that the user has left.
@@ -39,13 +44,13 @@ const BATCH: usize = 256;
 
 /// Shows records until the user quits or a signal comes. A live view also ends with its records.
 pub fn show(records: &Receiver<Record>, is_replay: bool) -> Result<()> {
-    terminal::require()?;
-    let signal = signals::await_ending(is_replay).context("cannot catch signals")?;
+    let mut signals = Signals::catch(is_replay).context("cannot catch signals")?;
     let ledger = Arc::new(Mutex::new(Ledger::new(is_replay)));
     let (screen, shared) = (Screen::open()?, ledger.clone());
     let viewer = thread::Builder::new().name("view".into()).spawn(move || interact::run(&shared))?;
     let has_hung_up = || !io::stdout().is_terminal();
-    while !(viewer.is_finished() || signal.is_finished() || has_hung_up()) && terminal::is_open() {
+    while !(viewer.is_finished() || has_hung_up() || signals.obey(&screen)?) && terminal::state() != State::Closed {
+        screen.resume()?;
         match records.recv_timeout(GLANCE) {
             Ok(first) => count([first].into_iter().chain(records.try_iter()).take(BATCH).collect(), &ledger),
             Err(RecvTimeoutError::Timeout) => {}
@@ -56,7 +61,7 @@ pub fn show(records: &Receiver<Record>, is_replay: bool) -> Result<()> {
             Err(RecvTimeoutError::Disconnected) => break,
         }
     }
-    let has_panicked = !terminal::is_open();
+    let has_panicked = terminal::state() == State::Closed;
     drop(screen);
     if has_hung_up() {
         return Ok(());

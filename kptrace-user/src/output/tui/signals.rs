@@ -1,27 +1,37 @@
-//! The signals that must close the view, since dying of them would leave the terminal raw.
+//! The signals whose default action would leave the terminal raw.
 
-use std::{
-    io,
-    thread::{self, JoinHandle},
+use std::io;
+
+use signal_hook::{
+    consts::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP},
+    iterator,
+    low_level::emulate_default_handler,
 };
 
-use futures::future::select_all;
-use tokio::signal::unix::{SignalKind, signal};
+use super::terminal::Screen;
 
-/// Returns a thread that ends when such a signal has come.
-///
-/// A live view leaves SIGINT and SIGTERM to the tracer, which still has the open attempts to report.
-pub fn await_ending(is_replay: bool) -> io::Result<JoinHandle<()>> {
-    let mut kinds = vec![SignalKind::hangup(), SignalKind::quit()];
-    if is_replay {
-        kinds.extend([SignalKind::interrupt(), SignalKind::terminate()]);
+pub struct Signals(iterator::Signals);
+
+impl Signals {
+    /// A live view leaves those that end it to the tracer, which still has the open attempts to report.
+    pub fn catch(is_replay: bool) -> io::Result<Self> {
+        let ending = [SIGHUP, SIGINT, SIGQUIT, SIGTERM].into_iter().filter(|_| is_replay);
+        iterator::Signals::new(ending.chain([SIGTSTP, SIGCONT])).map(Self)
     }
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-    let mut signals = {
-        let _context = runtime.enter();
-        kinds.into_iter().map(signal).collect::<io::Result<Vec<_>>>()?
-    };
-    thread::Builder::new().name("signals".into()).spawn(move || {
-        runtime.block_on(select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))));
-    })
+
+    /// Acts on those that have come. Returns whether the view must close.
+    pub fn obey(&mut self, screen: &Screen) -> io::Result<bool> {
+        for signal in self.0.pending() {
+            match signal {
+                SIGTSTP => {
+                    screen.suspend();
+                    emulate_default_handler(SIGTSTP)?;
+                }
+                // SIGSTOP cannot be caught, so only now does it show that the shell has had the terminal.
+                SIGCONT => screen.suspend(),
+                _ => return Ok(true),
+            }
+        }
+        Ok(false)
+    }
 }
