@@ -1,9 +1,16 @@
 //! The few netlink helpers that `netlink-bindings` lacks.
 
-use std::io;
+use std::{io, os::fd::OwnedFd};
 
 use netlink_bindings::{traits::NetlinkRequest, utils};
 pub use netlink_socket2::NetlinkSocket as Socket;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+
+/// A bare socket for netfilter's messages, which never blocks.
+pub fn open_netfilter() -> io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok(net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, Some(net::netlink::NETFILTER))?)
+}
 
 /// Sends a dump request and keeps what `each` makes of the replies.
 pub fn dump<R: NetlinkRequest, T>(

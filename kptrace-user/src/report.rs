@@ -370,6 +370,8 @@ pub enum StatusEvent {
     Lost {
         lost: Loss,
     },
+    /// The hooks or the rule trace have been given up or added, or could not be.
+    Evidence(EvidenceChange),
     ApiBack,
     ApiLost {
         reason: String,
@@ -425,7 +427,19 @@ pub struct Setup {
     pub proxy_mode: Option<String>,
 }
 
+/// The evidence that there is from now on.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct EvidenceChange {
+    pub hooks: bool,
+    pub rule_trace: bool,
+    pub reason: String,
+}
+
 impl Setup {
+    pub fn apply(&mut self, change: &EvidenceChange) {
+        (self.hooks, self.rule_trace) = (change.hooks, change.rule_trace);
+    }
+
     /// "devices, drops, hooks and rules".
     pub fn evidence(&self) -> String {
         let sources =
@@ -445,6 +459,11 @@ pub struct Loss {
     pub rule_traces: u64,
     /// Records that a slow reader of the output had no room for.
     pub records: u64,
+    /// Packets that netfilter's programs saw and a tracepoint missed.
+    #[serde(default)]
+    // The schema must not require what the first release did not write.
+    #[schemars(skip_serializing_if = "schema::is_zero")]
+    pub skipped_tracepoints: u64,
 }
 
 impl fmt::Display for Loss {
@@ -454,6 +473,7 @@ impl fmt::Display for Loss {
             (self.events, "kernel event"),
             (self.rule_traces, "rule-trace burst"),
             (self.records, "output record"),
+            (self.skipped_tracepoints, "tracepoint event"),
         ];
         let lost = kinds
             .into_iter()
@@ -469,5 +489,6 @@ impl std::ops::AddAssign for Loss {
         self.syns = self.syns.saturating_add(more.syns);
         self.rule_traces = self.rule_traces.saturating_add(more.rule_traces);
         self.records = self.records.saturating_add(more.records);
+        self.skipped_tracepoints = self.skipped_tracepoints.saturating_add(more.skipped_tracepoints);
     }
 }

@@ -18,6 +18,11 @@ pub fn old_kube_proxy() -> Result<PathBuf> {
     prefix("kube-proxy", OLD_KUBE_PROXY_VERSION)
 }
 
+/// Debian's Prometheus, unpacked for its `promtool`.
+pub fn prometheus() -> Result<PathBuf> {
+    prefix("prometheus", "debian")
+}
+
 /// Debian's containerd, runc and CNI plugins, unpacked.
 pub fn container_runtime() -> Result<PathBuf> {
     prefix("containerd", "debian")

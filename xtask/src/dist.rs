@@ -49,7 +49,7 @@ pub fn run(sh: &Shell, architecture: Architecture) -> Result<()> {
 fn lay_out(sh: &Shell, binary: &Path, prefix: &Path) -> Result<()> {
     sh.copy_file(binary, sh.create_dir(prefix.join("bin"))?)?;
     sh.copy_file("deploy/kptrace.service", sh.create_dir(prefix.join("lib/systemd/system"))?)?;
-    for file in ["README.md", "LICENSE-MIT", "LICENSE-APACHE"] {
+    for file in ["README.md", "CHANGELOG.md", "LICENSE-MIT", "LICENSE-APACHE"] {
         sh.copy_file(file, sh.create_dir(prefix.join("share/doc/kptrace"))?)?;
     }
     // Another architecture's binary cannot be run here, and would print the same.

@@ -142,20 +142,6 @@ fn lay_out(sh: &Shell, root: &Path, layout: &Path) -> Result<()> {
 
 /// What the lab's kubelets run pods with. The packages are unpacked, since installing them starts a daemon.
 pub fn install_runtime(sh: &Shell) -> Result<()> {
-    let prefix = crate::cache::container_runtime()?;
     install::debian(sh, &[(&format!("/usr/lib/{}-linux-gnu/libseccomp.so.2", env::consts::ARCH), "libseccomp2")])?;
-    if prefix.exists() {
-        return Ok(());
-    }
-    let packages = ["containerd", "runc", "containernetworking-plugins"];
-    let (downloads, partial) = (sh.create_temp_dir()?, prefix.with_extension("partial"));
-    let _there = sh.push_dir(downloads.path());
-    let download = || cmd!(sh, "apt-get download -qq {packages...}").run();
-    download().or_else(|_| cmd!(sh, "apt-get update -qq").run().and_then(|()| download()))?;
-    sh.remove_path(&partial)?;
-    sh.create_dir(&partial)?;
-    for package in sh.read_dir(".")? {
-        cmd!(sh, "dpkg-deb --extract {package} {partial}").run()?;
-    }
-    Ok(fs::rename(partial, prefix)?)
+    install::unpacked(sh, &crate::cache::container_runtime()?, &["containerd", "runc", "containernetworking-plugins"])
 }

@@ -1,7 +1,7 @@
 //! Installs missing tools: Debian's with apt-get, the rest under `~/.cache/kptrace`.
 
 use std::{
-    env,
+    env, fs,
     path::{Path, PathBuf},
 };
 
@@ -32,6 +32,23 @@ pub fn debian(sh: &Shell, wanted: &[(&str, &str)]) -> Result<()> {
         .with_context(advice)
 }
 
+/// Unpacks Debian packages that would start a service if they were installed.
+pub fn unpacked(sh: &Shell, prefix: &Path, packages: &[&str]) -> Result<()> {
+    if prefix.exists() {
+        return Ok(());
+    }
+    let (downloads, partial) = (sh.create_temp_dir()?, prefix.with_extension("partial"));
+    let _there = sh.push_dir(downloads.path());
+    let download = || cmd!(sh, "apt-get download -qq {packages...}").run();
+    download().or_else(|_| cmd!(sh, "apt-get update -qq").run().and_then(|()| download()))?;
+    sh.remove_path(&partial)?;
+    sh.create_dir(&partial)?;
+    for package in sh.read_dir(".")? {
+        cmd!(sh, "dpkg-deb --extract {package} {partial}").run()?;
+    }
+    Ok(fs::rename(partial, prefix)?)
+}
+
 /// What a lab needs without Kubernetes.
 pub fn network_tools(sh: &Shell) -> Result<()> {
     debian(sh, &[("ip", "iproute2"), ("xtables-nft-multi", "iptables"), ("nft", "nftables")])
@@ -56,6 +73,7 @@ pub fn lab_tools(sh: &Shell) -> Result<()> {
         ],
     )?;
     crate::image::install_runtime(sh)?;
+    unpacked(sh, &cache::prometheus()?, &["prometheus"])?;
     let mut packages = vec![format!("etcd={ETCD_VERSION}")];
     packages
         .extend(["server", "node", "client"].map(|part| format!("kubernetes-{part}={}", cache::KUBERNETES_VERSION)));

@@ -30,7 +30,7 @@ use crate::{
     cluster::Sources,
     engine::Input,
     merge::Coverage,
-    output::{Feed, Format, Gate},
+    output::{Feed, Format, Gate, RuleTraceSwitch},
     time::Moment,
     watch::{Options, Selected, Session},
 };
@@ -54,10 +54,10 @@ pub async fn run(request: &str, signalled: impl Future<Output = ()>) -> Result<(
     let (asides, speaker) = Speaker::new(request, session.selected.subscribe());
     // The format only chooses the records: each revision of an attempt, and its closing.
     let mut feed = Feed::start_with(Gate::default(), Format::Text, |records| speaker.speak(records))?;
-    let backlog = Backlog::default();
+    let (backlog, switch) = (Backlog::default(), feed.rule_trace_switch());
     let stop = async {
         tokio::select! {
-            () = obey(&mut orders, &asides, &backlog) => {}
+            () = obey(&mut orders, &asides, &backlog, &switch) => {}
             () = tell_changes(&coverage, &mut selected, &asides) => {}
             () = signalled => {}
         }
@@ -115,11 +115,17 @@ async fn until_dismissed(orders: &mut mpsc::Receiver<Order>) {
 }
 
 /// Runs on the tracing loop's thread, so that a ping is answered only between its cycles.
-async fn obey(orders: &mut mpsc::Receiver<Order>, asides: &SyncSender<Message>, backlog: &Backlog) {
+async fn obey(
+    orders: &mut mpsc::Receiver<Order>,
+    asides: &SyncSender<Message>,
+    backlog: &Backlog,
+    switch: &RuleTraceSwitch,
+) {
     while let Some(order) = next_order(orders).await {
         let asides = asides.clone();
         match order {
             Order::Stop {} => return,
+            Order::TraceRules(is_wanted) => switch.set(is_wanted),
             Order::Ping(echo) => {
                 let lag = backlog.lag.get();
                 let clock = Timestamp::now().checked_sub(lag).unwrap_or_default();

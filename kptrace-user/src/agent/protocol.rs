@@ -44,6 +44,8 @@ pub struct Request {
     pub not_from: Vec<IpNet>,
     pub to: Vec<IpNet>,
     pub is_among_others: bool,
+    pub trace_rules: bool,
+    /// The first release's agents add the trace table unless this is set. Later ones do not read it.
     pub read_only: bool,
     pub no_hooks: bool,
     pub force_hooks: bool,
@@ -57,7 +59,7 @@ pub struct Request {
 impl Request {
     pub fn new(selection: Selection, evidence: &Evidence) -> Self {
         let Selection { ports, services, networks: Networks { from, not_from, to }, .. } = selection;
-        let &Evidence { read_only, no_hooks, force_hooks, force_rule_trace } = evidence;
+        let &Evidence { no_hooks, force_hooks, force_rule_trace, .. } = evidence;
         let protocol = PROTOCOL;
         Self {
             protocol,
@@ -66,8 +68,8 @@ impl Request {
             from,
             not_from,
             to,
-            // An older agent does not know `no_hooks`, but must still add no table.
-            read_only: read_only || no_hooks,
+            trace_rules: evidence.wants_rule_trace(),
+            read_only: !evidence.wants_rule_trace(),
             no_hooks,
             force_hooks,
             force_rule_trace,
@@ -82,8 +84,8 @@ impl Request {
     }
 
     pub fn evidence(&self) -> Evidence {
-        let &Self { read_only, no_hooks, force_hooks, force_rule_trace, .. } = self;
-        Evidence { read_only, no_hooks, force_hooks, force_rule_trace }
+        let &Self { trace_rules, no_hooks, force_hooks, force_rule_trace, .. } = self;
+        Evidence { trace_rules, read_only: false, no_hooks, force_hooks, force_rule_trace }
     }
 }
 
@@ -94,6 +96,7 @@ pub enum Order {
     /// With the client's time.
     Ping(Moment),
     Stop {},
+    TraceRules(bool),
     Connect {
         targets: Vec<Address>,
         timeout: Duration,

@@ -64,6 +64,13 @@ impl Assembler {
         }
     }
 
+    /// Leaves each open attempt as it would have been seen without netfilter's programs.
+    pub fn forget_hooks(&mut self) {
+        for transmission in self.attempts.values_mut().flat_map(|(attempt, _)| &mut attempt.transmissions) {
+            self.observations -= transmission.sightings.extract_if(.., |seen| seen.place.is_in_hook()).count();
+        }
+    }
+
     /// Returns the attempt that gained by it.
     pub fn add_sighting(&mut self, mut sighting: Sighting) -> Option<AttemptId> {
         let slot = (sighting.buffer % RECENT_BUFFERS as u64) as usize;
@@ -138,7 +145,10 @@ impl Assembler {
         self.opened += 1;
         let id = AttemptId(self.opened);
         let transmissions = vec![Transmission { started: first.time, ..Transmission::default() }];
-        self.attempts.insert(id, (Attempt { sequence: first.sequence, tuple, syns: 1, transmissions }, Vec::new()));
+        self.attempts.insert(
+            id,
+            (Attempt { sequence: first.sequence, tuple, syns: 1, transmissions, forgotten_skips: 0 }, Vec::new()),
+        );
         self.learn(id, Key::Syn(first.sequence, tuple));
         id
     }
@@ -171,6 +181,7 @@ impl Assembler {
         if is_on_node && is_retransmission(attempt.latest(), &sighting) {
             attempt.syns = attempt.syns.saturating_add(1);
             if attempt.transmissions.len() == MAX_TRANSMISSIONS {
+                attempt.forgotten_skips += attempt.skips_in(1, self.node);
                 self.observations -= size(&attempt.transmissions.remove(1));
             }
             attempt.transmissions.push(Transmission { started: sighting.time, ..Transmission::default() });

@@ -80,7 +80,18 @@ impl<'a> Journey<'a> {
         let is_client_local = request.is_made_on_node();
         let mut replies: Vec<Leg> =
             replies.into_iter().map(|run| Leg::new(run).short_of_client_socket(is_client_local)).collect();
-        let through = replies.iter().position(|reply| reply.has_got_through(is_client_local));
+        // Where the tracepoints were skipped, the last hook is the last that is seen of a reply.
+        let has_left_unseen = |reply: &Leg| {
+            let is_resent_unseen = transmission.started > attempt.started() && request.is_seen_only_in_hooks();
+            let is_dropped_unseen =
+                reply.iter().all(|seen| matches!(seen.packet, Packet::IcmpError(_))) && request.fall().is_none();
+            reply.is_seen_only_in_hooks()
+                && reply
+                    .last()
+                    .is_some_and(|last| last.place == Place::Passed(Hook::Postrouting) && last.tunnel.is_none())
+                && (is_resent_unseen || is_dropped_unseen && reply.is_made_on_node())
+        };
+        let through = replies.iter().position(|reply| reply.has_got_through(is_client_local) || has_left_unseen(reply));
         let last = request.on_node().next_back().map_or(attempt.tuple, |seen| seen.tuple);
         let reply = if replies.is_empty() { Leg::default() } else { replies.swap_remove(through.unwrap_or(0)) };
         // Without hooks, a SYN for one of the node's sockets is last seen before it is translated.

@@ -2,6 +2,7 @@
 
 mod assembler;
 mod journey;
+mod skips;
 
 pub use assembler::{Assembler, AttemptId};
 pub use journey::{Fall, Journey, Leg, Seen};
@@ -21,6 +22,8 @@ pub struct Attempt {
     pub syns: u32,
     /// The first, for which the nat chains ran, and the latest few. Never empty.
     pub transmissions: Vec<Transmission>,
+    /// The skipped tracepoints of the transmissions that are no longer kept.
+    forgotten_skips: u32,
 }
 
 /// One sending of the SYN, and all that was seen until the next.

@@ -16,7 +16,7 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::Result;
 use clap::{ArgAction, Parser, Subcommand};
 
-use crate::logging;
+use crate::{logging, trace::unhook};
 
 /// Explains what a Kubernetes node did with a TCP SYN, why, and how to fix it.
 #[derive(Parser)]
@@ -53,6 +53,9 @@ enum Command {
     /// Write the manual pages, for packagers
     #[command(hide = true)]
     ManualPages { directory: PathBuf },
+    /// Keep the netfilter hooks of a watch until no NFQUEUE would lose a packet by their removal
+    #[command(hide = true, name = unhook::HELPER_COMMAND)]
+    Unhook,
 }
 
 /// The outputs of a command that looks once and ends.
@@ -91,6 +94,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Doctor(doctor) => runtime.block_on(doctor.run()),
         Command::Completions { shell } => generate::completions(shell),
         Command::ManualPages { directory } => generate::manual_pages(&directory),
+        Command::Unhook => Ok(unhook::wait_and_close().map(|()| ExitCode::SUCCESS)?),
         Command::Manifest(manifest) => manifest.run().map(|()| ExitCode::SUCCESS),
         Command::Agent(agent) => runtime.block_on(agent.run()).map(|()| ExitCode::SUCCESS),
         Command::Ports(ports) => runtime.block_on(ports.run()),

@@ -27,7 +27,7 @@ impl Replay {
         let mut replay = recording::Replay::default();
         self.files.iter().try_for_each(|path| replay.add_file(path))?;
         let origin = if replay.is_of_one_node() { Origin::Replay } else { Origin::ClusterReplay };
-        let mut feed = Feed::start(self.gate, format, origin)?;
+        let mut feed = Feed::start(self.gate, format, origin, false)?;
         while let Some(record) = replay.next() {
             if !feed.send(record) {
                 break;

@@ -113,6 +113,7 @@ impl Watch {
         job_control::never_stop_for_the_terminal();
         let format = Format::choose(self.output)?;
         let reach = self.nodes.reach(self.node, &self.sources)?;
+        let may_trace_rules = !self.evidence.forbids_rule_trace();
         let options =
             Options { selection: self.selection.into_selection()?, sources: self.sources, evidence: self.evidence };
         // Opening a pipe waits for its reader, which Ctrl-C must be able to end.
@@ -133,7 +134,8 @@ impl Watch {
             source = starting => source?,
             () = signals.received() => return Ok(()),
         };
-        let mut feed = Feed::start(self.gate, format, if reach.is_some() { Origin::Cluster } else { Origin::Live })?;
+        let origin = if reach.is_some() { Origin::Cluster } else { Origin::Live };
+        let mut feed = Feed::start(self.gate, format, origin, may_trace_rules)?;
         feed.metrics = metrics;
         let signalled = signals.received();
         let traced = match source {

@@ -13,6 +13,7 @@ use crate::{
     engine::Start,
     facts::{
         Facts,
+        counter::Count,
         ebpf_proxy::EbpfProxy,
         node::{Link, Listener},
         rules::{Action, Backend, ProxyEntry, ProxyRules},
@@ -33,6 +34,8 @@ pub struct Case<'a> {
     pub verdict: Option<Decision<'a>>,
     /// What can have, if no trace shows it. `verdict` is then the only one, or `None`.
     pub suspects: Suspects<'a>,
+    /// What the counter of the only suspect did, if it has one.
+    pub count: Option<Count>,
     /// The hook on which netfilter dropped the packet, where that had to be worked out.
     pub hook: Option<Hook>,
     /// The rule that made the DNAT.
@@ -54,18 +57,30 @@ impl<'a> Case<'a> {
         });
         let verdict = journey.fall().and_then(|fall| Decision::for_fall(fall, journey.hits, facts));
         let suspects = Suspects::default();
-        let mut case =
-            Self { attempt, telling, journey, start, facts, intent: None, verdict, suspects, hook: None, translation };
+        let mut case = Self {
+            attempt,
+            telling,
+            journey,
+            start,
+            facts,
+            intent: None,
+            verdict,
+            suspects,
+            count: None,
+            hook: None,
+            translation,
+        };
         if let Some(fall) = case.netfilter_fall().filter(|fall| fall.is_on_node() && case.verdict.is_none()) {
             case.suspects = case.find_suspects(fall);
-            case.verdict = case.suspects.only().filter(|_| case.refuser(fall).is_none());
+            case.settle_verdict(fall);
         }
         if let Some(fall) = case.netfilter_fall().filter(|fall| fall.is_on_node() && !start.setup.hooks) {
             case.hook = case.work_out_hook(fall);
         }
         case.intent = Intent::find(case.destination(), case.is_for_node(), journey.dnat.is_some(), facts);
-        // This reads the whole nat table, so it waits its turn, and a traced rule may yet make it needless.
-        if case.translation.is_none() && !facts.is_waiting() {
+        // This reads the whole nat table, so it waits its turn, and is needless where another rule is to blame.
+        let is_to_endpoint = case.intent.as_ref().and_then(|intent| intent.has_endpoint(case.target())) == Some(true);
+        if case.translation.is_none() && !facts.is_waiting() && !(is_to_endpoint && case.verdict.is_some()) {
             case.translation = case.infer_translation();
         }
         case
@@ -74,6 +89,11 @@ impl<'a> Case<'a> {
     /// Whether a trace showed the rule that dropped or rejected.
     pub fn is_verdict_traced(&self) -> bool {
         self.verdict.as_ref().is_some_and(Decision::is_traced)
+    }
+
+    /// Whether the trace or its own counter did.
+    pub fn is_verdict_observed(&self) -> bool {
+        self.verdict.as_ref().is_some_and(Decision::is_observed)
     }
 
     pub fn client(&self) -> Address {

@@ -6,23 +6,36 @@ use crate::{
     attempt::Fall,
     facts::{
         Facts,
+        counter::RulePlace,
         evaluation::{Finding, NearMiss, Quote},
         rules::{Action, Backend, ChainId, Excerpt, Rule, RuleId},
     },
     observation::{RuleHit, TracedPacket, Verdict},
-    report::{self, Certainty},
+    report,
 };
 
 pub struct Decision<'a> {
     pub id: RuleId,
     /// The base chain by which the packet came, and then each chain in which a rule matched.
-    pub trail: Vec<&'a SmolStr>,
+    pub trail: Vec<SmolStr>,
     /// `None` if the rule could not be read, or is gone.
     pub excerpt: Option<&'a Excerpt>,
     /// The excerpt's text, if an evaluation has read it already.
     texts: &'a [(usize, String)],
     pub near_miss: Option<&'a NearMiss<Quote>>,
-    pub certainty: Certainty,
+    pub basis: Basis,
+}
+
+/// How it is known which rule decided.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Basis {
+    Trace,
+    /// No other rule fits the drop, and this one's counter rose.
+    Counter,
+    /// No other rule fits.
+    Text,
+    /// Nothing else is known to have dropped, and this policy's counter rose. The rules have no text.
+    PolicyCounter,
 }
 
 impl<'a> Decision<'a> {
@@ -56,12 +69,13 @@ impl<'a> Decision<'a> {
         };
         let run =
             hits[..index].iter().rev().filter(is_same_run).take_while(|earlier| earlier.verdict == Verdict::Continue);
-        let mut trail: Vec<_> = [hit].into_iter().chain(run).map(|hit| &hit.chain).chain([&hit.base_chain]).collect();
+        let mut trail: Vec<_> =
+            [hit].into_iter().chain(run).map(|hit| &hit.chain).chain([&hit.base_chain]).cloned().collect();
         trail.reverse();
         trail.dedup();
         let id = RuleId { chain: hit.table.chain(&hit.chain), handle: hit.handle };
         let excerpt = facts.rule(id.clone()).and_then(Option::as_ref);
-        Self { id, trail, excerpt, texts: &[], near_miss: None, certainty: Certainty::Observed }
+        Self { id, trail, excerpt, texts: &[], near_miss: None, basis: Basis::Trace }
     }
 
     /// A rule that was found by reading the rules, with no trace to show it.
@@ -69,16 +83,36 @@ impl<'a> Decision<'a> {
         let Finding { excerpt, texts, trail, near_miss } = finding;
         Self {
             id: RuleId { chain: excerpt.chain.clone(), handle: excerpt.rule().and_then(|rule| rule.handle) },
-            trail: trail.iter().collect(),
+            trail: trail.clone(),
             excerpt: Some(excerpt),
             texts,
             near_miss: near_miss.as_ref(),
-            certainty: Certainty::Inferred,
+            basis: Basis::Text,
         }
     }
 
+    pub fn confirmed_by_counter(self) -> Self {
+        Self { basis: Basis::Counter, ..self }
+    }
+
     pub fn is_traced(&self) -> bool {
-        self.certainty == Certainty::Observed
+        self.basis == Basis::Trace
+    }
+
+    pub fn is_observed(&self) -> bool {
+        matches!(self.basis, Basis::Trace | Basis::Counter)
+    }
+
+    /// A base chain's policy, where the rules have no text to evaluate.
+    pub fn policy(chain: ChainId, facts: Facts<'a>) -> Self {
+        let (trail, id) = (vec![chain.name.clone()], RuleId { chain, handle: None });
+        let excerpt = facts.rule(id.clone()).and_then(Option::as_ref);
+        Self { id, trail, excerpt, texts: &[], near_miss: None, basis: Basis::PolicyCounter }
+    }
+
+    pub fn place(&self) -> RulePlace {
+        let position = self.excerpt.filter(|_| !self.is_policy()).map(|excerpt| excerpt.position);
+        RulePlace { chain: self.id.chain.clone(), position }
     }
 
     pub fn is_policy(&self) -> bool {
@@ -91,7 +125,7 @@ impl<'a> Decision<'a> {
     }
 
     pub fn base_chain(&self) -> &str {
-        self.trail[0]
+        &self.trail[0]
     }
 
     pub fn backend(&self) -> Backend {

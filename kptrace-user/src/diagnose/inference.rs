@@ -1,7 +1,11 @@
 //! Finds the deciding rule where no trace shows it. A rule is named only if nothing else that the
 //! node's rules hold fits what the kernel was seen to do.
 
-use super::{case::Case, decision::Decision, passage};
+use super::{
+    case::Case,
+    decision::{Basis, Decision},
+    passage,
+};
 use crate::{
     attempt::Fall,
     facts::{
@@ -10,7 +14,7 @@ use crate::{
     },
     net::Hook,
     observation::{Conntrack, Place},
-    report::{Certainty, Direction},
+    report::Direction,
 };
 
 /// All that can have stopped a packet.
@@ -21,6 +25,8 @@ pub struct Suspects<'a> {
     pub gaps: Vec<String>,
     /// Whether the iptables rules could not be evaluated, as on a node without `iptables-save`.
     pub is_blind: bool,
+    /// In words, the one rule that fits, if its counter shows that it dropped nothing.
+    pub cleared: Option<String>,
 }
 
 impl<'a> Suspects<'a> {
@@ -137,9 +143,9 @@ impl<'a> Case<'a> {
         if !is_in_forward || verdict.backend() == Backend::Nftables || !is_for_service || fall.seen.tunnel.is_some() {
             return Some(None);
         }
-        let miss = match verdict.certainty {
-            Certainty::Inferred => verdict.near_miss,
-            Certainty::Observed => {
+        let miss = match verdict.basis {
+            Basis::Text | Basis::Counter => verdict.near_miss,
+            Basis::Trace | Basis::PolicyCounter => {
                 let mut findings = self.evaluate_fall(fall, Hook::Forward)?.findings.iter();
                 let place = verdict.excerpt.map(|excerpt| (&excerpt.chain, excerpt.position));
                 let same = findings.find(|finding| Some((&finding.excerpt.chain, finding.excerpt.position)) == place);

@@ -4,6 +4,7 @@
 pub mod allow;
 mod case;
 mod causes;
+mod counted;
 mod decision;
 mod inference;
 mod intent;
@@ -30,7 +31,7 @@ use self::{case::Case, telling::Telling};
 use crate::{
     attempt::{Attempt, AttemptId},
     engine::Start,
-    facts::Facts,
+    facts::{Facts, counter::Count},
     report::{HandledBy, Outcome, Report},
     time::Moment,
 };
@@ -63,12 +64,16 @@ pub fn judge(attempt: &Attempt, circumstances: &Circumstances, facts: Facts) -> 
         Ok(telling) => telling,
         Err(moment) => return Judgement::NotBefore(moment),
     };
-    let shape = telling.shape();
+    let mut shape = telling.shape();
     if circumstances.reported == Some(&shape) {
         return Judgement::Unchanged;
     }
     let facts = facts.at(telling.decided_at);
-    let from = |facts| report(&Case::new(attempt, &telling, circumstances.start, facts), circumstances.id);
+    let mut from = |facts| {
+        let case = Case::new(attempt, &telling, circumstances.start, facts);
+        shape.is_unconfirmed = case.count == Some(Count::NotCovered);
+        report(&case, circumstances.id)
+    };
     // Recent facts can show that all is well, but only facts read after a failure may explain it.
     let hopeful =
         (telling.outcome == Outcome::Answered || telling.is_lossy || circumstances.is_last_chance).then(|| from(facts));
@@ -76,7 +81,8 @@ pub fn judge(attempt: &Attempt, circumstances: &Circumstances, facts: Facts) -> 
         let is_rule_outdated = report.rule.as_ref().is_some_and(|rule| rule.position.is_none() && !facts.is_waiting());
         report.cause.is_none() && !is_rule_outdated || facts.is_waiting() || circumstances.is_last_chance
     };
-    Judgement::Report(hopeful.filter(is_enough).unwrap_or_else(|| from(facts.fresh())).into(), shape)
+    let report = hopeful.filter(is_enough).unwrap_or_else(|| from(facts.fresh()));
+    Judgement::Report(report.into(), shape)
 }
 
 fn report(case: &Case, id: AttemptId) -> Report {

@@ -27,6 +27,8 @@ pub struct Telling<'a> {
     pub came_again: bool,
     /// Whether part of the story may be missing, so that no cause can be named.
     pub is_lossy: bool,
+    /// How many of its packets the hooks saw and a tracepoint missed.
+    pub skips: u32,
 }
 
 /// What an attempt has come to. While it stays the same, more SYNs change nothing.
@@ -36,6 +38,9 @@ pub struct Shape {
     came_again: bool,
     end: End,
     rule: Option<(SmolStr, Option<u64>)>,
+    has_skips: bool,
+    /// The rule's counter had not been read before the drop, so the next SYN may say more.
+    pub is_unconfirmed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -76,7 +81,8 @@ impl<'a> Telling<'a> {
         let alike = candidates.iter().rev().take_while(|index| end(&journeys[**index]) == end(&journeys[last]));
         let same_rule =
             |index: &&usize| rule(&journeys[last]).is_none_or(|last| rule(&journeys[**index]) == Some(last));
-        let chosen = alike.take_while(same_rule).last().copied().unwrap_or(last);
+        let wants_latest = circumstances.reported.is_some_and(|shape| shape.is_unconfirmed);
+        let chosen = alike.take_while(same_rule).last().copied().filter(|_| !wants_latest).unwrap_or(last);
         let journey = &journeys[chosen];
 
         let deadline = journey.started + PATIENCE;
@@ -99,6 +105,7 @@ impl<'a> Telling<'a> {
             chosen,
             decided_at,
             is_lossy,
+            skips: attempt.skipped_tracepoints(circumstances.start.namespace),
         })
     }
 
@@ -114,7 +121,14 @@ impl<'a> Telling<'a> {
     pub fn shape(&self) -> Shape {
         let journey = self.journey();
         let rule = rule(journey).map(|(chain, handle)| (chain.clone(), handle));
-        Shape { outcome: self.outcome, came_again: self.came_again, end: end(journey), rule }
+        Shape {
+            outcome: self.outcome,
+            came_again: self.came_again,
+            end: end(journey),
+            rule,
+            has_skips: self.skips > 0,
+            is_unconfirmed: false,
+        }
     }
 }
 

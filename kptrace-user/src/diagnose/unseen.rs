@@ -33,6 +33,11 @@ impl Case<'_> {
         !self.start.setup.hooks && last.is_some_and(|last| last.place == Place::Received)
     }
 
+    /// Whether the packet passed the last hook, and no tracepoint then saw it leave or be dropped.
+    pub fn ends_after_postrouting(&self) -> bool {
+        self.journey.last_leg().last().is_some_and(|last| last.place == Place::Passed(Hook::Postrouting))
+    }
+
     /// Whether the SYN is known to have got past the place of the nat chains.
     pub fn is_past_nat(&self) -> bool {
         let Some(last) = self.journey.request.bare().next_back() else { return false };

@@ -10,7 +10,7 @@ use crate::{
         kernel::{BTF_PATH, Kernel, require_privileges},
     },
     rules::nft,
-    trace::guards::Hazards,
+    trace::{guards::Hazards, leftovers},
 };
 
 const EVALUATED: &str = "iptables rules are worked out from their text instead";
@@ -77,7 +77,8 @@ fn hooks(are_accepted: bool, hazards: Hazards) -> Finding {
             "this kernel takes no netfilter programs, so a path shows devices and drops but not each hook",
             "Use Linux 6.4 or later, built with CONFIG_NETFILTER_BPF_LINK",
         ),
-        Some(why) => Check::Hooks.limited(why, "Add --force-hooks if losing those packets once is acceptable"),
+        Some(why) => Check::Hooks
+            .limited(why, "Add --force-hooks if the hooks may stay until the queue is idle, after kptrace has ended"),
         None => Check::Hooks.ok("addresses and mark are seen before and after each netfilter hook"),
     }
 }
@@ -88,6 +89,17 @@ fn rule_trace(hazards: Hazards) -> Finding {
         Some(why) => {
             Check::RuleTrace.limited(why, format!("Nothing, unless native nftables rules matter: {EVALUATED}"))
         }
-        None => Check::RuleTrace.ok("the kernel names each nftables and iptables-nft rule that matches"),
+        None => {
+            Check::RuleTrace.ok("with --trace-rules, the kernel names each nftables and iptables-nft rule that matches")
+        }
+    }
+}
+
+pub fn leftover_tables() -> Vec<Finding> {
+    let check = Check::LeftoverTable;
+    match leftovers::find() {
+        Ok(tables) if tables.is_empty() => vec![check.ok("no saved ruleset has brought a table of kptrace's back")],
+        Ok(tables) => tables.iter().map(|table| check.limited(table.problem(), table.remedy())).collect(),
+        Err(error) => vec![check.unknown(format!("the nftables tables cannot be listed: {}", error.kind()))],
     }
 }

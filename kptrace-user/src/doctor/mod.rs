@@ -38,6 +38,7 @@ pub enum Check {
     Conntrack,
     Hooks,
     RuleTrace,
+    LeftoverTable,
     Backends,
     RuleText,
     Proxy,
@@ -62,6 +63,7 @@ pub async fn examine(sources: &Sources) -> Result<Vec<Finding>> {
     let (mut findings, kernel) = evidence::kernel();
     findings.extend([permissions::capabilities(), permissions::lockdown(), permissions::namespace(&links)]);
     findings.extend(kernel.iter().flat_map(evidence::sources));
+    findings.extend(evidence::leftover_tables());
     findings.extend(proxy::examine(&links));
     findings.push(api);
     Ok(findings)

@@ -61,7 +61,7 @@ fn rule_text(used: &[Backend]) -> Finding {
         (true, true) => Check::RuleText.ok("no tool is needed"),
         (_, true) => Check::RuleText.ok(format!("from {}", names(found))),
         _ => Check::RuleText.limited(
-            format!("{} cannot be run, so a traced rule has no text and an untraced one is not found", names(missing)),
+            format!("{} cannot be run, so a rule is found only with --trace-rules, and has no text", names(missing)),
             "Install the iptables and nftables packages",
         ),
     }

@@ -4,10 +4,10 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::{
-    facts::Fact,
+    facts::{Fact, FactKinds},
     net::Namespace,
     observation::{RuleHit, Sighting},
-    report::{Loss, Setup},
+    report::{EvidenceChange, Loss, Setup},
     time::{Clock, Moment},
 };
 
@@ -19,6 +19,8 @@ pub struct Start {
     pub namespace: Namespace,
     pub clock: Clock,
     pub setup: Setup,
+    #[serde(default = "FactKinds::of_first_release")]
+    pub facts: FactKinds,
 }
 
 #[derive(Clone, Debug)]
@@ -32,6 +34,7 @@ pub enum Input {
         from: Moment,
         to: Moment,
     },
+    Evidence(EvidenceChange),
     ApiBack,
     ApiLost(String),
     /// The wall clock has stepped.

@@ -19,7 +19,7 @@ impl Losses {
     pub fn add(&mut self, loss: Loss, from: Moment, to: Moment) {
         self.total += loss;
         self.unreported += loss;
-        // A lost rule trace only leaves a rule unnamed.
+        // The other kinds take nothing from an attempt without its knowing.
         if loss.events == 0 {
             return;
         }

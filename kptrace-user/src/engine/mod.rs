@@ -20,7 +20,7 @@ use crate::{
     attempt::{Assembler, Attempt, AttemptId},
     diagnose::{self, Circumstances, Judgement, Shape},
     facts::{Facts, Need, Store},
-    report::{Record, Report, Status, StatusEvent},
+    report::{Loss, NoteCode, Record, Report, Status, StatusEvent},
     time::Moment,
 };
 
@@ -28,6 +28,8 @@ use crate::{
 /// rule trace come one after the other.
 pub const SETTLE: Duration = Duration::from_millis(5);
 const FACT_WAIT: Duration = Duration::from_secs(2);
+/// The rule that translated is seldom the news, and a large nat table takes seconds to print.
+const TRANSLATION_WAIT: Duration = Duration::from_millis(500);
 const SILENCE: Duration = Duration::from_secs(5);
 /// An attempt closes after this quiet time, or longer if its SYNs have come further apart.
 const QUIET: Duration = Duration::from_secs(5);
@@ -78,7 +80,7 @@ impl Engine {
             timers: BinaryHeap::new(),
             waiting: BTreeSet::new(),
             has_new_facts: false,
-            store: Store::default(),
+            store: Store::new(start.facts.clone()),
             losses: Losses::default(),
             silence_due: Some(start.clock.moment + SILENCE),
             is_stopping: false,
@@ -112,6 +114,14 @@ impl Engine {
                 self.has_new_facts = true;
             }
             Input::Lost { loss, from, to } => self.losses.add(loss, from, to),
+            Input::Evidence(change) => {
+                // A path that has hooks only in its first half would seem to end in one.
+                if self.start.setup.hooks && !change.hooks {
+                    self.assembler.forget_hooks();
+                }
+                self.start.setup.apply(&change);
+                self.status(StatusEvent::Evidence(change));
+            }
             Input::ApiBack => self.api_changed(StatusEvent::ApiBack),
             Input::ApiLost(reason) => self.api_changed(StatusEvent::ApiLost { reason }),
             Input::Clock(clock) => self.start.clock = clock,
@@ -232,7 +242,12 @@ impl Engine {
         } else if !is_last_chance {
             self.needs.extend(progress.missing.iter().cloned());
             self.waiting.insert(id);
-            let limit = *progress.waiting_since.get_or_insert(self.now) + FACT_WAIT;
+            let wait = if progress.missing.iter().all(|need| need.query.is_about_translation()) {
+                TRANSLATION_WAIT
+            } else {
+                FACT_WAIT
+            };
+            let limit = *progress.waiting_since.get_or_insert(self.now) + wait;
             if self.now < limit {
                 progress.due = Some(limit);
                 return;
@@ -260,7 +275,12 @@ impl Engine {
             self.judge(id, true);
         }
         if let Some(mut report) = self.open.remove(&id).and_then(|progress| progress.report) {
-            let syns = self.assembler.get(id).syns;
+            let attempt = self.assembler.get(id);
+            // The diagnosis may also know of one, from the neighbour table.
+            let is_noted = report.notes.iter().any(|note| note.code == NoteCode::TracepointSkipped);
+            let skipped_tracepoints = attempt.skipped_tracepoints(self.start.namespace).max(is_noted.into()).into();
+            self.losses.add(Loss { skipped_tracepoints, ..Loss::default() }, self.now, self.now);
+            let syns = attempt.syns;
             if report.syns != syns {
                 Arc::make_mut(&mut report).syns = syns;
             }

@@ -34,7 +34,7 @@ pub fn read(path: &Path, port: u16) -> Result<Saved> {
         Ok(dump) => dump,
         Err(ParseError::Listing { rules, .. }) => return fragment(&rules, "the output of `iptables -L`"),
         Err(error @ ParseError::Nftables { .. }) => bail!(
-            "{name}, {error}. Native rules are not evaluated: `kptrace watch --port {port}` is needed, on the node"
+            "{name}, {error}. Native rules are not evaluated: `kptrace watch --port {port} --trace-rules` is needed, on the node"
         ),
         Err(error) => bail!("{name}, {error}"),
     };

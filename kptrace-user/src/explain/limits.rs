@@ -20,7 +20,7 @@ impl Outside {
 fn live(rules: &Ruleset, has_ipvs: bool) -> Vec<String> {
     let is_native = rules.proxies.iter().any(|proxy| proxy.backend == Backend::Nftables);
     let native = "kube-proxy is in nftables mode. Its maps were read, but native rules are not evaluated: \
-                  kptrace watch is needed to see them decide.";
+                  kptrace watch --trace-rules is needed to see them decide.";
     let scope = "This follows the SYN through this node alone, and not its tunnel packet, the pod or the reply.";
     let ipvs = "After IPVS the reply is followed too, but only through FORWARD.";
     is_native.then_some(native).into_iter().chain([scope]).chain(has_ipvs.then_some(ipvs)).map(Into::into).collect()

@@ -5,6 +5,7 @@
 //! needed, and a recording holds exactly the facts that were used.
 
 pub mod cluster;
+pub mod counter;
 pub mod ebpf_proxy;
 pub mod evaluation;
 pub mod ipvs;
@@ -17,9 +18,9 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
-pub use store::{Facts, Need, Store};
+pub use store::{FactKinds, Facts, Need, Store};
 
-use self::{cluster::*, evaluation::*, ipvs::Balancing, node::*, passage::Passage, rules::*};
+use self::{cluster::*, counter::*, evaluation::*, ipvs::Balancing, node::*, passage::Passage, rules::*};
 use crate::{
     net::{Address, Family, Hook, Namespace, SocketId},
     observation::CodeLocation,
@@ -40,8 +41,9 @@ pub struct Fact {
 /// serves attempts that went well. A failure is always explained from answers read after it.
 macro_rules! questions {
     ($($(#[$doc:meta])* $method:ident: $name:ident($subject:ty) -> $answer:ty, $seconds:literal s;)*) => {
-        #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::IntoStaticStr, strum::VariantNames)]
         #[serde(rename_all = "kebab-case")]
+        #[strum(serialize_all = "kebab-case")]
         pub enum Query {
             $($name($subject),)*
         }
@@ -88,6 +90,8 @@ questions! {
     routing: Routing(IpAddr) -> Routing, 1 s;
     /// By device index; `None` inside if the neighbour table has no entry.
     neighbour: Neighbour((u32, IpAddr)) -> Option<NeighbourState>, 1 s;
+    /// The entries of the neighbour table that are INCOMPLETE or FAILED.
+    unresolved_neighbours: UnresolvedNeighbours(Family) -> Vec<Neighbour>, 1 s;
     /// The tc filters and tcx programs of a device, by its index.
     classifiers: Classifiers(u32) -> Vec<Classifier>, 1 s;
     /// What IPVS has for a destination.
@@ -113,6 +117,8 @@ questions! {
     evaluation: Evaluation(Box<Passage>) -> Evaluation, 60 s;
     /// The native nftables rules that could, on a hook or with `None` at a device's ingress.
     hazards: Hazards((Family, Option<Hook>)) -> Vec<Hazard>, 60 s;
+    /// `None` inside if that rule has no counter, or does not drop or reject.
+    counter: Counter(RulePlace) -> Option<Counter>, 0 s;
     /// The name under which this node has a backend's `iptables`.
     iptables: Iptables((Backend, Family)) -> String, 3600 s;
 

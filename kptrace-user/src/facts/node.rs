@@ -160,6 +160,14 @@ pub enum NeighbourState {
     Known,
 }
 
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Neighbour {
+    /// The device's index.
+    pub device: u32,
+    pub ip: IpAddr,
+    pub state: NeighbourState,
+}
+
 /// A tc filter or tcx program.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Classifier {

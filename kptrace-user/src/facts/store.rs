@@ -2,19 +2,42 @@
 
 use std::{
     cell::{Cell, RefCell},
+    collections::BTreeSet,
     time::Duration,
 };
 
 use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+use strum::VariantNames;
 
-use super::{Answer, Fact, Query};
+use super::{Answer, Fact, Query, passage::Fate};
 use crate::time::Moment;
 
 /// Past this many answers the older half is forgotten.
 const CAPACITY: usize = 16_384;
 
-#[derive(Default)]
+/// The kinds of fact that a run can look up. Any other is unreadable at once: a replay must not wait
+/// for a fact that was unknown when its recording was made.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FactKinds(BTreeSet<SmolStr>);
+
+impl FactKinds {
+    pub fn all() -> Self {
+        Self(Query::VARIANTS.iter().copied().map(SmolStr::new_static).collect())
+    }
+
+    /// Its recordings do not list them.
+    pub fn of_first_release() -> Self {
+        let names = "backends balancing chain classifiers established evaluation function hazards input-rules \
+                     iptables is-udp-only kube-proxy links listeners neighbour owner pod port-uses proxy \
+                     proxy-targets routing rule rule-text selected-pods services sysctl wiring";
+        Self(names.split(' ').map(SmolStr::new_static).collect())
+    }
+}
+
 pub struct Store {
+    kinds: FactKinds,
     answers: HashMap<Query, Held>,
     renewals: RefCell<Vec<Need>>,
 }
@@ -26,6 +49,10 @@ struct Held {
 }
 
 impl Store {
+    pub fn new(kinds: FactKinds) -> Self {
+        Self { kinds, answers: HashMap::default(), renewals: RefCell::default() }
+    }
+
     pub fn insert(&mut self, fact: Fact) {
         if self.answers.len() >= CAPACITY {
             let mut times: Vec<Moment> = self.answers.values().map(|held| held.read_at).collect();
@@ -73,6 +100,10 @@ impl Query {
                 | Evaluation(_)
                 | Hazards(_)
         )
+    }
+
+    pub fn is_about_translation(&self) -> bool {
+        matches!(self, Self::Evaluation(passage) if passage.fate == Fate::Passed)
     }
 
     fn never_changes(&self) -> bool {
@@ -133,6 +164,7 @@ impl<'a> Facts<'a> {
                 }
                 held.answer.as_ref()
             }
+            _ if !self.store.kinds.0.contains(<&str>::from(&query)) => None,
             _ => {
                 let (need, mut needs) = (Need { query, not_before }, self.needs.borrow_mut());
                 if !needs.contains(&need) {

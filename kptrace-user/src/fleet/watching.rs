@@ -7,8 +7,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::Fleet;
 use crate::{
+    agent::protocol::Order,
     logging,
-    output::Feed,
+    output::{Feed, Wish},
     report::{Loss, Record, Status, StatusEvent},
     text,
 };
@@ -37,7 +38,10 @@ impl Fleet {
                 biased;
                 () = &mut stop, if is_running => self.stop(),
                 () = sleep_until(deadline.unwrap_or_else(Instant::now)), if is_running && deadline.is_some() => self.stop(),
-                () = feed.ended() => is_wanted = false,
+                wish = feed.next_wish() => match wish {
+                    Wish::End => is_wanted = false,
+                    Wish::TraceRules(is_wanted) => self.members.iter().for_each(|it| it.order(Order::TraceRules(is_wanted))),
+                },
                 () = self.step() => {}
             }
             self.answers.clear();

@@ -7,6 +7,7 @@ pub mod kube_proxy;
 pub mod links;
 pub mod modules;
 pub mod namespaces;
+pub mod nfqueue;
 pub mod processes;
 pub mod routes;
 mod socket_tables;

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use netlink_bindings::{rt_neigh, rt_route, rt_rule};
 
 use crate::{
-    facts::node::{NeighbourState, Refusal, Route, RouteKind, Routing, RoutingRule, RuleAction},
+    facts::node::{Neighbour, NeighbourState, Refusal, Route, RouteKind, Routing, RoutingRule, RuleAction},
     net::{Family, Mark},
     netlink::{self, Attributes, Socket},
 };
@@ -80,18 +80,16 @@ fn rule(family: Family, header: rt_rule::FibRuleHdr, attributes: Attributes) -> 
     }
 }
 
-pub fn neighbour(socket: &mut Socket, device: u32, ip: IpAddr) -> io::Result<Option<NeighbourState>> {
-    let family = Family::of(ip);
+pub fn neighbours(socket: &mut Socket, family: Family) -> io::Result<Vec<Neighbour>> {
     let request = rt_neigh::Request::new()
         .op_getneigh_dump(&rt_neigh::Ndmsg { ndm_family: family.number(), ..Default::default() });
-    let states = netlink::dump(socket, &request, |(header, attributes)| {
-        let is_it = header.ndm_ifindex as u32 == device
-            && family.ip(Attributes(attributes.get_buf()).bytes(libc::NDA_DST)?)? == ip;
-        is_it.then_some(match header.ndm_state {
+    netlink::dump(socket, &request, |(header, attributes)| {
+        let state = match header.ndm_state {
             libc::NUD_INCOMPLETE => NeighbourState::Incomplete,
             libc::NUD_FAILED => NeighbourState::Failed,
             _ => NeighbourState::Known,
-        })
-    })?;
-    Ok(states.first().copied())
+        };
+        let ip = family.ip(Attributes(attributes.get_buf()).bytes(libc::NDA_DST)?)?;
+        Some(Neighbour { device: header.ndm_ifindex as u32, ip, state })
+    })
 }

@@ -18,11 +18,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-pub use feed::{Feed, Gate};
+pub use feed::{Feed, Gate, RuleTraceSwitch, Wish};
 pub use json::{SCHEMA, append_line as append_json, write_line as write_json, write_record};
 pub use metrics::Metrics;
 
-use crate::report::{Record, Status, StatusEvent};
+use crate::report::{EvidenceChange, Record, Status, StatusEvent};
 
 const IDLE: Duration = Duration::from_millis(500);
 
@@ -99,9 +99,9 @@ impl Format {
     }
 
     /// Shows records until there are no more, or nobody is looking.
-    fn show(self, records: &Receiver<Record>, origin: Origin) -> Result<()> {
+    fn show(self, records: &Receiver<Record>, origin: Origin, switch: Option<RuleTraceSwitch>) -> Result<()> {
         match self {
-            Self::Tui => tui::show(records, origin.is_replay()),
+            Self::Tui => tui::show(records, origin.is_replay(), switch),
             Self::Text => {
                 write_stream(text::Text::new(story::Look::for_stdout(), origin.names_nodes()), records, origin)
             }
@@ -175,7 +175,9 @@ fn announce(status: &Status, origin: Origin) {
             setup.evidence(),
             setup.services
         )),
-        StatusEvent::ApiLost { reason } => log::warn!("{node}{reason}"),
+        StatusEvent::ApiLost { reason } | StatusEvent::Evidence(EvidenceChange { reason, .. }) => {
+            log::warn!("{node}{reason}")
+        }
         StatusEvent::RecordingLost { reason, .. } | StatusEvent::NodeLost { reason, .. } => log::warn!("{reason}"),
         StatusEvent::ApiBack => say(&format!("{node}the API server answers; Services come from it")),
         StatusEvent::NodeBack => say(&format!("{} answers again", status.node)),

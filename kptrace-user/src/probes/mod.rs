@@ -54,6 +54,7 @@ pub struct Options<'a> {
 }
 
 /// The UDP ports on which tunnel packets are looked into.
+#[derive(Clone)]
 pub struct TunnelPorts {
     pub vxlan: Vec<u16>,
     pub geneve: Vec<u16>,
@@ -104,10 +105,16 @@ impl Probes {
         self.brackets.is_some()
     }
 
+    /// Gives no more sightings from the hooks. Their programs run until the descriptors are closed.
+    pub fn leave_hooks(&mut self) -> Vec<OwnedFd> {
+        self.brackets.take().map_or_else(Vec::new, |brackets| brackets.0)
+    }
+
     /// The next sighting, if one is waiting.
     pub fn read(&mut self) -> Option<Sighting> {
         while let Some(event) = self.events.next() {
-            if let Some(sighting) = decode::sighting(&event, &self.drop_reasons) {
+            let sighting = decode::sighting(&event, &self.drop_reasons);
+            if let Some(sighting) = sighting.filter(|it| self.brackets.is_some() || !it.place.is_in_hook()) {
                 return Some(sighting);
             }
         }

@@ -14,12 +14,8 @@ use crate::net::{Family, Hook};
 /// How many kptraces can bracket one hook.
 const MAX_NEIGHBOURS: i32 = 64;
 
-/// A program before and after the chains of every hook. Dropping this unlinks them.
-pub struct Brackets {
-    _links: Vec<OwnedFd>,
-    /// Before 6.6.59 and 6.12 a link does not hold its namespace, so this must be dropped last.
-    _namespace: File,
-}
+/// A program before and after the chains of every hook. Closing the descriptors unlinks them.
+pub struct Brackets(pub Vec<OwnedFd>);
 
 impl Brackets {
     pub fn link(enter: OwnedFd, pass: OwnedFd) -> Result<Self> {
@@ -32,7 +28,9 @@ impl Brackets {
                 links.push(link(enter.as_fd(), family, hook, |step| i32::MIN + step)?);
             }
         }
-        Ok(Self { _links: links, _namespace: namespace })
+        // Before 6.6.59 and 6.12 a link does not hold its namespace, so this must be closed last.
+        links.push(namespace.into());
+        Ok(Self(links))
     }
 }
 

@@ -55,6 +55,7 @@ impl Encoder {
                 loss if loss == Loss::default() => return,
                 loss => Line::Lost { loss, from: *from, to: *to },
             },
+            Input::Evidence(change) => Line::Evidence(change.clone()),
             Input::ApiBack => Line::ApiBack {},
             Input::ApiLost(reason) => Line::ApiLost { reason: reason.clone() },
             Input::Clock(clock) => Line::Clock(*clock),

@@ -30,7 +30,7 @@ use self::changes::{HitChanges, SightingChanges};
 use crate::{
     facts::Fact,
     merge::Coverage,
-    report::Loss,
+    report::{EvidenceChange, Loss},
     time::{Clock, Moment},
 };
 
@@ -62,6 +62,7 @@ enum Line {
         from: Moment,
         to: Moment,
     },
+    Evidence(EvidenceChange),
     ApiBack {},
     ApiLost {
         reason: String,

@@ -69,6 +69,7 @@ impl Reader {
                 }
                 Line::Fact(fact) => Input::Fact(fact),
                 Line::Lost { loss, from, to } => Input::Lost { loss, from, to },
+                Line::Evidence(change) => Input::Evidence(change),
                 Line::ApiBack {} => Input::ApiBack,
                 Line::ApiLost { reason } => Input::ApiLost(reason),
                 Line::Clock(clock) => Input::Clock(clock),

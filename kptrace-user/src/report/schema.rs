@@ -53,3 +53,7 @@ pub fn process(_: &mut SchemaGenerator) -> Schema {
         "required": ["pid", "process"],
     })
 }
+
+pub fn is_zero(count: &u64) -> bool {
+    *count == 0
+}

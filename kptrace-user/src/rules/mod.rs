@@ -1,6 +1,7 @@
 //! Reads the node's firewall and NAT rules, in every backend. Nothing here changes a rule, creates
 //! a table or loads a module.
 
+mod counters;
 mod dumps;
 mod endpoints;
 mod kube_proxy;
@@ -21,6 +22,7 @@ use std::{
     sync::Arc,
 };
 
+pub use counters::Counters;
 pub use dumps::Tables;
 pub use kube_proxy::{from_iptables, service_in_comment};
 pub use printer::Printer;

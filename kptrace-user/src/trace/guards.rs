@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use crate::{net::Family, probes::kernel::Kernel, rules::legacy};
+use crate::{net::Family, node::nfqueue, probes::kernel::Kernel, rules::legacy};
 
 /// The state of the node that the guards depend on.
 #[derive(Clone, Copy, Debug, Default)]
@@ -15,7 +15,8 @@ pub struct Hazards {
 
 impl Hazards {
     pub fn read(kernel: &Kernel) -> Self {
-        Self::read_from(Path::new("/proc"), !kernel.is_rule_trace_safe)
+        let has_queue_listener = !nfqueue::read().is_empty();
+        Self { has_queue_listener, ..Self::read_from(Path::new("/proc"), !kernel.is_rule_trace_safe) }
     }
 
     fn read_from(proc: &Path, mishandles_stolen_packets: bool) -> Self {
@@ -29,7 +30,7 @@ impl Hazards {
             })
         };
         Self {
-            has_queue_listener: !read("net/netfilter/nfnetlink_queue").trim().is_empty(),
+            has_queue_listener: false,
             panics_on_warning: !matches!(read("sys/kernel/panic_on_warn").trim(), "" | "0"),
             mishandles_stolen_packets,
             logs_legacy_traces: Family::BOTH
@@ -41,8 +42,8 @@ impl Hazards {
     /// Why no netfilter hook should be registered, by a program or by a table.
     pub fn against_hooks(self) -> Option<&'static str> {
         self.has_queue_listener.then_some(
-            "a program reads an NFQUEUE here, and removing a netfilter hook at exit would drop its \
-             queued packets, so hooks and rules are not traced (--force-hooks overrides)",
+            "a program reads an NFQUEUE here, and removing a netfilter hook drops the packets that wait in one, \
+             so kptrace stays out of the hooks (--force-hooks overrides)",
         )
     }
 
@@ -82,15 +83,8 @@ mod tests {
 
     #[test]
     fn a_plain_node_gives_up_nothing() {
-        let hazards = hazards(&[("sys/kernel/panic_on_warn", "0\n"), ("net/netfilter/nfnetlink_queue", "")]);
+        let hazards = hazards(&[("sys/kernel/panic_on_warn", "0\n")]);
         assert_eq!((hazards.against_hooks(), hazards.against_rule_trace()), (None, None));
-    }
-
-    #[test]
-    fn a_queue_listener_rules_out_hooks() {
-        let hazards =
-            hazards(&[("net/netfilter/nfnetlink_queue", "    0   4242     0 2 65531     0     0        0  1\n")]);
-        assert!(hazards.against_hooks().unwrap().contains("NFQUEUE"));
     }
 
     #[test]

@@ -4,14 +4,14 @@ use std::{collections::HashMap, io, os::fd::OwnedFd};
 
 use rustix::{
     io::Errno,
-    net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, netlink::SocketAddrNetlink},
+    net::{self, RecvFlags, netlink::SocketAddrNetlink},
 };
 
 use super::TABLE_PREFIX;
 use crate::{
     facts::rules::{TableFamily, TableId},
     net::{Address, Family, Tuple},
-    netlink::Attributes,
+    netlink::{self, Attributes},
     observation::{OuterHeader, RuleHit, TracedPacket, Verdict},
     time::Moment,
 };
@@ -37,14 +37,13 @@ mod attribute {
 pub struct Listener {
     socket: OwnedFd,
     runs: Runs,
-    /// How often the socket has overflowed.
+    /// How often the socket has overflowed, for the caller to take.
     pub overflows: u64,
 }
 
 impl Listener {
     pub fn open() -> io::Result<Self> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, Some(net::netlink::NETFILTER))?;
+        let socket = netlink::open_netfilter()?;
         net::sockopt::set_socket_recv_buffer_size_force(&socket, SOCKET_BUFFER)?;
         net::bind(&socket, &SocketAddrNetlink::new(0, 1 << (libc::NFNLGRP_NFTRACE - 1)))?;
         Ok(Self { socket, runs: Runs::default(), overflows: 0 })

@@ -132,7 +132,7 @@ pub fn rules(ports: &[RangeInclusive<u16>], tunnels: &TunnelPorts, is_limited: b
         &[protocol(TCP), bits(Transport, FLAGS, ACK, NotEqual, 0), bits(Transport, FLAGS, SYN | RST, NotEqual, 0)],
         Goto(REPLIES),
     );
-    for range in merged(ports) {
+    for range in ports.iter().cloned() {
         add(CLASSIFY, &[port(range), protocol(TCP), bits(Transport, FLAGS, SYN, NotEqual, 0)], Goto(SYNS));
     }
     // The trace bit is cleared at each tunnel, so the outer packet needs a match of its own.
@@ -154,7 +154,8 @@ pub fn rules(ports: &[RangeInclusive<u16>], tunnels: &TunnelPorts, is_limited: b
     rules
 }
 
-fn merged(ports: &[RangeInclusive<u16>]) -> Vec<RangeInclusive<u16>> {
+/// In order, and few enough for [`rules`].
+pub fn merged(ports: &[RangeInclusive<u16>]) -> Vec<RangeInclusive<u16>> {
     let mut ranges = ports.to_vec();
     ranges.sort_by_key(|range| (*range.start(), *range.end()));
     ranges.dedup();

@@ -2,16 +2,22 @@
 //! process ends, even by `kill -9`, and `nft flush ruleset` leaves it alone.
 
 use std::{
+    borrow::Cow,
     collections::BTreeSet,
     ffi::CString,
     hash::{BuildHasher, RandomState},
     io,
     ops::RangeInclusive,
+    os::fd::OwnedFd,
 };
 
 use netlink_bindings::{
     nftables::{Chained, Nfgenmsg, Request},
-    traits::Pusher,
+    traits::{NetlinkChained, Pusher},
+};
+use rustix::{
+    io::Errno,
+    net::{self, RecvFlags, SendFlags},
 };
 
 use super::{
@@ -28,14 +34,18 @@ use crate::{
 
 /// Ahead of any chain that a firewall would use, and just after the netfilter programs.
 const PRIORITY: i32 = i32::MIN + 1024;
-const OWNER: u32 = 2;
+/// `NFT_TABLE_F_OWNER`.
+pub const OWNER: u32 = 2;
 const INET_INGRESS: u32 = 5;
 /// With more devices than this, ingress chains go untraced.
 const MAX_INGRESS_DEVICES: usize = 32;
 
 pub struct Table {
-    socket: Socket,
+    /// The library's socket does not give its descriptor, which must be able to outlive this process.
+    owner: OwnedFd,
     name: CString,
+    /// What its rules select now.
+    ports: Vec<RangeInclusive<u16>>,
     tunnels: TunnelPorts,
     /// Whether the kernel limits the rate of traces. Having it do so must not load a module.
     pub is_limited: bool,
@@ -46,8 +56,9 @@ impl Table {
     pub fn create(tunnels: TunnelPorts) -> io::Result<Self> {
         // A process id alone could repeat, in another PID namespace.
         let name = format!("{TABLE_PREFIX}{}-{:04x}", std::process::id(), RandomState::new().hash_one(()) as u16);
-        let mut table =
-            Self { socket: Socket::new(), name: CString::new(name)?, tunnels, is_limited: NFT_LIMIT.is_in_kernel() };
+        let (owner, name) = (netlink::open_netfilter()?, CString::new(name)?);
+        let mut table = Self { owner, name, ports: Vec::new(), tunnels, is_limited: NFT_LIMIT.is_in_kernel() };
+        let devices = devices_filtered_on_ingress(&mut Socket::new())?;
         table.commit(|batch, name| {
             batch.request().set_create().set_excl().op_newtable_do(&inet()).encode().push_name(name).push_flags(OWNER);
             for chain in program::CHAINS {
@@ -56,9 +67,7 @@ impl Table {
             add_chain(batch, name, "prerouting", Some((libc::NF_INET_PRE_ROUTING as u32, None)));
             add_chain(batch, name, "output", Some((libc::NF_INET_LOCAL_OUT as u32, None)));
         })?;
-        for (number, device) in
-            devices_filtered_on_ingress(&mut table.socket)?.iter().take(MAX_INGRESS_DEVICES).enumerate()
-        {
+        for (number, device) in devices.iter().take(MAX_INGRESS_DEVICES).enumerate() {
             let chain = format!("ingress-{number}");
             if let Err(error) =
                 table.commit(|batch, name| add_chain(batch, name, &chain, Some((INET_INGRESS, Some(device)))))
@@ -69,9 +78,22 @@ impl Table {
         Ok(table)
     }
 
+    pub fn name(&self) -> Cow<'_, str> {
+        self.name.to_string_lossy()
+    }
+
+    pub fn into_owner(self) -> OwnedFd {
+        self.owner
+    }
+
     /// Replaces the rules at once. With no ports nothing is traced, but the hooks stay.
     pub fn select(&mut self, ports: &[RangeInclusive<u16>]) -> io::Result<()> {
-        let rules = if ports.is_empty() { Vec::new() } else { program::rules(ports, &self.tunnels, self.is_limited) };
+        let ports = program::merged(ports);
+        // Each transaction makes those that others have begun, such as kube-proxy's, start again.
+        if ports == self.ports {
+            return Ok(());
+        }
+        let rules = if ports.is_empty() { Vec::new() } else { program::rules(&ports, &self.tunnels, self.is_limited) };
         self.commit(|batch, name| {
             for chain in program::CHAINS {
                 let mut flush = batch.request().op_delrule_do(&inet());
@@ -80,17 +102,32 @@ impl Table {
             for (chain, expressions) in &rules {
                 add_rule(batch, name, chain, expressions);
             }
-        })
+        })?;
+        self.ports = ports;
+        Ok(())
     }
 
     fn commit(&mut self, fill: impl FnOnce(&mut Chained<'static>, &CString)) -> io::Result<()> {
         let mut subsystem = Nfgenmsg::new();
         subsystem.set_res_id(libc::NFNL_SUBSYS_NFTABLES as u16);
-        let mut batch = Chained::new(self.socket.reserve_seq(256));
+        let mut batch = Chained::new(0);
         batch.request().op_batch_begin_do(&subsystem);
         fill(&mut batch, &self.name);
         batch.request().op_batch_end_do(&subsystem);
-        Ok(self.socket.request_chained(&batch.finalize())?.recv_all()?)
+        net::send(&self.owner, batch.finalize().payload(), SendFlags::empty())?;
+        // The kernel has answered by now: each message with 0, or with its error after the netlink header.
+        let (mut answer, mut result) = ([0; size_of::<libc::nlmsghdr>() + 4], Ok(()));
+        loop {
+            match net::recv(&self.owner, &mut answer[..], RecvFlags::empty()) {
+                Err(Errno::AGAIN) => return result,
+                received => received?,
+            };
+            let [.., a, b, c, d] = answer;
+            let error = i32::from_ne_bytes([a, b, c, d]);
+            if error != 0 {
+                result = result.and(Err(io::Error::from_raw_os_error(-error)));
+            }
+        }
     }
 }
 

@@ -11,8 +11,8 @@ use tokio::{
 
 use super::{
     Event, Events,
+    backlog::Backlog,
     knowledge::Knowledge,
-    lookups::Backlog,
     selection::{Known, Selected, Selection},
 };
 use crate::{

@@ -2,32 +2,28 @@
 //! waits for netlink, `/proc` or another program.
 
 use std::{
-    collections::HashMap,
     fs, io,
     sync::mpsc::{self, Receiver, RecvTimeoutError},
     thread,
     time::Duration,
 };
 
-use super::Events;
+use tokio::sync::oneshot;
+
+use super::{Events, backlog::Backlog};
 use crate::{
-    facts::{Answer, Fact, Need, Query, ipvs::Balancing, passage::Fate},
+    facts::{Answer, Fact, Need, Query, ipvs::Balancing, node::NeighbourState},
     net::Family,
     netlink::Socket,
     node::{self, classifiers, kube_proxy, links, namespaces, processes, routes, sockets, symbols},
     probes,
-    rules::{Printer, Rulebook, legacy, pace, tools},
+    rules::{Counters, Printer, Rulebook, legacy, pace, tools},
     time::Moment,
     watch::Event,
 };
 
 /// A question that is not asked in time only makes a report less specific.
 const QUEUE: usize = 8192;
-const MAX_WANTED: usize = 4096;
-/// After each answer, its question rests this many times as long as it kept a processor busy. A flood of failures
-/// must not keep a troubled node busy with reading its own rules.
-const REST: u32 = 4;
-const MIN_REST: Duration = Duration::from_millis(20);
 
 pub struct Lookups {
     quick: mpsc::SyncSender<Need>,
@@ -36,15 +32,18 @@ pub struct Lookups {
     printing: mpsc::SyncSender<Need>,
     verdicts: mpsc::SyncSender<Need>,
     translations: mpsc::SyncSender<Need>,
+    counters: mpsc::SyncSender<Need>,
 }
 
 impl Lookups {
-    pub fn start(events: &Events) -> io::Result<Self> {
-        let worker = |name: &str| {
+    /// `has_counted` is dropped once the rules' counters have been read for the first time.
+    pub fn start(events: &Events, has_counted: oneshot::Sender<()>) -> io::Result<Self> {
+        let spawn = |name: &str, has_counted| {
             let (sender, needs) = mpsc::sync_channel(QUEUE);
             let events = events.clone();
-            thread::Builder::new().name(name.into()).spawn(move || serve(&needs, &events)).map(|_| sender)
+            thread::Builder::new().name(name.into()).spawn(move || serve(&needs, &events, has_counted)).map(|_| sender)
         };
+        let worker = |name| spawn(name, None);
         let rules = worker("rules")?;
         // Evaluations run the node's tools, which take seconds for a large nat table and may hang. With
         // legacy tables every question about rules does, so one thread keeps the one dump.
@@ -56,6 +55,7 @@ impl Lookups {
             printing: worker("rule-text")?,
             verdicts: evaluator("verdicts")?,
             translations: evaluator("translations")?,
+            counters: spawn("counters", Some(has_counted))?,
             rules,
         })
     }
@@ -64,7 +64,8 @@ impl Lookups {
         let worker = match &need.query {
             Query::Owner(_) | Query::Function(_) | Query::KubeProxy(_) | Query::Established(_) => &self.slow,
             Query::RuleText(_) | Query::Iptables(_) | Query::ProxyTargets(_) => &self.printing,
-            Query::Evaluation(passage) if passage.fate == Fate::Passed => &self.translations,
+            query if query.is_about_translation() => &self.translations,
+            Query::Counter(_) => &self.counters,
             Query::Evaluation(_) => &self.verdicts,
             _ if need.query.is_about_rules() => &self.rules,
             _ => &self.quick,
@@ -73,62 +74,12 @@ impl Lookups {
     }
 }
 
-/// The questions that wait, each once however often it was asked.
-#[derive(Default)]
-pub struct Backlog {
-    /// The earliest and the latest moment after which an answer is wanted.
-    wanted: HashMap<Query, (Moment, Moment)>,
-    /// When each recent question was answered, and until when it rests.
-    answered: HashMap<Query, (Moment, Moment)>,
-}
-
-impl Backlog {
-    /// A question that comes just after its answer has crossed it on the way, and is not answered twice.
-    pub fn add(&mut self, Need { query, not_before }: Need) {
-        if self.answered.get(&query).is_some_and(|(read_at, rested)| *read_at >= not_before && *rested > Moment::now())
-        {
-            return;
-        }
-        if self.wanted.len() >= MAX_WANTED && !self.wanted.contains_key(&query) {
-            return;
-        }
-        let (first, last) = self.wanted.entry(query).or_insert((not_before, not_before));
-        (*first, *last) = (not_before.min(*first), not_before.max(*last));
-    }
-
-    pub fn forget_answers(&mut self) {
-        self.answered.clear();
-    }
-
-    /// The question that is due first, and when.
-    pub fn next(&self) -> Option<(Query, Moment)> {
-        let due = |query, first: &Moment| self.answered.get(query).map_or(*first, |(_, rested)| *first.max(rested));
-        self.wanted
-            .iter()
-            .map(|(query, (first, _))| (query, due(query, first)))
-            .min_by_key(|(_, due)| *due)
-            .map(|(query, due)| (query.clone(), due))
-    }
-
-    /// Takes a question that is due. Returns the moment that its answer may not be older than.
-    pub fn take(&mut self, query: &Query, now: Moment) -> Moment {
-        let (_, last) = self.wanted.remove(query).unwrap_or_default();
-        if last > now {
-            self.wanted.insert(query.clone(), (last, last));
-        }
-        last.min(now)
-    }
-
-    pub fn rest(&mut self, fact: &Fact, cost: Duration) {
-        let now = Moment::now();
-        self.answered.retain(|_, (_, rested)| *rested > now);
-        self.answered.insert(fact.query.clone(), (fact.read_at, now + (cost * REST).max(MIN_REST)));
-    }
-}
-
-fn serve(needs: &Receiver<Need>, events: &Events) {
-    let (mut backlog, mut reader) = (Backlog::default(), Reader::new());
+/// The one thread that is given `has_counted` also keeps reading the counters.
+fn serve(needs: &Receiver<Need>, events: &Events, mut has_counted: Option<oneshot::Sender<()>>) {
+    let (mut backlog, mut reader, is_counting) = (Backlog::default(), Reader::new(), has_counted.is_some());
     loop {
+        let next_sweep = if is_counting { reader.counters.sweep() } else { Moment::now() + Duration::from_hours(1) };
+        has_counted.take();
         needs.try_iter().for_each(|need| backlog.add(need));
         let now = Moment::now();
         let wait = match backlog.next() {
@@ -141,8 +92,8 @@ fn serve(needs: &Receiver<Need>, events: &Events) {
                 }
                 continue;
             }
-            Some((_, due)) => due.since(now),
-            None => Duration::from_secs(3600),
+            Some((_, due)) => due.min(next_sweep).since(now),
+            None => next_sweep.since(now),
         };
         match needs.recv_timeout(wait) {
             Ok(need) => backlog.add(need),
@@ -156,11 +107,12 @@ pub struct Reader {
     socket: Socket,
     rules: Rulebook,
     printer: Printer,
+    counters: Counters,
 }
 
 impl Reader {
     pub fn new() -> Self {
-        Self { socket: Socket::new(), rules: Rulebook::new(), printer: Printer::default() }
+        Self { socket: Socket::new(), rules: Rulebook::new(), printer: Printer::default(), counters: Counters::new() }
     }
 
     pub fn read(&mut self, not_before: Moment, query: Query) -> Fact {
@@ -186,7 +138,17 @@ impl Reader {
             Query::Owner(id) => Answer::Owner(processes::owner(*id).ok_or(io::ErrorKind::NotFound)?.into()),
             Query::Sysctl(path) => Answer::Sysctl(node::sysctl(path)?.into()),
             Query::Routing(ip) => Answer::Routing(routes::covering(socket, *ip)?.into()),
-            Query::Neighbour((device, ip)) => Answer::Neighbour(routes::neighbour(socket, *device, *ip)?.into()),
+            Query::Neighbour((device, ip)) => {
+                let entry = routes::neighbours(socket, Family::of(*ip))?
+                    .into_iter()
+                    .find(|it| (it.device, it.ip) == (*device, *ip));
+                Answer::Neighbour(entry.map(|entry| entry.state).into())
+            }
+            Query::UnresolvedNeighbours(family) => {
+                let mut entries = routes::neighbours(socket, *family)?;
+                entries.retain(|entry| entry.state != NeighbourState::Known);
+                Answer::UnresolvedNeighbours(entries.into())
+            }
             Query::Classifiers(device) => Answer::Classifiers(classifiers::read(socket, *device)?.into()),
             Query::Function(location) => {
                 let address = probes::address_of(*location).ok_or(io::ErrorKind::NotFound)?;
@@ -205,6 +167,7 @@ impl Reader {
             Query::Backends(family) => Answer::Backends(rules.backends(*family)?.into()),
             Query::Evaluation(passage) => Answer::Evaluation(rules.evaluate(passage)?.into()),
             Query::Hazards((family, hook)) => Answer::Hazards(rules.hazards(*family, *hook)?.into()),
+            Query::Counter(place) => Answer::Counter(self.counters.of(place)?.into()),
             Query::Iptables((backend, family)) => Answer::Iptables(tools::iptables(*backend, *family).into()),
             Query::Services(_) | Query::PortUses(_) | Query::SelectedPods(_) | Query::Pod(_) => {
                 return Err(io::ErrorKind::Unsupported.into());

@@ -1,5 +1,7 @@
 //! Live tracing: joins the kernel, the node's facts and the cluster to the engine.
 
+mod backlog;
+mod evidence;
 mod knowledge;
 mod kubernetes;
 mod lookups;
@@ -11,15 +13,15 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+pub use evidence::Evidence;
 pub use selection::{Selected, Selection};
 use smol_str::format_smolstr;
 use tokio::{
     io::{Interest, unix::AsyncFd},
-    sync::{mpsc, watch},
+    sync::{mpsc, oneshot, watch},
     time::{sleep, timeout},
 };
-pub use tracer::Evidence;
 
 use self::{
     lookups::Lookups,
@@ -29,11 +31,11 @@ use crate::{
     cluster::Sources,
     diagnose::PATIENCE,
     engine::{Engine, Input, Start},
-    facts::{Fact, Need},
+    facts::{Fact, FactKinds, Need},
     merge::Coverage,
     netlink::Socket,
     node::{self, links},
-    output::Feed,
+    output::{Feed, Wish},
     report::{Loss, Setup},
     rules::Rulebook,
     time::{Clock, Moment},
@@ -44,6 +46,8 @@ const CYCLE: Duration = Duration::from_millis(2);
 const IDLE: Duration = Duration::from_secs(1);
 /// How long the default selection waits for the cluster's NodePorts before it starts with the usual range.
 const NODE_PORT_WAIT: Duration = Duration::from_millis(150);
+/// How long the start waits for the first reading of the rules' counters, before which no drop can be confirmed.
+const COUNTER_WAIT: Duration = Duration::from_millis(250);
 /// After a stop, open attempts get this long to be decided and explained.
 const LAST_WORDS: Duration = PATIENCE.saturating_add(Duration::from_millis(600));
 const CLOCK_STEP: jiff::SignedDuration = jiff::SignedDuration::from_millis(100);
@@ -93,8 +97,12 @@ impl Session {
             Some(Event::Failed(error)) => return Err(error),
             _ => bail!("the Kubernetes client has crashed"),
         };
-        let (networks, links) = (selection.probed_networks(), links::read(&mut Socket::new()).unwrap_or_default());
-        let mut tracer = Tracer::attach(&networks, &evidence)?;
+        let (has_counted, counting) = oneshot::channel();
+        let lookups = Lookups::start(&sender, has_counted)?;
+        let (networks, links) =
+            (selection.probed_networks(), links::read(&mut Socket::new()).context("cannot list the devices")?);
+        let tunnels = links::tunnel_ports(&links);
+        let mut tracer = Tracer::attach(&networks, tunnels.clone(), evidence)?;
         let (mut destinations, mut early) =
             (Selected { asked: selection.at_first(), ..Selected::default() }, Vec::new());
         while selection.follows_services() {
@@ -112,6 +120,7 @@ impl Session {
             }
             break;
         }
+        let _ = timeout(COUNTER_WAIT, counting).await;
         let setup = Setup {
             version: env!("CARGO_PKG_VERSION").into(),
             kernel: tracer.kernel.release.clone(),
@@ -128,9 +137,15 @@ impl Session {
             proxy_mode: Rulebook::new().proxy_mode(),
         };
         let run = format_smolstr!("{:06x}", RandomState::new().hash_one(()) >> 40);
-        let start = Start { node: node::name(), run, namespace: tracer.namespace, clock: Clock::now(), setup };
+        let start = Start {
+            node: node::name(),
+            run,
+            namespace: tracer.namespace,
+            clock: Clock::now(),
+            setup,
+            facts: FactKinds::all(),
+        };
         tracer.select(&destinations.all())?;
-        let tunnels = links::tunnel_ports(&links);
         let coverage = Coverage {
             ports: if selection.follows_services() { selection.ports } else { destinations.asked.ports.clone() },
             addresses: Default::default(),
@@ -146,7 +161,7 @@ impl Session {
             tunnel_ports: [tunnels.vxlan, tunnels.geneve].concat(),
         };
         let selected = watch::Sender::new(destinations);
-        Ok(Self { start, selected, coverage, tracer, lookups: Lookups::start(&sender)?, cluster, events, early })
+        Ok(Self { start, selected, coverage, tracer, lookups, cluster, events, early })
     }
 
     /// Traces until `stop` or the feed's end. `record` sees every input that the engine does.
@@ -194,7 +209,8 @@ impl Session {
             if feed.is_full() || deadline.is_some_and(|deadline| now.moment >= deadline || engine.is_settled()) {
                 break Ok(());
             }
-            let due = engine.next_due().map_or(IDLE, |due| due.since(now.moment).clamp(CYCLE / 2, IDLE));
+            let due = engine.next_due().into_iter().chain(self.tracer.next_guard()).min();
+            let due = due.map_or(IDLE, |due| due.since(now.moment).clamp(CYCLE / 2, IDLE));
             let pause = async {
                 match pace {
                     Pace::Behind => tokio::task::yield_now().await,
@@ -214,7 +230,10 @@ impl Session {
                     inputs.push(Input::Stop);
                     None
                 }
-                () = feed.ended() => break Ok(()),
+                wish = feed.next_wish() => match wish {
+                    Wish::End => break Ok(()),
+                    Wish::TraceRules(is_wanted) => self.tracer.trace_rules(is_wanted).map(Event::Input),
+                },
                 event = self.events.recv() => event,
                 () = pause => None,
             };

@@ -4,53 +4,35 @@ use std::{ops::RangeInclusive, os::fd::RawFd, time::Duration};
 
 use anyhow::{Context, Result};
 
+use super::Evidence;
 use crate::{
     engine::Input,
     net::Namespace,
-    netlink::Socket,
-    node::{container, links, namespaces},
+    node::{container, namespaces},
     observation::RuleHit,
     probes::{self, Destinations, Networks, Probes, TunnelPorts, kernel::Kernel},
-    report::Loss,
+    report::{EvidenceChange, Loss},
     rules::nft,
     time::Moment,
-    trace::{
-        self,
-        breaker::{self, Breaker},
-        guards::Hazards,
-    },
+    trace::{RuleTrace, guards::Hazards, leftovers, unhook::Unhooker},
 };
 
 /// Read no more sightings than this between ticks, so that a flood cannot delay every report.
 const BATCH: usize = 4096;
 /// A probe stamps a SYN a little before its sighting can be read.
 const IN_FLIGHT: Duration = Duration::from_millis(500);
-const GUARD_INTERVAL: Duration = Duration::from_secs(1);
-
-/// How much may be added to the node to see more.
-#[derive(Clone, Debug, Default, clap::Args)]
-#[command(next_help_heading = "Evidence")]
-pub struct Evidence {
-    /// Add no nftables table; rules are then worked out, not traced
-    #[arg(long)]
-    pub read_only: bool,
-    /// Add nothing to netfilter, not even programs. Costs the least; a report's path then has no hooks
-    #[arg(long, conflicts_with_all = ["force_hooks", "force_rule_trace"])]
-    pub no_hooks: bool,
-    /// Attach to netfilter's hooks although a program reads an NFQUEUE, whose waiting packets are then dropped at exit
-    #[arg(long)]
-    pub force_hooks: bool,
-    /// Trace rules although the kernel could warn, or log each traced packet
-    #[arg(long, conflicts_with = "read_only")]
-    pub force_rule_trace: bool,
-}
+/// Short, so that the hooks are mostly left before a new NFQUEUE gets its first packet.
+const GUARD_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Tracer {
     pub kernel: Kernel,
     pub namespace: Namespace,
+    evidence: Evidence,
     probes: Probes,
     rules: Option<RuleTrace>,
-    is_trace_forced: bool,
+    tunnel_ports: TunnelPorts,
+    /// The ports of the selection, for the rule trace.
+    ports: Vec<RangeInclusive<u16>>,
     /// Hits wait for the next cycle, by when the sightings of their packets have all been read.
     hits: Vec<RuleHit>,
     /// Sightings came in the last cycle, so their hits need one more.
@@ -60,57 +42,45 @@ pub struct Tracer {
     caught_up: Moment,
     last_cycle: Moment,
     next_guard: Moment,
-}
-
-struct RuleTrace {
-    table: trace::Table,
-    listener: trace::Listener,
-    is_suspended: bool,
-    ports: Vec<RangeInclusive<u16>>,
-    breaker: Breaker,
+    unhooker: Unhooker,
 }
 
 impl Tracer {
-    pub fn attach(networks: &Networks, evidence: &Evidence) -> Result<Self> {
+    pub fn attach(networks: &Networks, tunnel_ports: TunnelPorts, evidence: Evidence) -> Result<Self> {
         let kernel = Kernel::inspect()?;
         let namespace =
             namespaces::at(namespaces::OWN).context("cannot identify this network namespace; is /proc mounted?")?;
-        let tunnel_ports = links::tunnel_ports(&links::read(&mut Socket::new()).context("cannot list the devices")?);
         container::warn_if_inside();
-        let hazards = Hazards::read(&kernel);
-        let is_safe = |objection: Option<&str>, is_forced: bool| {
-            objection.filter(|_| !is_forced).inspect(|why| log::warn!("{why}")).is_none()
-        };
-        let may_hook = !evidence.no_hooks && is_safe(hazards.against_hooks(), evidence.force_hooks);
-        let may_trace = may_hook
-            && !evidence.read_only
-            && nft::is_loaded()
-            && is_safe(hazards.against_rule_trace(), evidence.force_rule_trace);
-        let options = probes::Options {
-            namespace,
-            networks,
-            tunnel_ports: &tunnel_ports,
-            hooks: may_hook && kernel.has_netfilter_programs,
-        };
-        let probes = Probes::attach(&kernel, &options)?;
-        let rules = may_trace.then(|| RuleTrace::start(tunnel_ports)).and_then(|started| {
-            started.inspect_err(|error| log::warn!("cannot trace nftables rules ({error}); going on without")).ok()
-        });
-        let now = Moment::now();
-        let (hits, lost, is_trace_forced) = (Vec::new(), Loss::default(), evidence.force_rule_trace);
-        Ok(Self {
+        for table in leftovers::find().unwrap_or_default() {
+            log::warn!("{}. {}", table.problem(), table.remedy());
+        }
+        let wants_hooks = !evidence.no_hooks && kernel.has_netfilter_programs;
+        let objection = Hazards::read(&kernel).against_hooks().filter(|_| wants_hooks && !evidence.force_hooks);
+        objection.inspect(|why| log::warn!("{why}"));
+        let hooks = wants_hooks && objection.is_none();
+        let probes =
+            Probes::attach(&kernel, &probes::Options { namespace, networks, tunnel_ports: &tunnel_ports, hooks })?;
+        let (now, (rules, ports, hits, was_busy, lost, unhooker)) = (Moment::now(), Default::default());
+        let mut tracer = Self {
             kernel,
             namespace,
+            evidence,
             probes,
             rules,
-            is_trace_forced,
+            tunnel_ports,
+            ports,
             hits,
-            was_busy: false,
+            was_busy,
             lost,
             caught_up: now,
             last_cycle: now,
             next_guard: now,
-        })
+            unhooker,
+        };
+        if tracer.evidence.wants_rule_trace() && objection.is_none() {
+            log::warn!("{}", tracer.start_rule_trace());
+        }
+        Ok(tracer)
     }
 
     pub fn has_hooks(&self) -> bool {
@@ -122,12 +92,68 @@ impl Tracer {
     }
 
     pub fn select(&mut self, destinations: &Destinations) -> Result<()> {
-        if let Some(rules) = self.rules.as_mut().filter(|rules| !rules.is_suspended) {
-            let by_address = destinations.addresses.iter().map(|address| address.port..=address.port);
-            rules.ports = destinations.ports.iter().cloned().chain(by_address).collect();
-            rules.write();
+        let by_address = destinations.addresses.iter().map(|address| address.port..=address.port);
+        self.ports = destinations.ports.iter().cloned().chain(by_address).collect();
+        if let Some(rules) = &mut self.rules {
+            rules.select(self.ports.clone());
         }
         self.probes.filter.select(destinations)
+    }
+
+    /// Adds the trace table or removes it, as the operator has asked. `None` if it is so already.
+    pub fn trace_rules(&mut self, is_wanted: bool) -> Option<Input> {
+        let reason = match (is_wanted, self.has_rule_trace()) {
+            (true, false) => self.start_rule_trace(),
+            (false, true) => {
+                self.stop_rule_trace();
+                "rules are no longer traced, and kptrace's nftables table is being removed".into()
+            }
+            _ => return None,
+        };
+        Some(self.changed(reason))
+    }
+
+    /// Says what the table means, or why there is none.
+    fn start_rule_trace(&mut self) -> String {
+        if !nft::is_loaded() {
+            return "nftables is not loaded, so there are no rules to trace".into();
+        }
+        if let Some(why) = self.against_rule_trace(Hazards::read(&self.kernel)) {
+            return why.into();
+        }
+        match RuleTrace::start(self.tunnel_ports.clone()) {
+            Ok(mut rules) => {
+                rules.select(self.ports.clone());
+                self.rules.insert(rules).caution()
+            }
+            Err(error) => format!("cannot trace nftables rules ({error}); going on without"),
+        }
+    }
+
+    fn stop_rule_trace(&mut self) {
+        self.unhooker.remove(Vec::from_iter(self.rules.take().map(RuleTrace::stop)));
+    }
+
+    fn leave_netfilter(&mut self) {
+        let table = self.rules.take().map(RuleTrace::stop);
+        self.unhooker.remove(table.into_iter().chain(self.probes.leave_hooks()).collect());
+    }
+
+    fn against_hooks(&self, hazards: Hazards) -> Option<&'static str> {
+        hazards.against_hooks().filter(|_| !self.evidence.force_hooks)
+    }
+
+    fn against_rule_trace(&self, hazards: Hazards) -> Option<&'static str> {
+        self.against_hooks(hazards).or(hazards.against_rule_trace().filter(|_| !self.evidence.force_rule_trace))
+    }
+
+    fn changed(&self, reason: String) -> Input {
+        Input::Evidence(EvidenceChange { hooks: self.has_hooks(), rule_trace: self.has_rule_trace(), reason })
+    }
+
+    /// When a cycle is next needed although nothing is seen.
+    pub fn next_guard(&self) -> Option<Moment> {
+        (self.has_hooks() || self.has_rule_trace()).then_some(self.next_guard)
     }
 
     /// Readable when a sighting waits. Rule hits wake nobody: those that matter come with sightings.
@@ -143,8 +169,8 @@ impl Tracer {
     /// Gives what has happened since the last cycle, and ends with a tick.
     pub fn cycle(&mut self, mut give: impl FnMut(Input)) -> Result<Pace> {
         let started = Moment::now();
-        let hits =
-            self.rules.as_mut().map(|rules| rules.read(started)).transpose().context("cannot read the rule trace")?;
+        let traced = self.rules.as_mut().map(|rules| rules.read(started)).transpose();
+        let traced = traced.context("cannot read the rule trace")?.unwrap_or_default();
         let (mut count, mut read_up_to) = (0, started);
         while let Some(sighting) = self.probes.read() {
             let time = sighting.time;
@@ -158,14 +184,14 @@ impl Tracer {
         // A hit was read after it happened, so it is safe once the ring buffer has been read past then.
         let ready = self.hits.partition_point(|hit| hit.time <= read_up_to);
         self.hits.drain(..ready).for_each(|hit| give(Input::Hit(hit)));
-        self.hits.extend(hits.into_iter().flatten());
+        self.hits.extend(traced.hits);
 
         let total = self.probes.lost()?;
         let loss = Loss {
             events: total.events - self.lost.events,
             syns: total.syns - self.lost.syns,
-            rule_traces: self.rules.as_ref().map_or(0, |rules| rules.listener.overflows) - self.lost.rule_traces,
-            records: 0,
+            rule_traces: traced.overflows,
+            ..Loss::default()
         };
         if loss != Loss::default() {
             self.lost += loss;
@@ -173,7 +199,7 @@ impl Tracer {
         }
         self.last_cycle = started;
         give(Input::Tick(std::mem::replace(&mut self.caught_up, read_up_to).min(read_up_to)));
-        self.guard(started);
+        self.guard(started).into_iter().for_each(give);
         self.was_busy |= count > 0;
         Ok(match count {
             BATCH => Pace::Behind,
@@ -182,18 +208,26 @@ impl Tracer {
         })
     }
 
-    /// A hazard may appear while kptrace runs. The hooks stay, since removing them is a hazard too.
-    fn guard(&mut self, now: Moment) {
-        let Some(rules) =
-            self.rules.as_mut().filter(|rules| !rules.is_suspended && !self.is_trace_forced && now >= self.next_guard)
-        else {
-            return;
-        };
+    /// A hazard may appear while kptrace runs.
+    fn guard(&mut self, now: Moment) -> Option<Input> {
+        self.next_guard().filter(|due| now >= *due)?;
         self.next_guard = now + GUARD_INTERVAL;
-        if let Some(why) = Hazards::read(&self.kernel).against_rule_trace() {
-            log::warn!("{why}");
-            rules.is_suspended = rules.table.select(&[]).is_ok();
+        let hazards = Hazards::read(&self.kernel);
+        if let Some(why) = self.against_hooks(hazards) {
+            self.leave_netfilter();
+            return Some(self.changed(why.into()));
         }
+        let why = self.against_rule_trace(hazards).filter(|_| self.has_rule_trace())?;
+        self.stop_rule_trace();
+        Some(self.changed(why.into()))
+    }
+}
+
+impl Drop for Tracer {
+    fn drop(&mut self) {
+        // Programs that a helper keeps on the hooks then return at once.
+        let _ = self.probes.filter.select(&Destinations::default()).and_then(|()| self.probes.rest(Moment(u64::MAX)));
+        self.leave_netfilter();
     }
 }
 
@@ -203,30 +237,4 @@ pub enum Pace {
     Busy,
     /// More is waiting already.
     Behind,
-}
-
-impl RuleTrace {
-    fn start(tunnel_ports: TunnelPorts) -> std::io::Result<Self> {
-        let (listener, table) = (trace::Listener::open()?, trace::Table::create(tunnel_ports)?);
-        Ok(Self { listener, table, is_suspended: false, ports: Vec::new(), breaker: Breaker::default() })
-    }
-
-    fn read(&mut self, now: Moment) -> std::io::Result<Vec<RuleHit>> {
-        let overflows = self.listener.overflows;
-        let hits = self.listener.read()?;
-        let is_watched = !self.table.is_limited && !self.is_suspended;
-        if is_watched && self.breaker.count(hits.len(), self.listener.overflows > overflows, now) {
-            self.write();
-            if self.breaker.is_paused() {
-                log::warn!("too many handshakes to trace their rules; working those out for {:?}", breaker::PAUSE);
-            }
-        }
-        Ok(hits)
-    }
-
-    fn write(&mut self) {
-        if let Err(error) = self.table.select(if self.breaker.is_paused() { &[] } else { &self.ports }) {
-            log::warn!("cannot change which packets have their rules traced: {error}");
-        }
-    }
 }

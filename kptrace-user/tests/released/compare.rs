@@ -20,7 +20,7 @@ const WORDING: [&str; 13] = [
 ];
 
 /// The lists that may gain items.
-const GROWING: [&str; 4] = ["enum", "notes", "oneOf", "required"];
+const GROWING: [&str; 3] = ["enum", "notes", "oneOf"];
 
 #[derive(Debug, PartialEq)]
 pub struct Difference {

@@ -1,6 +1,6 @@
 //! What kptrace must say about a scenario's connection.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -8,6 +8,36 @@ use serde_json::Value;
 
 use super::pattern;
 use crate::{cluster::Mode, host::vm::Kernel};
+
+/// What a watch may add to the node.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Evidence {
+    Default,
+    Trace,
+    NoHooks,
+}
+
+impl Evidence {
+    pub const ALL: [Self; 3] = [Self::Default, Self::Trace, Self::NoHooks];
+
+    pub fn flag(self) -> Option<&'static str> {
+        match self {
+            Self::Default => None,
+            Self::Trace => Some("--trace-rules"),
+            Self::NoHooks => Some("--no-hooks"),
+        }
+    }
+
+    pub fn conflicts_with(self, arguments: &[String]) -> bool {
+        self == Self::Trace && arguments.iter().any(|argument| argument == "--read-only")
+    }
+}
+
+impl fmt::Display for Evidence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.flag().unwrap_or("default flags"))
+    }
+}
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Expectation {
@@ -22,6 +52,8 @@ pub struct Expectation {
     forbidden_notes: Vec<String>,
     /// The cause's code with `--no-hooks`, where that is too little evidence for the same one.
     code_without_hooks: Option<String>,
+    /// What `--no-hooks` says when the kernel has skipped the tracepoints in a timer. With hooks, that changes nothing.
+    after_skip: Option<Lesser>,
     /// Every scenario has to say what the cause is, or that there is none.
     cause: Value,
     /// The other fields of the record, as a [`pattern`].
@@ -29,19 +61,30 @@ pub struct Expectation {
     record: Value,
 }
 
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Lesser {
+    outcome: Option<String>,
+    cause: Option<Value>,
+}
+
 impl Expectation {
     /// What can be expected of a watch in this mode, on this machine or in a virtual one.
-    pub fn resolve(&self, mode: Mode, kernel: Option<Kernel>, read_only: bool) -> Self {
+    pub fn resolve(&self, mode: Mode, kernel: Option<Kernel>, evidence: Evidence) -> Self {
         let mut expectation = self.clone();
         if let Some(backend) = expectation.record.pointer_mut("/rule/backend").filter(|name| *name == "iptables") {
             *backend = format!("iptables-{}", mode.iptables_backend()).into();
         }
-        // No trace covers these, so the same rule must be found from its text, and the cause must say so.
-        let is_untraced = read_only
-            || kernel.is_some_and(|kernel| !kernel.has_rule_trace())
-            || expectation.record["rule"]["backend"] == "iptables-legacy";
-        if is_untraced && expectation.is_firewalls_verdict() {
-            expectation.cause["certainty"] = "inferred".into();
+        // The trace or the rule's counter must confirm it, and the lab's native rules have no counters.
+        // Beside legacy tables, a guard refuses the trace.
+        let is_traced =
+            evidence == Evidence::Trace && mode != Mode::IptablesLegacy && kernel.is_none_or(Kernel::has_rule_trace);
+        if expectation.is_firewalls_verdict() {
+            let is_confirmed = is_traced || expectation.record["rule"]["backend"] != "nftables";
+            expectation.cause["certainty"] = if is_confirmed { "observed" } else { "inferred" }.into();
+        }
+        if evidence != Evidence::NoHooks {
+            (expectation.code_without_hooks, expectation.after_skip) = (None, None);
         }
         if let Some(cause) = expectation.cause.as_object_mut().filter(|_| kernel.is_some()) {
             cause.entry("certainty").or_insert("observed".into());
@@ -55,6 +98,21 @@ impl Expectation {
         expectation
     }
 
+    pub fn depends_on_a_timer(&self) -> bool {
+        self.after_skip.is_some()
+    }
+
+    pub fn after_skip(&self) -> Self {
+        let (mut expectation, Some(lesser)) = (self.clone(), &self.after_skip) else { return self.clone() };
+        if let Some(outcome) = &lesser.outcome {
+            expectation.record["outcome"] = outcome.as_str().into();
+        }
+        if let Some(cause) = &lesser.cause {
+            expectation.cause = cause.clone();
+        }
+        expectation
+    }
+
     /// The cause's code and certainty, in words.
     pub fn verdict(&self) -> (String, String) {
         let word = |field: &str| self.cause[field].as_str().unwrap_or("none").to_owned();
@@ -62,13 +120,13 @@ impl Expectation {
     }
 
     /// Whether it requires the rule of the node's by which a firewall stopped a packet.
-    pub fn is_firewalls_verdict(&self) -> bool {
+    fn is_firewalls_verdict(&self) -> bool {
         let is_firewalls =
             ["firewall-drop", "firewall-reject", "network-policy"].iter().any(|it| self.cause["code"] == *it);
         is_firewalls && self.record["rule"]["chain"].is_string()
     }
 
-    /// What must hold with the least evidence: the same outcome and cause, and no other rule.
+    /// What must hold with less evidence: the same outcome and cause, and no other rule.
     pub fn check_gist(&self, attempt: &Value) -> Result<()> {
         let chain = attempt.pointer("/rule/chain").map(|_| "/rule/chain");
         let mut expected = self.record.clone();

@@ -5,13 +5,13 @@ mod expectation;
 mod file;
 pub mod pattern;
 mod setup;
-mod skips;
 mod table;
+mod timers;
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{collections::BTreeMap, fs, net::SocketAddr};
 
-use anyhow::{Context, Result};
-use expectation::Expectation;
+use anyhow::{Context, Result, anyhow};
+use expectation::{Evidence, Expectation};
 use libtest_mimic::Trial;
 use serde::Deserialize;
 use serde_json::Value;
@@ -23,10 +23,10 @@ use crate::{
     Lab, Options,
     client::{Connection, Dial, Sees},
     cluster::{Mode, proxy::Settings},
-    host::vm::Kernel,
+    host::{FILES, Host, vm::Kernel},
     network::plan::{DASHBOARD, NODE_PORT, Node},
     runner,
-    watch::{RECORDING, Watch},
+    watch::{self, Output, RECORDING, Watch},
 };
 
 #[derive(Debug, Deserialize)]
@@ -47,6 +47,9 @@ pub struct Scenario {
     #[serde(default)]
     pub connect: Connect,
     expect: Expectation,
+    /// Only the kernel's trace gives all of `expect`, as for many a native nftables rule.
+    #[serde(default)]
+    needs_trace: bool,
     /// Run the printed command on the watched node, after which the dashboard must answer.
     #[serde(default)]
     apply_fix: bool,
@@ -109,8 +112,9 @@ impl Scenario {
             .with_context(|| format!("{name} does not apply in {mode} mode"))
     }
 
-    fn is_read_only(&self) -> bool {
-        self.watch.args.iter().any(|argument| argument == "--read-only")
+    /// That of the watch which must give all of `expect`.
+    fn evidence(&self) -> Evidence {
+        if self.needs_trace { Evidence::Trace } else { Evidence::Default }
     }
 
     /// Builds a lab and breaks it.
@@ -132,35 +136,43 @@ impl Scenario {
     }
 
     pub fn check_diagnosis(&self) -> Result<()> {
-        skips::repeat_if_skipped(|| self.diagnose())
-    }
-
-    fn diagnose(&self) -> Result<()> {
         let stage = self.set_up()?;
         let node = stage.lab.node(self.watch.on);
-        let watch = Watch::start(node, &[&self.watch.args[..], &["--write".into(), RECORDING.into()]].concat())?;
-        let read_only = self.is_read_only();
-        let start_twin = |flag: &str, applies: bool| {
-            let start = || Watch::start(node, &[&self.watch.args[..], &[flag.into()]].concat());
-            (applies && self.kernel.is_none()).then(start).transpose()
+        let start = |evidence: Evidence, recording: &str| {
+            let own = self.watch.args.iter().map(String::as_str);
+            Watch::start(node, &own.chain(evidence.flag()).chain(["--write", recording]).collect::<Vec<_>>())
         };
-        let twin = start_twin("--read-only", self.expect.is_firewalls_verdict() && !read_only)?;
-        let lean = start_twin("--no-hooks", true)?;
+        let watch = start(self.evidence(), RECORDING)?;
+        // A virtual machine is too slow for more than one.
+        let is_wanted = |other: &Evidence| {
+            *other != self.evidence() && self.kernel.is_none() && !other.conflicts_with(&self.watch.args)
+        };
+        let others = Evidence::ALL.into_iter().filter(is_wanted);
+        let others: Vec<_> =
+            others.map(|other| Ok((other, start(other, &format!("{FILES}/{other:?}.kpt"))?))).collect::<Result<_>>()?;
         let connection = self.connect.run(&stage.lab)?;
-        if let Some(twin) = twin {
-            let expectation = self.expect.resolve(self.mode, self.kernel, true);
-            twin.conclude(|output| expectation.check(output.only_attempt()?)).context("with --read-only")?;
-        }
-        let expectation = self.expect.resolve(self.mode, self.kernel, read_only);
-        let output = skips::conclude(watch, |attempt| expectation.check(attempt), skips::lacks_the_timers_drop)?;
-        if let Some(lean) = lean {
-            let full = output.only_attempt()?;
-            let lacks_a_syn = |attempt: &Value| attempt["syns"].as_u64() < full["syns"].as_u64();
-            skips::conclude(lean, |attempt| expectation.check_gist(attempt), lacks_a_syn).context("with --no-hooks")?;
+
+        let expectation = self.expect.resolve(self.mode, self.kernel, self.evidence());
+        let output = watch.conclude(|output| expectation.check(output.only_attempt()?))?;
+        let was_skipped = notes_a_skip(output.only_attempt()?);
+        for (evidence, other) in others {
+            let expectation = self.expect.resolve(self.mode, self.kernel, evidence);
+            let check = |attempt: &Value| match evidence {
+                Evidence::Trace => expectation.check(attempt),
+                // The timer that was skipped may be one that does not matter.
+                _ if was_skipped => {
+                    expectation.check_gist(attempt).or_else(|_| expectation.after_skip().check_gist(attempt))
+                }
+                _ => expectation.check_gist(attempt),
+            };
+            other.conclude(|output| check(output.only_attempt()?)).with_context(|| format!("with {evidence}"))?;
         }
         drop(connection);
         output.require_schema()?;
         output.require_same_replay(node)?;
+        if self.expect.depends_on_a_timer() && self.kernel.is_none() {
+            self.check_skipped_timers(node).context("with the timers' tracepoints taken out of the recording")?;
+        }
         if self.apply_fix {
             let attempt = output.only_attempt()?;
             let fix = &attempt["cause"]["fix"];
@@ -171,4 +183,26 @@ impl Scenario {
         }
         Ok(())
     }
+
+    /// A real skip is rare, so the lesser reports are required of the recordings on every run.
+    fn check_skipped_timers(&self, node: &Host) -> Result<()> {
+        for (evidence, name) in [(self.evidence(), "watch.kpt"), (Evidence::NoHooks, "NoHooks.kpt")] {
+            fs::write(node.file("skipped.kpt"), timers::without_tracepoints(&fs::read_to_string(node.file(name))?)?)?;
+            let output = Output::of(&watch::replay(node, &[&format!("{FILES}/skipped.kpt"), "--output", "json"])?)?;
+            let (attempt, lesser) =
+                (output.only_attempt()?, self.expect.resolve(self.mode, None, evidence).after_skip());
+            let counted = &output.status("end").context("there is no `end` record")?["lost"]["skipped_tracepoints"];
+            let checked = match evidence {
+                Evidence::NoHooks => lesser.check_gist(attempt),
+                _ if notes_a_skip(attempt) && counted.as_u64() > Some(0) => lesser.check(attempt),
+                _ => Err(anyhow!("the skip is not both noted and counted: {counted}")),
+            };
+            checked.with_context(|| format!("with {evidence}: {attempt}"))?;
+        }
+        Ok(())
+    }
+}
+
+fn notes_a_skip(attempt: &Value) -> bool {
+    attempt["notes"].as_array().into_iter().flatten().any(|note| note["code"] == "tracepoint-skipped")
 }

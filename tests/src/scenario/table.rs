@@ -14,7 +14,7 @@ pub fn table() -> Result<String> {
         let mut rows = BTreeMap::<Mode, [Option<(String, String)>; 3]>::new();
         for (column, kernel) in Kernel::ALL.into_iter().enumerate() {
             for scenario in file::load(&name, Some(kernel))? {
-                let expectation = scenario.expect.resolve(scenario.mode, Some(kernel), scenario.is_read_only());
+                let expectation = scenario.expect.resolve(scenario.mode, Some(kernel), scenario.evidence());
                 rows.entry(scenario.mode).or_default()[column] = Some(expectation.verdict());
             }
         }

@@ -178,12 +178,17 @@ fn one_node_is_traced_through_kubectl(lab: &mut KubeletLab) -> Result<()> {
 }
 
 fn no_agent_outlives_its_client(lab: &mut KubeletLab) -> Result<()> {
-    let mut watch = watch_all(lab, &[])?;
-    for node in Node::ALL {
-        require_words(&tracing(lab, node)?, &["kptrace agent", "bpf", "table inet kptrace"])?;
+    for (arguments, has_table) in [(&[][..], false), (&["--trace-rules"], true)] {
+        let mut watch = watch_all(lab, arguments)?;
+        for node in Node::ALL {
+            let signs = tracing(lab, node)?;
+            require_words(&signs, &["kptrace agent", "bpf"])?;
+            ensure!(signs.contains("table inet kptrace") == has_table, "with {arguments:?}, {node} has:\n{signs}");
+        }
+        watch.process.signal(Signal::KILL)?;
+        wait_until_untraced(lab)?;
     }
-    watch.process.signal(Signal::KILL)?;
-    wait_until_untraced(lab)
+    Ok(())
 }
 
 fn the_silent_master_differs_from_its_twins(lab: &mut KubeletLab) -> Result<()> {

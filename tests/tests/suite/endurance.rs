@@ -110,7 +110,7 @@ fn the_reader_stalls() -> Result<()> {
 fn the_reader_leaves() -> Result<()> {
     let host = lone_host()?;
     host.sh("mkfifo ~/pipe")?;
-    let mut process = watch_in_shell(&host, "--output json > ~/pipe")?;
+    let mut process = watch_in_shell(&host, "--trace-rules --output json > ~/pipe")?;
     let pipe = File::open(host.file("pipe"))?;
     process.wait_for_stderr(READY)?;
     drop(pipe);
@@ -146,12 +146,6 @@ fn the_disk_fills() -> Result<()> {
     let replayed = Output::of(&watch::replay(&host, &["/run/lab/two/watch.kpt", "--output", "json"])?)?;
     ensure!(!replayed.attempts().is_empty(), "nothing before the cut was replayed");
     require_one_warning(&replayed, "cut short")
-}
-
-/// These faults need no Kubernetes: a closed port on the loopback gives attempts enough.
-fn lone_host() -> Result<Host> {
-    let host = Host::new("alone")?;
-    host.ip("link set lo up").map(|()| host)
 }
 
 fn watch_in_shell(host: &Host, rest: &str) -> Result<Process> {

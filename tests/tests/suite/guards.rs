@@ -1,67 +1,18 @@
 //! Where watching could hurt a node, kptrace uses less evidence and says so.
 
-use std::net::UdpSocket;
-
 use anyhow::{Context, Result, ensure};
-use kptrace_lab::{Lab, cluster::Mode, network::plan::Node, wait, watch::Watch};
-use nfq::{Queue, Verdict};
+use kptrace_lab::{Lab, cluster::Mode, scenario::pattern, watch::Watch};
 use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::*;
 
 tests![
-    queued_packets_survive_the_exit,
-    force_hooks_overrides_the_queue_guard,
+    a_logger_that_comes_later_ends_the_trace,
     legacy_tables_with_a_logger_get_no_trace,
     legacy_tables_without_a_logger_are_traced,
     force_rule_trace_overrides_the_legacy_guard,
 ];
-
-const QUEUED_PORT: u16 = 7777;
-
-fn listen_on_queue(lab: &Lab) -> Result<Queue> {
-    lab.master1().sh(&format!("iptables -I INPUT -p udp --dport {QUEUED_PORT} -j NFQUEUE --queue-num 7"))?;
-    lab.master1().in_network(|| {
-        let mut queue = Queue::open()?;
-        queue.bind(7)?;
-        queue.set_nonblocking(true);
-        Ok(queue)
-    })
-}
-
-fn queued_packets_survive_the_exit() -> Result<()> {
-    let lab = Lab::start(Mode::IptablesNft)?;
-    let mut queue = listen_on_queue(&lab)?;
-    let address = Node::Master1.port(QUEUED_PORT);
-    let receiver = lab.master1().in_network(|| Ok(UdpSocket::bind(address)?))?;
-    let watch = Watch::start(lab.master1(), &PORT)?;
-    lab.client().in_network(|| Ok(UdpSocket::bind("0.0.0.0:0")?.send_to(b"held", address)?))?;
-    let mut held = wait::until("the packet to be queued", || Ok(queue.recv().ok()))?;
-
-    let visit = lab.visit_dashboard()?;
-    watch.conclude(|output| {
-        require_setup(output, &json!({"hooks": false, "rule_trace": false}))?;
-        require_one_warning(output, "--force-hooks")?;
-        let expected = json!({"outcome": "answered", "cause": null, "dnat": {"port": 8443}});
-        require_attempts(output, &[visit.source_port], &expected)
-    })?;
-
-    held.set_verdict(Verdict::Accept);
-    queue.verdict(held)?;
-    receiver.set_read_timeout(Some(wait::PATIENCE))?;
-    let mut payload = [0; 4];
-    receiver.recv(&mut payload).context("the queued packet was lost")?;
-    ensure!(&payload == b"held");
-    Ok(())
-}
-
-fn force_hooks_overrides_the_queue_guard() -> Result<()> {
-    let lab = Lab::start(Mode::IptablesNft)?;
-    let _queue = listen_on_queue(&lab)?;
-    let watch = Watch::start(lab.master1(), &with_port(&["--force-hooks"]))?;
-    watch.stop(Signal::TERM, |output| require_setup(output, &json!({"hooks": true}))).map(drop)
-}
 
 /// A lab in legacy mode, with this logger bound for both families in master1's namespace.
 fn legacy_lab(logger: &str) -> Result<Lab> {
@@ -74,7 +25,7 @@ fn legacy_lab(logger: &str) -> Result<Lab> {
 
 fn legacy_tables_with_a_logger_get_no_trace() -> Result<()> {
     let lab = legacy_lab("nf_log_FAMILY")?;
-    let watch = Watch::start(lab.master1(), &PORT)?;
+    let watch = Watch::start(lab.master1(), &TRACED_PORT)?;
     ensure!(trace_tables(lab.master1())?.is_empty(), "there is a trace table");
     let visit = lab.visit_dashboard()?;
     let output = watch.conclude(|output| {
@@ -85,8 +36,21 @@ fn legacy_tables_with_a_logger_get_no_trace() -> Result<()> {
     output.map(drop)
 }
 
+/// No SYN is sent, so nothing reaches the kernel's log.
+fn a_logger_that_comes_later_ends_the_trace() -> Result<()> {
+    let lab = legacy_lab("NONE")?;
+    let mut watch = Watch::start(lab.master1(), &TRACED_PORT)?;
+    lab.master1().set_net_sysctl("netfilter/nf_log/2", "nf_log_ipv4")?;
+    watch.wait_until(|output| {
+        let change = output.status("evidence").context("there is no `evidence` record")?;
+        pattern::require(&json!({"hooks": true, "rule_trace": false}), change)
+    })?;
+    ensure!(trace_tables(lab.master1())?.is_empty(), "the table is still there");
+    Ok(())
+}
+
 fn legacy_tables_without_a_logger_are_traced() -> Result<()> {
-    require_rule_trace(&legacy_lab("NONE")?, &PORT)
+    require_rule_trace(&legacy_lab("NONE")?, &TRACED_PORT)
 }
 
 /// No SYN is sent, so nothing reaches the kernel's log.

@@ -2,13 +2,15 @@
 
 use std::net::SocketAddr;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use etherparse::PacketBuilder;
 use kptrace_lab::{
     Lab,
     client::Sees,
     cluster::{Mode, objects::Service},
     network::plan::{CLIENT, NODE_PORT, Node},
+    scenario::pattern,
+    wait,
     watch::Watch,
 };
 use serde_json::json;
@@ -22,6 +24,7 @@ tests![
     iptables_rules_churn,
     nftables_rules_churn,
     scanner_reuses_one_sequence_number,
+    a_tool_that_hangs_is_given_up,
 ];
 
 fn two_kptraces_both_see_healthy_traffic() -> Result<()> {
@@ -38,7 +41,7 @@ fn two_kptraces_both_see_healthy_traffic() -> Result<()> {
 fn two_kptraces_both_name_the_rule() -> Result<()> {
     let mut lab = Lab::start(Mode::IptablesNft)?;
     silence_master1(&mut lab)?;
-    let watches = [Watch::start(lab.master1(), &PORT)?, Watch::start(lab.master1(), &PORT)?];
+    let watches = [Watch::start(lab.master1(), &TRACED_PORT)?, Watch::start(lab.master1(), &TRACED_PORT)?];
     let port = lab.connect(Node::Master1.node_port(), &Sees::Timeout)?.source_port;
     for watch in watches {
         watch.conclude(|output| {
@@ -89,4 +92,23 @@ fn scanner_reuses_one_sequence_number() -> Result<()> {
     }
     let expected = json!({"outcome": "answered", "cause": null, "syns": 1, "dnat": {"port": 8443}});
     watch.conclude(|output| require_attempts(output, &sources, &expected)).map(drop)
+}
+
+fn a_tool_that_hangs_is_given_up() -> Result<()> {
+    let mut lab = Lab::start(Mode::IptablesNft)?;
+    silence_master1(&mut lab)?;
+    let node = lab.master1();
+    node.sh("printf '#!/bin/sh\\nsleep 600\\n' > ~/bin/iptables-nft; chmod +x ~/bin/iptables-nft")?;
+    let mut watch = Watch::start(node, &PORT)?;
+    let port = lab.connect(Node::Master1.node_port(), &Sees::Timeout)?.source_port;
+    let lesser = json!({"cause": {"code": "firewall-drop", "hook": "FORWARD", "certainty": "inferred"}});
+    watch.wait_until(|output| require_attempts(output, &[port], &lesser))?;
+    node.sh("rm ~/bin/iptables-nft")?;
+    watch.process.wait_for_stderr("gave no answer")?;
+    let running = || node.sh("ps -e -o stat= -o comm= | grep -v ^Z | grep sleep || true");
+    wait::until("the tool to be killed", || Ok(running()?.is_empty().then_some(())))?;
+
+    lab.connect(Node::Master1.node_port(), &Sees::Timeout)?;
+    let whole = json!({"cause": {"certainty": "observed"}, "rule": {"text": "-P FORWARD DROP"}});
+    watch.conclude(|output| pattern::require(&whole, output.attempts().get(1).context("no second attempt")?)).map(drop)
 }

@@ -70,7 +70,7 @@ fn watching_leaves_a_node_alone() -> Result<()> {
     ensure!(node.sh(&format!("{nft} --version"))?.contains("v0.9.8"), "that is not Debian 11's nft");
     node.sh(&format!("{nft} list ruleset"))?;
     require_no_new_module(|| {
-        let watch = Watch::start(node, &PORT)?;
+        let watch = Watch::start(node, &TRACED_PORT)?;
         let listing = node.sh(&format!("{nft} list ruleset"))?;
         ensure!(listing.contains("KUBE-SERVICES"), "kube-proxy's rules are not listed:\n{listing}");
         ensure!(listing.contains("nftrace set 1") == kernel.has_rule_trace(), "on {kernel}, nft lists:\n{listing}");
@@ -108,15 +108,13 @@ fn the_silent_master_is_explained_without_tools() -> Result<()> {
     process.wait_for_stderr(READY)?;
     lab.connect(Node::Master1.node_port(), &Sees::Timeout)?;
 
-    let mut expected = json!({
+    let expected = json!({
         "outcome": "dropped",
         "dnat": {"ip": "10.32.2.2", "port": 8443},
         "service": {"name": "kubernetes-dashboard"},
-        "cause": {"code": "firewall-drop", "hook": "FORWARD"},
+        "cause": {"code": "firewall-drop", "hook": "FORWARD", "certainty": "inferred"},
+        "rule": {"table": "filter", "chain": "FORWARD", "policy": true},
     });
-    if Kernel::running()?.is_none_or(Kernel::has_rule_trace) {
-        expected["rule"] = json!({"table": "filter", "chain": "FORWARD", "policy": true});
-    }
     let mut watch = Watch { process };
     let check = |output: &watch::Output| {
         let attempt = output.only_attempt()?;

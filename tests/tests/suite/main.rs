@@ -3,6 +3,7 @@
 mod api_server;
 mod check;
 mod cleanup;
+mod counters;
 mod doctor;
 mod endurance;
 mod errors;
@@ -11,6 +12,7 @@ mod guards;
 mod interference;
 mod ipvs;
 mod kernels;
+mod nfqueue;
 mod ports;
 mod recording;
 mod selection;
@@ -20,6 +22,7 @@ mod stream;
 mod support;
 mod systemd;
 mod text_output;
+mod trace_table;
 mod tui;
 mod untrusted_text;
 
@@ -44,7 +47,10 @@ fn main() -> Result<ExitCode> {
         api_server::tests(),
         cleanup::tests(),
         check::tests(),
+        counters::tests(),
         doctor::tests(),
+        nfqueue::tests(),
+        trace_table::tests(),
         endurance::tests(),
         explain::tests(),
         ports::tests(),

@@ -1,20 +1,20 @@
 //! `watch --write`, `replay` and pcapng. That a replay equals its watch is checked by every scenario.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::{collections::BTreeSet, fs, os::unix::fs::PermissionsExt};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use kptrace_lab::{
     Lab, Options,
-    client::Sees,
+    client::{Dial, Sees},
     cluster::{ControlPlane, Mode, User},
     host::Host,
     network::plan::{CLIENT, Node},
     watch::{self, Output, RECORDING, Watch},
 };
 
-use crate::support::*;
+use crate::{stream::events, support::*};
 
-tests![two_nodes_in_wireshark_and_in_one_stream, the_file_is_guarded];
+tests![two_nodes_in_wireshark_and_in_one_stream, the_file_is_guarded, it_gives_no_kernel_address_away];
 
 fn two_nodes_in_wireshark_and_in_one_stream() -> Result<()> {
     let lab = Lab::with(&Options::new(Mode::IptablesNft, &[Node::Master1, Node::Master3]))?;
@@ -85,5 +85,24 @@ fn the_file_is_guarded() -> Result<()> {
 
     let said = refusal(&format!("script -qec '{kptrace} replay {RECORDING} --output pcapng' /dev/null"))?;
     ensure!(said.contains("garble the terminal"), "pcapng went to a terminal: {said}");
+    Ok(())
+}
+
+fn it_gives_no_kernel_address_away() -> Result<()> {
+    let host = lone_host()?;
+    host.sh("iptables-nft -I INPUT -p tcp --dport 30466 -j REJECT")?;
+    let watch = Watch::start(&host, &["--no-api", "--port", "30465-30466", "--write", RECORDING])?;
+    for port in [30465, 30466].repeat(5) {
+        Dial::to(([127, 0, 0, 1], port).into()).expect(&host, &Sees::Refused)?;
+    }
+    watch.conclude(|output| (output.attempts().len() == 10).then_some(()).context("expected ten attempts"))?;
+    let lines = events(&fs::read_to_string(host.file("watch.kpt"))?)?;
+    let numbers =
+        |pointer| -> BTreeSet<_> { lines.iter().filter_map(|line| line.pointer(pointer)?.as_u64()).collect() };
+    let (locations, buffers) = (numbers("/seen/place/dropped/location"), numbers("/seen/buffer"));
+    ensure!(locations.len() > 1 && locations.iter().all(|it| *it < 100), "locations are not numbered: {locations:?}");
+    // Addresses in one heap share their upper bits, and would still do so under one XOR key.
+    let upper: BTreeSet<_> = buffers.iter().map(|buffer| buffer >> 40).collect();
+    ensure!(upper.len() > 1, "the buffers are not hashed: {buffers:x?}");
     Ok(())
 }

@@ -1,35 +1,43 @@
 //! The stream for a SIEM, as the systemd unit runs it.
 
-use std::net::Ipv4Addr;
+use std::{
+    fs,
+    net::{Ipv4Addr, TcpStream},
+};
 
 use anyhow::{Context, Result, ensure};
 use kptrace_lab::{
-    Lab, Options,
-    client::Sees,
+    Lab, Options, cache,
+    client::{Dial, Sees},
     cluster::{Mode, objects::Service},
     host::{self, Host},
     network::plan::Node,
     scenario::pattern,
     wait,
-    watch::{self, READY, RECORDING},
+    watch::{self, READY, RECORDING, Watch},
 };
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-tests![with_the_units_command_and_capabilities];
+tests![with_the_units_command_and_capabilities, promtool_takes_the_metrics_beside_idle_connections];
 
 pub const UNIT: &str = include_str!("../../../deploy/kptrace.service");
 pub const METRICS: &str = "127.0.0.1:9469";
 
 /// The sum of the samples that start with `series`.
 pub fn metric(host: &Host, series: &str) -> Result<u64> {
+    let page = scrape(host)?;
+    let samples = page.lines().filter(|line| line.starts_with(series));
+    samples.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<u64>()?)).sum()
+}
+
+fn scrape(host: &Host) -> Result<String> {
     let request = minreq::get(format!("http://{METRICS}/metrics")).with_timeout(wait::PATIENCE.as_secs());
     let response = host.in_network(|| Ok(request.send()?))?;
     ensure!(response.status_code == 200, "the scrape gave status {}", response.status_code);
-    let samples = response.as_str()?.lines().filter(|line| line.starts_with(series));
-    samples.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<u64>()?)).sum()
+    Ok(response.as_str()?.into())
 }
 
 pub fn events(lines: &str) -> Result<Vec<Value>> {
@@ -91,4 +99,14 @@ fn with_the_units_command_and_capabilities() -> Result<()> {
     });
     pattern::require(&expected, &ocsf[0])?;
     pattern::require(&json!({"connection_info": {"community_uid": ecs["network"]["community_id"]}}), &ocsf[1])
+}
+
+fn promtool_takes_the_metrics_beside_idle_connections() -> Result<()> {
+    let host = lone_host()?;
+    let _watch = Watch::start(&host, &with_port(&["--no-api", "--metrics", METRICS]))?;
+    Dial::to((Ipv4Addr::LOCALHOST, 30465).into()).expect(&host, &Sees::Refused)?;
+    wait::until("the attempt to close", || Ok((metric(&host, "kptrace_attempts_total")? == 1).then_some(())))?;
+    let _idle: Vec<_> = host.in_network(|| (0..100).map(|_| Ok(TcpStream::connect(METRICS)?)).collect())?;
+    fs::write(host.file("metrics"), scrape(&host)?)?;
+    host.sh(&format!("{}/usr/bin/promtool check metrics < ~/metrics", cache::prometheus()?.display())).map(drop)
 }

@@ -1,11 +1,16 @@
 //! What the tests of this suite share.
 
+use std::{collections::BTreeSet, fs};
+
 use anyhow::{Context, Result, ensure};
-use kptrace_lab::{Lab, client::Connection, host::Host, network::plan::Node, scenario::pattern, watch::Output};
+use kptrace_lab::{Lab, client::Connection, host::Host, network::plan::Node, scenario::pattern, wait, watch::Output};
 use serde_json::{Value, json};
 
 /// Selects the dashboard's NodePort.
 pub const PORT: [&str; 2] = ["--port", "30465"];
+
+/// The same, with the trace table.
+pub const TRACED_PORT: [&str; 3] = ["--port", "30465", "--trace-rules"];
 
 /// Defines a module's `tests()`. Only a function that is listed runs, and any other is dead code.
 macro_rules! tests {
@@ -60,6 +65,41 @@ pub fn require_one_warning(output: &Output, word: &str) -> Result<()> {
     let warnings = output.warnings();
     ensure!(matches!(warnings[..], [only] if only.contains(word)), "expected one warning about {word}: {warnings:?}");
     Ok(())
+}
+
+/// The IDs of the BPF objects that a process holds. Other tests' kptraces share the kernel.
+pub fn held_ids(pid: u32, field: &str) -> Result<BTreeSet<u64>> {
+    let mut ids = BTreeSet::new();
+    for descriptor in fs::read_dir(format!("/proc/{pid}/fdinfo"))? {
+        // A descriptor may close between the listing and the reading.
+        let info = fs::read_to_string(descriptor?.path()).unwrap_or_default();
+        ids.extend(info.lines().filter_map(|line| line.strip_prefix(field)?.trim().parse::<u64>().ok()));
+    }
+    Ok(ids)
+}
+
+pub fn loaded(host: &Host, kind: &str, ids: &BTreeSet<u64>) -> Result<Vec<Value>> {
+    let mut found = Vec::new();
+    for id in ids {
+        // bpftool reports a missing object as JSON too, and fails.
+        let object: Value = serde_json::from_str(&host.sh(&format!("bpftool --json {kind} show id {id} || true"))?)?;
+        match object["error"].as_str() {
+            Some(error) => ensure!(error.contains("No such file"), "bpftool: {error}"),
+            None => found.push(object),
+        }
+    }
+    Ok(found)
+}
+
+/// The kernel frees them after a grace period.
+pub fn wait_until_unloaded(host: &Host, kind: &str, ids: &BTreeSet<u64>) -> Result<()> {
+    wait::until(&format!("every {kind} of {ids:?} to go"), || Ok(loaded(host, kind, ids)?.is_empty().then_some(())))
+}
+
+/// A host with no Kubernetes. A closed port on its loopback gives attempts enough for many tests.
+pub fn lone_host() -> Result<Host> {
+    let host = Host::new("alone")?;
+    host.ip("link set lo up").map(|()| host)
 }
 
 pub fn trace_tables(host: &Host) -> Result<Vec<String>> {

@@ -4,8 +4,9 @@ use super::*;
 use crate::{
     diagnose::{allow, decision::Decision},
     facts::{
+        counter::Count,
         evaluation::{NearMiss, Quote},
-        rules::{Action, Backend, ChainId, TableId},
+        rules::{Action, Backend, ChainId},
     },
     net::{Hook, Mark, Tuple},
     text,
@@ -44,7 +45,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         (None, None) => "a netfilter rule or policy".into(),
     };
     let mut cause = Cause::new(code, format!("{lead}{culprit} {verb} {object}.")).at(fall);
-    cause = cause.observed_if(case.verdict.as_ref().is_none_or(Decision::is_traced));
+    cause = cause.observed_if(case.verdict.as_ref().is_none_or(Decision::is_observed));
     cause.evidence.push(match &case.verdict {
         Some(verdict) if verdict.is_policy() || verdict.trail.len() > 1 => verdict.trail_evidence(&packet),
         _ => case.drop_evidence(fall),
@@ -57,14 +58,23 @@ pub fn find(case: &Case) -> Option<Cause> {
         return Some(cause.fix(pod_fix(case, fall)));
     }
     let Some(verdict) = &case.verdict else { return Some(without_rule(case, fall, cause)) };
-    if !verdict.is_traced() {
-        cause.evidence.push("No trace names the rule. Of the node's rules, only this one fits that drop.".into());
-    }
+    cause.evidence.extend(basis_evidence(verdict.basis).map(String::from));
     let chain = verdict.chain_to_mend();
     let miss = case
         .near_miss(fall, verdict)
         .unwrap_or_else(|| missing_jump(case, fall, &chain).filter(|_| verdict.is_policy()));
     Some(mend(case, fall, cause, &chain, miss, verdict.is_policy()))
+}
+
+fn basis_evidence(basis: Basis) -> Option<&'static str> {
+    match basis {
+        Basis::Trace => None,
+        Basis::Counter => Some("Of the node's rules, only this one fits that drop, and its counter rose."),
+        Basis::Text => Some("Of the node's rules, only this one fits that drop. No counter or trace confirms it."),
+        Basis::PolicyCounter => Some(
+            "The policy's counter rose. The text of the iptables rules could not be read, so one of them may have dropped this packet first.",
+        ),
+    }
 }
 
 fn mend(
@@ -84,23 +94,27 @@ fn mend(
 
 fn without_rule(case: &Case, fall: Fall, cause: Cause) -> Cause {
     let candidates = case.suspects.names();
-    let cause = cause.because(match (case.suspects.is_blind, candidates.is_empty()) {
-        (true, _) => "No trace names the rule, and the text of the iptables rules could not be read.",
-        (false, true) => "No trace names the rule, and none of the node's rules as they are now is known to fit.",
-        (false, false) => "No trace names the rule, and the rules' text does not settle it.",
+    let cause = cause.because(match &case.suspects.cleared {
+        Some(rule) => format!("Only {rule} fits that drop, but its counter did not rise."),
+        None if case.suspects.is_blind => "The text of the iptables rules could not be read.".into(),
+        None if candidates.is_empty() => "None of the node's rules as they are now is known to fit.".into(),
+        None => "The rules' text does not settle which of them it was.".into(),
     });
     let cause = cause.also(candidates.iter().map(|name| format!("It may have been {name}.")));
-    if let Some((hook, chain)) = untraced_suspect(case, fall).filter(|_| candidates.is_empty()) {
-        let cause = Cause { hook: Some(hook), ..cause }.observed_if(fall.known_hook().is_some());
-        let (cause, fall) =
-            (cause.because(format!("{chain} has policy DROP.")), Fall { likely_hook: Some(hook), ..fall });
+    if let Some((hook, chain)) = case.dropping_policy(fall).filter(|_| case.count != Some(Count::StayedTheSame)) {
+        let (cause, fall) = (Cause { hook: Some(hook), ..cause }.inferred(), Fall { likely_hook: Some(hook), ..fall });
+        let cause = cause.because(format!("{chain} has policy DROP."));
         return mend(case, fall, cause, &chain, missing_jump(case, fall, &chain), true);
     }
     let hook = fall.known_hook().map(|hook| format!(" on {hook}")).unwrap_or_default();
-    cause.fix(Fix::new(format!(
-        "Find the rule{hook} whose counter rises with each try (iptables-save -c, nft list ruleset), and allow {} before it.",
-        traffic(case, fall)
-    )))
+    let by_counters = format!("the rule{hook} whose counter rises with each try (iptables-save -c, nft list ruleset)");
+    let find = match case.start.setup.rule_trace {
+        true => format!("Find {by_counters}."),
+        false => format!(
+            "Watch again with --trace-rules, which has the kernel name any rule that is not in a legacy table. Or find {by_counters}."
+        ),
+    };
+    cause.fix(Fix::new(format!("{find} Allow {} before it.", traffic(case, fall))))
 }
 
 fn tunnel_evidence(fall: Fall) -> Option<String> {
@@ -120,19 +134,6 @@ fn missing_jump(case: &Case, fall: Fall, chain: &ChainId) -> Option<NearMiss<Quo
     let kube_forward = case.facts.chain(chain.table.chain("KUBE-FORWARD"))?.as_ref()?;
     let accepts = kube_forward.rules.iter().any(|rule| rule.action == Action::Accept);
     (accepts && forward.jump_to("KUBE-FORWARD").is_none()).then_some(NearMiss::NotReached { jump: None })
-}
-
-/// Where the rules have no text to evaluate, the one filter chain on the drop's possible hooks that drops by policy.
-fn untraced_suspect(case: &Case, fall: Fall) -> Option<(Hook, ChainId)> {
-    let family = Some(fall.seen.outermost().source.family()).filter(|_| case.suspects.is_blind)?;
-    let backends = case.facts.backends(family)?.iter().filter(|backend| **backend != Backend::Nftables);
-    let chains = case.places(fall).into_iter().flatten().flat_map(|hook| {
-        backends.clone().map(move |backend| (hook, TableId::new(*backend, family, "filter").chain(hook.name())))
-    });
-    let drops =
-        |id: &ChainId| case.facts.chain(id.clone()).and_then(Option::as_ref).is_some_and(|it| it.drops_by_policy);
-    let mut dropping = chains.filter(|(_, id)| drops(id));
-    dropping.next().filter(|_| dropping.next().is_none())
 }
 
 fn advice(case: &Case, fall: Fall) -> String {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::case::Case;
+use super::{case::Case, decision::Basis};
 use crate::{
     attempt::Fall,
     report::{Cause, Certainty, Direction, Fix},
@@ -222,9 +222,13 @@ impl Case<'_> {
     /// Which rule gave the verdict, if that is known.
     fn verdict_evidence(&self) -> Option<String> {
         let verdict = self.verdict.as_ref()?;
-        let how =
-            if verdict.is_traced() { "The verdict came from" } else { "By the rules' text, the verdict came from" };
-        Some(format!("{how} {}.", verdict.name()))
+        let name = verdict.name();
+        Some(match verdict.basis {
+            Basis::Trace => format!("The verdict came from {name}."),
+            Basis::Counter => format!("Only {name} fits that drop, and its counter rose."),
+            Basis::Text => format!("By the rules' text, the verdict came from {name}."),
+            Basis::PolicyCounter => format!("The counter of {name} rose."),
+        })
     }
 
     fn kube_proxy_evidence(&self) -> Option<String> {

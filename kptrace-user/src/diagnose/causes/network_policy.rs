@@ -30,6 +30,6 @@ pub fn find(case: &Case) -> Option<Cause> {
         "Allow {source} to reach TCP port {} in the policy that selects the pod: kubectl {scope} get networkpolicies",
         case.target().port
     ));
-    let cause = Cause::new(CauseCode::NetworkPolicy, summary).at(fall).observed_if(verdict.is_traced());
+    let cause = Cause::new(CauseCode::NetworkPolicy, summary).at(fall).observed_if(verdict.is_observed());
     Some(cause.also(case.verdict_evidence()).because(seen_as).fix(fix))
 }

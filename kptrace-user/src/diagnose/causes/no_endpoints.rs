@@ -26,7 +26,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         format!("{name} has no ready endpoint, so the SYN is {}.", if is_rejected { "rejected" } else { "dropped" });
     let (why, advice) = why(case, intent);
     let cause =
-        Cause::new(CauseCode::NoEndpoints, summary).at(fall).observed_if(is_its_rule && case.is_verdict_traced());
+        Cause::new(CauseCode::NoEndpoints, summary).at(fall).observed_if(is_its_rule && case.is_verdict_observed());
     let rules =
         case.verdict_evidence().unwrap_or_else(|| "kube-proxy's rules say that the Service has no endpoints.".into());
     Some(cause.because(rules).also(why).fix(Fix::new(advice)))

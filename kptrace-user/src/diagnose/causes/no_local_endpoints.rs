@@ -22,7 +22,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     let (summary, places, fix) = tell(case, intent, "kube-proxy drops");
     let cause = Cause::new(CauseCode::NoLocalEndpoints, summary)
         .at(fall)
-        .observed_if(is_its_rule && case.is_verdict_traced() || was_marked);
+        .observed_if(is_its_rule && case.is_verdict_observed() || was_marked);
     let rules = case
         .verdict_evidence()
         .unwrap_or_else(|| "kube-proxy's rules say that the Service has no local endpoints.".into());

@@ -51,8 +51,13 @@ pub fn find(case: &Case) -> Option<Cause> {
             ),
         ),
     };
-    let cause =
-        Cause::new(CauseCode::NoReply, summary).because("No drop was seen on this node, and no events were lost.");
+    let evidence = match case.telling.skips > 0 || case.ends_after_postrouting() {
+        true => "No drop was seen on this node, but the tracepoints missed a packet that netfilter's programs saw.",
+        false if case.start.setup.hooks => "No drop was seen on this node, and no events were lost.",
+        // Without hooks, nothing shows a tracepoint that was skipped.
+        false => "No drop was seen on this node, and no loss of events was counted.",
+    };
+    let cause = Cause::new(CauseCode::NoReply, summary).observed_if(!case.ends_after_postrouting()).because(evidence);
     Some(if last.packet.is_reply() { cause.on_reply() } else { cause }.fix(fix))
 }
 

@@ -26,7 +26,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     ));
     let cause = Cause::new(CauseCode::SourceRange, summary)
         .at(fall)
-        .observed_if(is_range_rule && case.is_verdict_traced())
+        .observed_if(is_range_rule && case.is_verdict_observed())
         .also(case.verdict_evidence());
     Some(cause.also(is_excluded.then(|| format!("The Service admits only {}.", text::list(ranges)))).fix(fix))
 }

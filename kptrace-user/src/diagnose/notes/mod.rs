@@ -20,6 +20,7 @@ pub enum NoteCode {
     LocalClient,
     MssExceedsMtu,
     OtherPortsForwarded,
+    TracepointSkipped,
     TwoRuleSets,
     WrongCluster,
 }
@@ -27,6 +28,7 @@ pub enum NoteCode {
 pub fn find(case: &Case, cause: Option<&Cause>) -> Vec<Note> {
     let notes = [
         (NoteCode::EventsLost, warnings::events_lost(case)),
+        (NoteCode::TracepointSkipped, warnings::tracepoint_skipped(case, cause)),
         (NoteCode::WrongCluster, warnings::wrong_cluster(case)),
         (NoteCode::EbpfProxy, warnings::ebpf_proxy(case, cause)),
         (NoteCode::ListenerBypassed, misleading::listener_bypassed(case)),

@@ -20,6 +20,16 @@ pub fn events_lost(case: &Case) -> Option<String> {
     })
 }
 
+pub fn tracepoint_skipped(case: &Case, cause: Option<&Cause>) -> Option<String> {
+    // No reply, and nothing such as ARP to say why the packet has not left.
+    let is_unexplained = cause.is_some_and(|cause| cause.code == CauseCode::NoReply) && case.ends_after_postrouting();
+    (case.telling.skips > 0 || is_unexplained).then(|| {
+        "Netfilter's programs saw a packet of this attempt, and no tracepoint saw it arrive, leave or be dropped. \
+         Some kernels skip a tracepoint while a timer runs, so the path may lack a step."
+            .into()
+    })
+}
+
 pub fn wrong_cluster(case: &Case) -> Option<String> {
     let server = case.facts.services(case.destination())?.wrong_cluster.as_ref()?;
     Some(format!(

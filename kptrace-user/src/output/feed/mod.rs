@@ -2,17 +2,17 @@
 
 use std::{
     collections::VecDeque,
-    sync::{
-        Arc,
-        mpsc::{self, Receiver, Sender, SyncSender, TrySendError},
-    },
+    sync::mpsc::{self, Receiver, Sender, SyncSender, TrySendError},
     thread,
 };
 
 use anyhow::{Result, anyhow};
 use foldhash::HashSet;
 use smol_str::SmolStr;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{
+    mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+    oneshot,
+};
 
 use super::{Format, Metrics, Origin};
 use crate::report::{Record, Status, StatusEvent};
@@ -32,6 +32,23 @@ pub struct Gate {
     pub count: Option<u64>,
 }
 
+/// What an output asks of the tracing.
+pub enum Wish {
+    /// The output has ended by itself.
+    End,
+    TraceRules(bool),
+}
+
+/// Turns the rule trace on or off.
+pub struct RuleTraceSwitch(UnboundedSender<Wish>);
+
+impl RuleTraceSwitch {
+    pub fn set(&self, is_wanted: bool) {
+        // It fails only once tracing has ended.
+        let _ = self.0.send(Wish::TraceRules(is_wanted));
+    }
+}
+
 pub struct Feed {
     gate: Gate,
     format: Format,
@@ -45,13 +62,15 @@ pub struct Feed {
     held: VecDeque<Status>,
     notices: (Sender<Status>, Receiver<Status>),
     last: Vec<Record>,
-    has_ended: Arc<Notify>,
+    wishes: (UnboundedSender<Wish>, UnboundedReceiver<Wish>),
     outcome: oneshot::Receiver<Result<()>>,
 }
 
 impl Feed {
-    pub fn start(gate: Gate, format: Format, origin: Origin) -> Result<Self> {
-        Self::start_with(gate, format, move |records| format.show(records, origin))
+    pub fn start(gate: Gate, format: Format, origin: Origin, may_trace_rules: bool) -> Result<Self> {
+        Self::spawn(gate, format, move |records, switch| {
+            format.show(records, origin, may_trace_rules.then_some(switch))
+        })
     }
 
     pub fn start_with(
@@ -59,17 +78,25 @@ impl Feed {
         format: Format,
         show: impl FnOnce(&Receiver<Record>) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
+        Self::spawn(gate, format, |records, _| show(records))
+    }
+
+    fn spawn(
+        gate: Gate,
+        format: Format,
+        show: impl FnOnce(&Receiver<Record>, RuleTraceSwitch) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
         let (sender, records) = mpsc::sync_channel(QUEUE);
         let (report, outcome) = oneshot::channel();
-        let has_ended = Arc::new(Notify::new());
-        let notify = has_ended.clone();
+        let wishes = unbounded_channel();
+        let wish = wishes.0.clone();
         thread::Builder::new().name("output".into()).spawn(move || {
-            let _ = report.send(show(&records));
-            notify.notify_one();
+            let _ = report.send(show(&records, RuleTraceSwitch(wish.clone())));
+            let _ = wish.send(Wish::End);
         })?;
         let (admitted, held, last) = Default::default();
         let notices = mpsc::channel();
-        Ok(Self { gate, format, metrics: None, admitted, shown: 0, sender, held, notices, last, has_ended, outcome })
+        Ok(Self { gate, format, metrics: None, admitted, shown: 0, sender, held, notices, last, wishes, outcome })
     }
 
     /// A way in for statuses that do not come from the engine.
@@ -109,9 +136,12 @@ impl Feed {
         self.gate.count.is_some_and(|count| self.shown >= count)
     }
 
-    /// Completes when the output has ended by itself.
-    pub async fn ended(&self) {
-        self.has_ended.notified().await;
+    pub fn rule_trace_switch(&self) -> RuleTraceSwitch {
+        RuleTraceSwitch(self.wishes.0.clone())
+    }
+
+    pub async fn next_wish(&mut self) -> Wish {
+        self.wishes.1.recv().await.unwrap_or(Wish::End)
     }
 
     /// Keeps the last records for [`Self::close`], which can wait for room.

@@ -1,4 +1,4 @@
-use std::iter::repeat_n;
+use std::{iter::repeat_n, sync::Arc};
 
 use super::*;
 use crate::{

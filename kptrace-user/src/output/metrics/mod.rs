@@ -80,7 +80,11 @@ impl Metrics {
         registry.register("attempts", "Connection attempts, counted when they close", metrics.attempts.clone());
         let help = "From a SYN's arrival until its SYN-ACK left";
         registry.register_with_unit("handshake", help, Unit::Seconds, metrics.handshakes.clone());
-        registry.register("lost", "SYNs, kernel events, rule traces and output records lost", metrics.lost.clone());
+        registry.register(
+            "lost",
+            "SYNs, kernel events, rule traces and output records lost, and tracepoints skipped",
+            metrics.lost.clone(),
+        );
         registry.register("api_lost", "1 while the API server cannot be used", metrics.api_lost.clone());
         (metrics, registry)
     }
@@ -100,8 +104,15 @@ impl Metrics {
         }
     }
 
-    fn count_losses(&self, Loss { syns, events, rule_traces, records }: Loss) {
-        for (kind, count) in [("syns", syns), ("events", events), ("rule_traces", rule_traces), ("records", records)] {
+    fn count_losses(&self, Loss { syns, events, rule_traces, records, skipped_tracepoints }: Loss) {
+        let kinds = [
+            ("syns", syns),
+            ("events", events),
+            ("rule_traces", rule_traces),
+            ("records", records),
+            ("skipped_tracepoints", skipped_tracepoints),
+        ];
+        for (kind, count) in kinds {
             self.lost.get_or_create(&[("kind", kind)]).inc_by(count);
         }
     }

@@ -116,6 +116,7 @@ fn trouble(event: &StatusEvent) -> Option<(&'static str, String)> {
     match event {
         StatusEvent::Lost { lost } => Some(("lost", format!("lost {lost}"))),
         StatusEvent::ApiLost { reason } => Some(("api-lost", reason.clone())),
+        StatusEvent::Evidence(change) => Some(("evidence", change.reason.clone())),
         StatusEvent::ApiBack => Some(("api-back", "the API server answers".into())),
         StatusEvent::RecordingLost { reason, .. } => Some(("recording-lost", reason.clone())),
         StatusEvent::NodeLost { reason, .. } => Some(("node-lost", reason.clone())),

@@ -24,12 +24,16 @@ use super::{
     view::{Request, View},
     widgets,
 };
-use crate::{logging, output::story::Look, report::Report};
+use crate::{
+    logging,
+    output::{RuleTraceSwitch, story::Look},
+    report::Report,
+};
 
 const REFRESH: Duration = Duration::from_millis(250);
 
 /// Returns when the user quits, or the terminal has been given back.
-pub fn run(ledger: &Mutex<Ledger>) -> io::Result<()> {
+pub fn run(ledger: &Mutex<Ledger>, switch: Option<&RuleTraceSwitch>) -> io::Result<()> {
     // Dropping it would write to a terminal that is no longer ours.
     let mut screen =
         ManuallyDrop::new(Terminal::new(CrosstermBackend::new(BufWriter::with_capacity(1 << 16, io::stdout())))?);
@@ -70,6 +74,7 @@ pub fn run(ledger: &Mutex<Ledger>) -> io::Result<()> {
                 match view.press(key, &scene) {
                     Some(Request::Quit) => return Ok(()),
                     Some(Request::Save(report)) => view.notice = Some(save(&report)),
+                    Some(Request::SwitchRuleTrace) => view.notice = Some(switch_rule_trace(switch, &snapshot).into()),
                     None => {}
                 }
                 scene = Scene::new(&snapshot, &view);
@@ -90,6 +95,18 @@ pub fn run(ledger: &Mutex<Ledger>) -> io::Result<()> {
 
 fn take_snapshot(ledger: &Mutex<Ledger>) -> Snapshot {
     lock(ledger).snapshot(Timestamp::now())
+}
+
+/// Says what that means.
+fn switch_rule_trace(switch: Option<&RuleTraceSwitch>, snapshot: &Snapshot) -> &'static str {
+    let is_on = snapshot.tracing.setup.as_ref().is_some_and(|setup| setup.rule_trace);
+    switch.inspect(|switch| switch.set(!is_on));
+    match switch {
+        Some(_) if is_on => "Removing kptrace's nftables table",
+        Some(_) => "Adding an nftables table. Do not save the ruleset until t has removed it",
+        None if snapshot.timeline.is_replay => "A replay cannot trace rules",
+        None => "Tracing rules adds an nftables table, which --read-only and --no-hooks forbid",
+    }
 }
 
 /// Says how it went.

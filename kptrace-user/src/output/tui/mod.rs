@@ -35,7 +35,8 @@ use self::{
     signals::Signals,
     terminal::{Screen, State},
 };
-use crate::report::{Record, Status, StatusEvent};
+use super::RuleTraceSwitch;
+use crate::report::{EvidenceChange, Record, Status, StatusEvent};
 
 /// How soon the counting thread notices that the user has left.
 const GLANCE: Duration = Duration::from_millis(25);
@@ -43,11 +44,11 @@ const GLANCE: Duration = Duration::from_millis(25);
 const BATCH: usize = 256;
 
 /// Shows records until the user quits or a signal comes. A live view also ends with its records.
-pub fn show(records: &Receiver<Record>, is_replay: bool) -> Result<()> {
+pub fn show(records: &Receiver<Record>, is_replay: bool, switch: Option<RuleTraceSwitch>) -> Result<()> {
     let mut signals = Signals::catch(is_replay).context("cannot catch signals")?;
     let ledger = Arc::new(Mutex::new(Ledger::new(is_replay)));
     let (screen, shared) = (Screen::open()?, ledger.clone());
-    let viewer = thread::Builder::new().name("view".into()).spawn(move || interact::run(&shared))?;
+    let viewer = thread::Builder::new().name("view".into()).spawn(move || interact::run(&shared, switch.as_ref()))?;
     let has_hung_up = || !io::stdout().is_terminal();
     while !(viewer.is_finished() || has_hung_up() || signals.obey(&screen)?) && terminal::state() != State::Closed {
         screen.resume()?;
@@ -78,6 +79,7 @@ fn count(batch: Vec<Record>, ledger: &Mutex<Ledger>) {
     for record in &batch {
         if let Record::Status(Status { event, .. }) = record
             && let StatusEvent::ApiLost { reason }
+            | StatusEvent::Evidence(EvidenceChange { reason, .. })
             | StatusEvent::RecordingLost { reason, .. }
             | StatusEvent::NodeLost { reason, .. } = event
         {

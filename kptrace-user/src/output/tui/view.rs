@@ -51,6 +51,7 @@ pub enum Pane {
 /// What a key asks of the world outside the view.
 pub enum Request {
     Save(Arc<Report>),
+    SwitchRuleTrace,
     Quit,
 }
 
@@ -96,6 +97,7 @@ impl View {
             Action::Pause => self.is_paused ^= true,
             Action::Save if scene.told.is_none() => self.notice = Some("There is no attempt to save".into()),
             Action::Save => return scene.told.clone().map(Request::Save),
+            Action::TraceRules => return Some(Request::SwitchRuleTrace),
             Action::Quit => return Some(Request::Quit),
         }
         None

@@ -8,6 +8,7 @@ use netlink_bindings::{
     nftables::{Nfgenmsg, Request},
     traits::Pusher,
 };
+pub use rule::decode as decode_rule;
 use smol_str::SmolStr;
 
 use crate::{

@@ -51,6 +51,7 @@ impl Tracing {
                 let server = at_start.filter(|services| services.starts_with(API_SERVER)).unwrap_or(API_SERVER);
                 (self.api, self.services) = (Api::Used, server.into());
             }
+            StatusEvent::Evidence(change) => self.setup.iter_mut().for_each(|setup| setup.apply(&change)),
             StatusEvent::Lost { lost } => self.lost += lost,
             StatusEvent::Silence { summary, hints } => self.silence = Some((summary, hints)),
             StatusEvent::NodeLost { problem, .. } => _ = self.missing.insert(status.node, problem),

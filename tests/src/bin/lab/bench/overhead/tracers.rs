@@ -35,9 +35,9 @@ impl Tracer {
         Self::NftMonitor,
         Self::Kptrace { flag: Some("--no-hooks"), is_busy: false },
         Self::Kptrace { flag: Some("--no-hooks"), is_busy: true },
-        Self::Kptrace { flag: Some("--read-only"), is_busy: false },
         Self::Kptrace { flag: None, is_busy: false },
         Self::Kptrace { flag: None, is_busy: true },
+        Self::Kptrace { flag: Some("--trace-rules"), is_busy: false },
     ];
 
     pub fn name(self) -> String {
