@@ -97,6 +97,9 @@ impl Explain {
             }
             Some(Doubt::EbpfProxy(proxy)) => proxy.advice().into(),
             Some(Doubt::NoAddress(_)) => "Name one with --to.".into(),
+            Some(Doubt::NativeRule(_) | Doubt::Unprintable(_)) => {
+                format!("`kptrace watch --port {} --trace-rules` is needed, on the node.", self.port)
+            }
             _ => format!("`kptrace watch --port {}` is needed, on the node.", self.port),
         };
         if let Some(doubt) = doubt.as_ref().filter(|_| forecasts.is_empty()) {

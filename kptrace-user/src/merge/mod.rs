@@ -16,6 +16,7 @@ mod witness;
 use std::{sync::Arc, time::Duration};
 
 pub use coverage::Coverage;
+use foldhash::HashMap;
 use jiff::Timestamp;
 use smol_str::SmolStr;
 pub use witness::Timing;
@@ -27,7 +28,7 @@ use self::{
     witness::{REPORT_DELAY, WitnessId, Witnesses},
 };
 use crate::{
-    report::{Outcome, Record, Report, Status, StatusEvent},
+    report::{CauseCode, Outcome, Record, Report, Status, StatusEvent},
     time::Moment,
 };
 
@@ -37,6 +38,8 @@ const HOLD: Duration = Duration::from_secs(5);
 const MAX_WEIGHT: usize = 96 << 20;
 /// Of those that worked, about as many as one node's engine keeps. More would not fit in a processor's cache.
 const MAX_HEALTHY: usize = 1024;
+/// More than the nodes keep open, so it is reached only if their closing messages were lost.
+const MAX_CLOSED_EARLY: usize = 1 << 18;
 
 /// What one node has to say.
 #[derive(Debug)]
@@ -66,17 +69,32 @@ pub enum Said {
 pub struct Merge {
     witnesses: Witnesses,
     shelf: Shelf,
+    /// The parts that there was no room to keep, and that their node may still revise.
+    closed_early: HashMap<(WitnessId, SmolStr), Counted>,
     now: Moment,
     max_weight: usize,
     /// For the caller to take.
     pub records: Vec<Record>,
 }
 
+/// What a part had come to when its attempt was counted.
+#[derive(Clone, Copy, PartialEq)]
+struct Counted {
+    outcome: Outcome,
+    cause: Option<CauseCode>,
+}
+
+impl Counted {
+    fn of(report: &Report) -> Self {
+        Self { outcome: report.outcome, cause: report.cause.as_ref().map(|cause| cause.code) }
+    }
+}
+
 impl Merge {
     /// [`Self::hear`] knows each node by its place among these.
     pub fn new(nodes: impl IntoIterator<Item = (SmolStr, Timing)>) -> Self {
-        let (shelf, now, records) = Default::default();
-        Self { witnesses: Witnesses::new(nodes), shelf, now, max_weight: MAX_WEIGHT, records }
+        let (shelf, closed_early, now, records) = Default::default();
+        Self { witnesses: Witnesses::new(nodes), shelf, closed_early, now, max_weight: MAX_WEIGHT, records }
     }
 
     pub fn hear(&mut self, node: usize, now: Moment, said: Said) {
@@ -84,6 +102,9 @@ impl Merge {
         let id = WitnessId(node);
         let witness = &mut self.witnesses[id];
         match said {
+            // Alone, such a revision would replace the whole attempt, and count it again.
+            Said::Attempt { report, .. }
+                if self.closed_early.get(&(id, report.id.clone())) == Some(&Counted::of(&report)) => {}
             Said::Attempt { report, is_asked } => {
                 let part = Part::new(id, witness, report, is_asked, self.now);
                 let (story, absorbed) = self.shelf.add(part);
@@ -92,6 +113,7 @@ impl Merge {
                 self.make_room();
             }
             Said::Closed { id: attempt, syns } => {
+                self.closed_early.remove(&(id, attempt.clone()));
                 if let Some(story) = self.shelf.close_part(id, attempt, syns, self.now) {
                     self.review(story, false);
                 }
@@ -181,7 +203,8 @@ impl Merge {
     }
 
     fn close(&mut self, first: WitnessId, report: Arc<Report>) {
-        self.witnesses[first].count(&report);
+        let earlier = self.closed_early.get(&(first, report.id.clone()));
+        self.witnesses[first].count(&report, earlier.map(|earlier| earlier.cause.is_some()));
         self.records.push(Record::Closed(report));
     }
 
@@ -193,7 +216,14 @@ impl Merge {
             for part in parts.iter().filter(|part| part.report.outcome != Outcome::Answered) {
                 self.witnesses[part.witness].doubt(self.now);
             }
+            let open = parts.iter().filter(|part| part.closed_at.is_none());
+            let open: Vec<_> =
+                open.map(|part| ((part.witness, part.report.id.clone()), Counted::of(&part.report))).collect();
             self.review(id, true);
+            if self.closed_early.len() >= MAX_CLOSED_EARLY {
+                self.closed_early.clear();
+            }
+            self.closed_early.extend(open);
         }
     }
 }

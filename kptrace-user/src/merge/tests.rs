@@ -194,6 +194,31 @@ fn a_failure_keeps_its_place_among_attempts_that_worked() {
 }
 
 #[test]
+fn an_attempt_that_is_revised_after_closing_early_counts_once() {
+    let part = |port| &PARTS.iter().find(|(node, report, _)| *node == 0 && report.client.port == port).unwrap().1;
+    let (worked, failed) = (Report::clone(part(HEALTHY)), part(LOST));
+    let with_less = Report { rule: None, ..worked.clone() };
+    let as_failure = Report { cause: failed.cause.clone(), ..worked.clone() };
+    for (revision, closings, failures) in [(with_less, 1, 0), (as_failure, 2, 1)] {
+        let mut heard = heard();
+        heard.truncate(place_of(&heard, HEALTHY));
+        let at = heard.last().unwrap().1;
+        heard.extend(
+            [worked.clone(), revision].map(|it| (0, at, Some(Said::Attempt { report: it.into(), is_asked: true }))),
+        );
+        let records = play(Merge { max_weight: 0, ..merge_of(Timing::Measured) }, heard);
+        assert_eq!(closed(&records).len(), closings);
+        let totals = records.iter().find_map(|record| match record {
+            Record::Status(Status { event: StatusEvent::End { attempts, failures, .. }, .. }) => {
+                Some((*attempts, *failures))
+            }
+            _ => None,
+        });
+        assert_eq!(totals, Some((1, failures)));
+    }
+}
+
+#[test]
 fn a_part_that_comes_after_the_other_has_closed_is_not_taken_for_a_lost_syn() {
     let mut heard = heard();
     let at = place_of(&heard, DROPPED_ON_MASTER2);

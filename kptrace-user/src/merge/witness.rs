@@ -141,9 +141,11 @@ impl Witness {
         }
     }
 
-    pub fn count(&mut self, report: &Report) {
-        self.attempts += 1;
-        self.failures += u64::from(report.cause.is_some());
+    /// `had_failed` is given for an attempt that has been counted already.
+    pub fn count(&mut self, report: &Report, had_failed: Option<bool>) {
+        self.attempts += u64::from(had_failed.is_none());
+        self.failures =
+            (self.failures + u64::from(report.cause.is_some())).saturating_sub(u64::from(had_failed == Some(true)));
     }
 
     /// When its clock read `time`, given that this was said by `now`.
