@@ -1,4 +1,4 @@
-//! The record that a probe writes for each sighting of a handshake packet.
+//! The record that a probe writes for each packet event of a handshake packet.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -91,7 +91,7 @@ pub struct Device {
 
 /// The counters of what could not be kept.
 pub mod lost {
-    /// Sightings of a followed packet.
+    /// Packet events of a followed packet.
     pub const EVENTS: u32 = 0;
     /// Selected SYNs that were not followed at all.
     pub const SYNS: u32 = 1;

@@ -1,5 +1,7 @@
 //! What the kernel programs and user space agree on. Every type is plain bytes: any bit pattern
 //! is a value, so reading one out of the ring buffer needs no `unsafe`.
+//!
+//! This layout is internal to kptrace, and may change in any release.
 
 #![no_std]
 

@@ -22,7 +22,8 @@ pub fn test(sh: &Shell, filter: Option<&str>) -> Result<()> {
     let object = if filter.is_none_or(|filter| "ebpf".contains(filter)) { ebpf::check(sh) } else { Ok(()) };
     // Cargo unifies features across the packages of one command. The lab has its own, so that
     // kptrace's dependencies are compiled once for its tests and its binary.
-    let units = cmd!(sh, "cargo test --no-fail-fast --package kptrace --package kptrace-ebpf {filter...}").run();
+    let units =
+        cmd!(sh, "cargo test --no-fail-fast --workspace --exclude kptrace-lab --exclude xtask {filter...}").run();
     let lab = cmd!(sh, "cargo test --no-fail-fast --package kptrace-lab --package xtask {filter...}")
         .env("KPTRACE", product::binary(sh, Profile::Debug)?)
         .run();

@@ -8,7 +8,7 @@ use xshell::{Cmd, Shell, cmd};
 use crate::{install, product, reproducible};
 
 pub const TARGET: &str = "bpfel-unknown-none";
-const OBJECT: &str = "kptrace-user/src/probes/kptrace.bpf.o";
+const OBJECT: &str = "kptrace-user/crates/linux/src/probes/kptrace.bpf.o";
 
 /// Another compiler gives another object, so the committed one is tied to this version.
 const RUST_VERSION: &str = "1.95.0";

@@ -34,7 +34,7 @@ pub fn wake(now: u64) {
     unsafe { (&raw mut SELECTED_AT).write_volatile(now) };
 }
 
-/// Whether this is a later sighting of a SYN that has been turned away, and counted.
+/// Whether this is a later packet event of a SYN that has been turned away, and counted.
 #[inline(always)]
 pub fn was_turned_away(syn: u64, now: u64) -> bool {
     TURNED_AWAY.get(0).is_some_and(|&[last, at]| last == syn && now.wrapping_sub(at) < PASSAGE)

@@ -58,7 +58,7 @@ pub fn copy(to: &mut [u8], from: u64) {
 /// Before 6.2 the verifier keeps apart any two ways through a program that differ in one number, so
 /// the ways through each step multiply. After this they are one again.
 #[inline(always)]
-pub fn blur<T: Pod>(value: &mut T) {
+pub fn verifier_barrier<T: Pod>(value: &mut T) {
     let place = core::ptr::from_mut(value);
     // SAFETY: The helper writes exactly the value, and any bytes are a `T`.
     unsafe { bpf_probe_read_kernel(place.cast(), size_of::<T>() as u32, place.cast()) };

@@ -6,9 +6,9 @@
 
 mod follow;
 mod gate;
-mod glance;
 mod kernel;
 mod parse;
+mod prefilter;
 mod record;
 mod words;
 
@@ -19,8 +19,8 @@ use kptrace_ebpf::{
 };
 
 use crate::{
-    glance::Opening,
     kernel::{Buffer, Device, field, offset},
+    prefilter::Opening,
     record::Place,
 };
 

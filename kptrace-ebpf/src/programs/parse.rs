@@ -55,14 +55,14 @@ impl Headers {
     pub fn parse(self, parsed: &mut Parsed) -> Option<()> {
         let packet = &mut parsed.packet;
         let mut payload = self.ip(0, &mut packet.flow)?;
-        kernel::blur(packet);
+        kernel::verifier_barrier(packet);
         if let Some(mut inner) = self.tunnel(payload, packet) {
-            kernel::blur(&mut inner);
-            kernel::blur(packet);
+            kernel::verifier_barrier(&mut inner);
+            kernel::verifier_barrier(packet);
             packet.outer = packet.flow;
             packet.outer_id = payload.id;
             payload = self.ip(inner, &mut packet.flow)?;
-            kernel::blur(packet);
+            kernel::verifier_barrier(packet);
         }
         match payload.protocol as u8 {
             TCP => self.tcp(payload, parsed),
@@ -80,7 +80,7 @@ impl Headers {
     fn ip(self, offset: u32, flow: &mut Flow) -> Option<Payload> {
         let mut payload: Payload = bytemuck::Zeroable::zeroed();
         read_ip(self.start, self.length, offset, flow, &mut payload).then(|| {
-            kernel::blur(&mut payload);
+            kernel::verifier_barrier(&mut payload);
             payload
         })
     }

@@ -1,4 +1,4 @@
-//! Writes an event for each sighting of a followed packet, and counts those that do not fit.
+//! Writes an event for each packet event of a followed packet, and counts those that do not fit.
 
 use aya_ebpf::{
     helpers::generated::bpf_ktime_get_ns,
@@ -14,9 +14,9 @@ use kptrace_ebpf::{
 
 use crate::{
     NF_INET_PRE_ROUTING, follow, gate,
-    glance::{self, Opening},
     kernel::{self, Buffer, Device, offset},
     parse::{Headers, Parsed},
+    prefilter::{self, Opening},
 };
 
 #[map]
@@ -50,15 +50,15 @@ impl Place {
 
 #[inline(always)]
 pub fn if_followed(buffer: Buffer, headers: Headers, opening: Opening, place: impl FnOnce() -> Place) {
-    if !glance::may_be_followed(buffer, headers, opening) {
+    if !prefilter::may_be_followed(buffer, headers, opening) {
         return;
     }
     let mut parsed = Parsed::zeroed();
     let mut bounds = [headers.start, headers.length.into()];
-    kernel::blur(&mut bounds);
+    kernel::verifier_barrier(&mut bounds);
     let [start, length] = bounds;
     if parse(start, length as u32, &mut parsed) {
-        kernel::blur(&mut parsed);
+        kernel::verifier_barrier(&mut parsed);
         record(buffer, start, length as u32, &parsed, &place());
     }
 }
@@ -83,8 +83,8 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
         origin.version = 0;
     }
 
-    kernel::blur(&mut origin);
-    kernel::blur(&mut state);
+    kernel::verifier_barrier(&mut origin);
+    kernel::verifier_barrier(&mut state);
     let selected = packet.kind == kind::SYN
         && place.namespace == follow::node_namespace()
         && (origin.version != 0 || is_as_the_client_sent_it(buffer, parsed, place, state))

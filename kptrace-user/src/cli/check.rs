@@ -8,19 +8,21 @@ use std::{
     time::Duration,
 };
 
+use host::logging;
+use kubernetes::Sources;
+use linux::evidence::Evidence;
+use model::{check::State, facts::ObjectName};
+use output::{ignore_closed_pipe, job_control};
+
 use super::{Listing, nodes::Nodes, ports::look, values};
-use crate::{
-    agent::protocol::Request,
+use crate::commands::{
+    agent::request,
     check::{
-        self, Checkup, Options, State,
+        self, Checkup, Options,
         cluster::{self, table},
         plugin,
     },
-    cluster::Sources,
-    facts::ObjectName,
-    logging,
-    output::{ignore_closed_pipe, job_control},
-    watch::{Evidence, Selection},
+    watch::Selection,
 };
 
 #[derive(clap::Args)]
@@ -63,7 +65,7 @@ impl Check {
                 return conclude(&Checkup::impossible("--local-only is for a node".into()), output);
             }
             Ok(Some(reach)) => {
-                let request = Request::new(Selection { ports, services, ..Selection::default() }, &evidence);
+                let request = request::new(Selection { ports, services, ..Selection::default() }, &evidence);
                 return match cluster::run(&reach, request, timeout).await {
                     Ok(grid) => write(grid.state, |out| match output {
                         Listing::Json => table::write_lines(&grid, out),

@@ -3,13 +3,11 @@
 use std::{io, process::ExitCode};
 
 use anyhow::Result;
+use kubernetes::Sources;
+use output::ignore_closed_pipe;
 
 use super::Listing;
-use crate::{
-    cluster::Sources,
-    doctor::{self, State},
-    output::ignore_closed_pipe,
-};
+use crate::commands::doctor::{self, State};
 
 #[derive(clap::Args)]
 #[command(after_help = "Attaches nothing and changes nothing. Exits 1 if watch cannot work here.")]

@@ -8,13 +8,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use model::net::Family;
+use output::{ignore_closed_pipe, story::Look};
 
 use super::values;
-use crate::{
-    explain::{Doubt, Explanation, Outside, Prediction, Saved, Syn, file},
-    net::Family,
-    output::{ignore_closed_pipe, story::Look},
-};
+use crate::commands::explain::{Doubt, Explanation, Outside, Prediction, Saved, Syn, file};
 
 #[derive(clap::Args)]
 pub struct Explain {
@@ -60,7 +58,7 @@ impl Explain {
                 self.explain(&Outside::saved(dump), family, look, out)?
             }
             None => {
-                crate::node::container::warn_if_inside();
+                linux::node::container::warn_if_inside();
                 let node = Outside::live().context("without --rules FILE, explain reads the node that it runs on")?;
                 self.explain(&node, asked.unwrap_or(Family::Ipv4), look, out)?
             }
@@ -83,8 +81,8 @@ impl Explain {
     /// The outer error is that nothing can be said, and the inner that it cannot be written.
     fn explain(&self, outside: &Outside, family: Family, look: Look, out: &mut dyn Write) -> Result<io::Result<()>> {
         let syn = Syn { port: self.port, family, from: self.from, to: self.to };
-        let (forecasts, doubt) = match outside.predict_syn(syn) {
-            Prediction::Judged(forecasts) => (forecasts, None),
+        let (paths, doubt) = match outside.predict_syn(syn) {
+            Prediction::Judged(paths) => (paths, None),
             Prediction::CannotJudge { reason, possible } => (possible, Some(reason)),
         };
         let next = match &doubt {
@@ -102,11 +100,11 @@ impl Explain {
             }
             _ => format!("`kptrace watch --port {}` is needed, on the node.", self.port),
         };
-        if let Some(doubt) = doubt.as_ref().filter(|_| forecasts.is_empty()) {
+        if let Some(doubt) = doubt.as_ref().filter(|_| paths.is_empty()) {
             bail!("cannot say what becomes of the SYN: {doubt}. {next}");
         }
         let limits = outside.limits(syn);
-        let explanation = Explanation { forecasts: &forecasts, doubt: doubt.as_ref(), limits: &limits, next: &next };
+        let explanation = Explanation { paths: &paths, doubt: doubt.as_ref(), limits: &limits, next: &next };
         Ok(match self.output {
             Format::Text => explanation.write_text(look, out),
             Format::Json => explanation.write_json(out),

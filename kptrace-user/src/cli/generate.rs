@@ -9,9 +9,9 @@ use std::{
 use anyhow::{Context, Result};
 use clap::CommandFactory;
 use clap_complete::Shell;
+use output::ignore_closed_pipe;
 
 use super::Cli;
-use crate::output::ignore_closed_pipe;
 
 pub fn completions(shell: Shell) -> Result<ExitCode> {
     // The generator panics if it cannot write.

@@ -15,8 +15,8 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{ArgAction, Parser, Subcommand};
-
-use crate::{logging, trace::unhook};
+use host::logging;
+use linux::trace::unhook;
 
 /// Explains what a Kubernetes node did with a TCP SYN, why, and how to fix it.
 #[derive(Parser)]
@@ -77,7 +77,7 @@ pub fn run() -> ExitCode {
         Err(error) => error.exit(),
     };
     let failure = match cli.command {
-        Command::Check(_) => crate::check::State::Unknown.exit_status().into(),
+        Command::Check(_) => model::check::State::Unknown.exit_status().into(),
         _ => ExitCode::FAILURE,
     };
     logging::init(cli.verbose);

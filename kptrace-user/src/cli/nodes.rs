@@ -7,15 +7,13 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use kubernetes::Sources;
+use output::ignore_closed_pipe;
+use remote::{Reach, manifest};
 use smol_str::SmolStr;
 
 use super::signals::Signals;
-use crate::{
-    agent,
-    cluster::Sources,
-    fleet::{Reach, manifest},
-    output::ignore_closed_pipe,
-};
+use crate::commands::agent;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cluster")]

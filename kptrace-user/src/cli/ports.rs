@@ -7,15 +7,13 @@ use std::{
 };
 
 use anyhow::Result;
+use host::logging;
+use kubernetes::Sources;
+use model::text;
+use output::{ignore_closed_pipe, story::Look};
 
 use super::{Listing, values};
-use crate::{
-    cluster::Sources,
-    logging,
-    output::{ignore_closed_pipe, story::Look},
-    ports::{self, Role, Survey, table},
-    text,
-};
+use crate::commands::ports::{self, Role, Survey, table};
 
 #[derive(clap::Args)]
 #[command(after_help = "Needs no eBPF. Without root or the API server it shows what it can, and says what is missing.")]
@@ -32,7 +30,7 @@ pub struct Ports {
 
 impl Ports {
     pub async fn run(self) -> Result<ExitCode> {
-        crate::node::container::warn_if_inside();
+        linux::node::container::warn_if_inside();
         let survey = Survey::take(&self.sources).await?;
         survey.gaps.iter().for_each(|gap| log::warn!("{gap}"));
         let (roles, general) = (ports::roles(&survey, &self.ports), ports::general_notes(&survey));

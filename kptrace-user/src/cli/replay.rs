@@ -3,11 +3,7 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
-
-use crate::{
-    output::{Feed, Format, Gate, Origin},
-    recording,
-};
+use output::{Feed, Format, Gate, Origin};
 
 #[derive(clap::Args)]
 pub struct Replay {

@@ -10,24 +10,23 @@ use std::{
 use anyhow::{Result, anyhow, ensure};
 use ipnet::IpNet;
 use kptrace_ebpf::selection::MAX_NETWORKS;
+use kubernetes::Sources;
+use linux::{evidence::Evidence, probes::Networks};
+use model::{coverage::Coverage, facts::ObjectName, report::Status};
+use output::{Feed, Format, Gate, Metrics, Origin, job_control};
+use recording::{ClusterRecorder, Recorder};
+use remote::Fleet;
 use smol_str::SmolStr;
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::sleep,
 };
+use wire::protocol::Request;
 
 use super::{nodes::Nodes, signals::Signals, values};
-use crate::{
-    agent::protocol::Request,
-    cluster::Sources,
-    facts::ObjectName,
-    fleet::Fleet,
-    merge::Coverage,
-    output::{Feed, Format, Gate, Metrics, Origin, job_control},
-    probes::Networks,
-    recording::{Journal, Recorder},
-    report::Status,
-    watch::{Evidence, Options, Selection, Session},
+use crate::commands::{
+    agent::request,
+    watch::{Options, Selection, Session, cluster},
 };
 
 /// After a signal, how long a reader of the output may take over the last records.
@@ -119,16 +118,16 @@ impl Watch {
         // Opening a pipe waits for its reader, which Ctrl-C must be able to end.
         let write = self.write.as_deref();
         let recorder = write.filter(|_| reach.is_none()).map(Recorder::create).transpose()?;
-        let journal = write.filter(|_| reach.is_some()).map(Journal::create).transpose()?;
+        let cluster_recorder = write.filter(|_| reach.is_some()).map(ClusterRecorder::create).transpose()?;
         let metrics = self.metrics.map(Metrics::serve).transpose()?;
         let mut signals = Signals::catch()?;
         // A limit on the size of files then gives an error, as a full disk does, and not sudden death.
         let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
         let starting = async {
             let Some(reach) = &reach else { return Ok(Source::Node(Session::start(options).await?.into())) };
-            let wants_everything = format == Format::Pcapng || journal.is_some();
-            let request = Request { wants_everything, ..Request::new(options.selection, &options.evidence) };
-            Fleet::start(reach, request, journal).await.map(|fleet| Source::Cluster(fleet.into()))
+            let wants_everything = format == Format::Pcapng || cluster_recorder.is_some();
+            let request = Request { wants_everything, ..request::new(options.selection, &options.evidence) };
+            Fleet::start(reach, request, cluster_recorder).await.map(|fleet| Source::Cluster(fleet.into()))
         };
         let source = tokio::select! {
             source = starting => source?,
@@ -140,7 +139,9 @@ impl Watch {
         let signalled = signals.received();
         let traced = match source {
             Source::Node(session) => trace(*session, recorder, &mut feed, signalled, self.duration).await,
-            Source::Cluster(fleet) => fleet.watch(&mut feed, signalled, self.duration, format != Format::Tui).await,
+            Source::Cluster(fleet) => {
+                cluster::watch(*fleet, &mut feed, signalled, self.duration, format != Format::Tui).await
+            }
         };
         let impatience = async {
             signals.received().await;

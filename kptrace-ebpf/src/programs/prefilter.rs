@@ -1,0 +1,118 @@
+//! The hot path: rules out nearly every packet by a few words of its headers.
+//!
+//! It does not check that those words are inside the packet. If they are not, the parser would refuse
+//! the packet too, so neither answer is wrong.
+
+use kptrace_ebpf::event::tunnel;
+
+use crate::{
+    follow, gate,
+    kernel::Buffer,
+    parse::{ACK, Headers, IPV4_IN_IP, IPV6_IN_IP, RST, SYN, TCP, UDP},
+    words::{Copied, InPlace, Words},
+};
+
+/// Whether a SYN can be seen for the first time at a place, and with which port.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Opening {
+    BeforeNat,
+    AfterNat,
+    Never,
+}
+
+/// What the first words of an IP packet show.
+#[derive(Clone, Copy, PartialEq)]
+enum Shows {
+    /// Neither part of a handshake nor a tunnel.
+    Nothing,
+    /// Only the parser can tell.
+    Unusual,
+    Syn,
+    Answer,
+    Tunnel,
+}
+
+/// Not an enum with data: the compiler computes with a variant's unset fields, which the verifier refuses.
+struct Look {
+    shows: Shows,
+    port: u16,
+    /// The sequence number of the SYN that it is or answers.
+    number: u32,
+    /// The offset of a tunnel's inner IP header.
+    inner: u64,
+}
+
+impl Look {
+    const NOTHING: Self = Self { shows: Shows::Nothing, port: 0, number: 0, inner: 0 };
+    const UNUSUAL: Self = Self { shows: Shows::Unusual, ..Self::NOTHING };
+
+    #[inline(always)]
+    fn tunnel(inner: u32) -> Self {
+        Self { shows: Shows::Tunnel, inner: inner.into(), ..Self::NOTHING }
+    }
+}
+
+#[inline(always)]
+pub fn may_be_followed(buffer: Buffer, headers: Headers, opening: Opening) -> bool {
+    match InPlace::is_allowed() {
+        true => prefilter::<InPlace>(buffer, headers.start, opening),
+        false => prefilter::<Copied>(buffer, headers.start, opening),
+    }
+}
+
+#[inline(always)]
+fn prefilter<W: Words>(buffer: Buffer, start: u64, opening: Opening) -> bool {
+    let outer = look(W::at(start));
+    let is_bare = outer.shows != Shows::Tunnel;
+    let Look { shows, port, number, .. } = if is_bare { outer } else { look(W::at(start + outer.inner)) };
+    if !matches!(shows, Shows::Syn | Shows::Answer) {
+        return shows == Shows::Unusual;
+    }
+    let may_open = shows == Shows::Syn
+        && opening != Opening::Never
+        && (follow::may_select(port)
+            || opening == Opening::AfterNat && is_bare && follow::may_select(buffer.original_port()));
+    may_open || !gate::is_idle() && follow::syn_of(number).is_some()
+}
+
+#[inline(always)]
+fn look(words: impl Words) -> Look {
+    match words.byte(0) {
+        0x45 => transport(&words, words.byte(9), 5),
+        0x60..=0x6f => transport(&words, words.byte(6), 10),
+        0x46..=0x4f => Look::UNUSUAL,
+        _ => Look::NOTHING,
+    }
+}
+
+/// `first` is the index of the word that follows the IP header.
+#[inline(always)]
+fn transport(words: &impl Words, protocol: u8, first: usize) -> Look {
+    const ETHERNET: u32 = 14;
+    let (start, port) = (first as u32 * 4, || u32::from_be(words.word(first)) as u16);
+    if protocol == TCP {
+        let flags = words.byte(first * 4 + 13);
+        if flags & (SYN | RST) == 0 {
+            return Look::NOTHING;
+        }
+        let (sequence, acknowledged) = (words.word(first + 1), words.word(first + 2));
+        let number = u32::from_be(if flags & ACK == 0 { sequence } else { acknowledged });
+        return match flags & (SYN | RST | ACK) {
+            SYN => Look { shows: Shows::Syn, port: port(), number, inner: 0 },
+            _ => Look { shows: Shows::Answer, number: number.wrapping_sub(1), ..Look::NOTHING },
+        };
+    }
+    match protocol {
+        UDP => match follow::tunnel_on_port(port()) {
+            tunnel::VXLAN => Look::tunnel(start + 16 + ETHERNET),
+            tunnel::GENEVE => {
+                let [options, _, carried @ ..] = words.word(first + 2).to_ne_bytes();
+                let ethernet = if matches!(carried, [0x08, 0x00] | [0x86, 0xdd]) { 0 } else { ETHERNET };
+                Look::tunnel(start + 16 + u32::from(options & 0x3f) * 4 + ethernet)
+            }
+            _ => Look::NOTHING,
+        },
+        IPV4_IN_IP | IPV6_IN_IP => Look::tunnel(start),
+        _ => Look::UNUSUAL,
+    }
+}

@@ -1,0 +1,219 @@
+//! Decides which attempt an observation belongs to.
+//!
+//! A sequence number alone is not enough, since a scanner may use one for every SYN. An attempt is
+//! known by that number together with each tuple that its SYN has had.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use model::{
+    event::{OuterHeader, Packet, PacketEvent, Place, RuleHit, TracedPacket},
+    net::{Hook, Namespace, Tuple},
+};
+
+use super::{Attempt, TransmissionEvents};
+
+const MAX_TRANSMISSIONS: usize = 3;
+const MAX_EVENTS: usize = 160;
+const EVENTS_AT_A_TIME: usize = 8;
+const MAX_HITS: usize = 256;
+const MAX_KEYS: usize = 32;
+const RECENT_BUFFERS: usize = 1021;
+/// Longer than a packet takes through a node, and shorter than any TCP waits to send again.
+const TRANSIT_TIME: Duration = Duration::from_millis(50);
+
+/// Counted from 1, in the order of their first SYNs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct AttemptId(pub u64);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    Syn(u32, Tuple),
+    Outer(OuterHeader),
+}
+
+pub struct Assembler {
+    node: Namespace,
+    opened: u64,
+    attempts: HashMap<AttemptId, (Attempt, Vec<Key>)>,
+    index: HashMap<Key, AttemptId>,
+    /// The attempt that each buffer last belonged to, for a NAT that conntrack does not show.
+    recent: Vec<Option<AttemptId>>,
+    observations: usize,
+}
+
+impl Assembler {
+    pub fn new(node: Namespace) -> Self {
+        let (attempts, index) = Default::default();
+        Self { node, opened: 0, attempts, index, recent: vec![None; RECENT_BUFFERS], observations: 0 }
+    }
+
+    pub fn get(&self, id: AttemptId) -> &Attempt {
+        &self.attempts[&id].0
+    }
+
+    /// How many packet events and hits are held, which is what takes the memory.
+    pub fn observations(&self) -> usize {
+        self.observations
+    }
+
+    pub fn remove(&mut self, id: AttemptId) {
+        self.release_keys(id);
+        if let Some((attempt, _)) = self.attempts.remove(&id) {
+            self.observations -= attempt.transmissions.iter().map(size).sum::<usize>();
+        }
+    }
+
+    /// Leaves each open attempt as it would have been seen without netfilter's programs.
+    pub fn forget_hooks(&mut self) {
+        for transmission in self.attempts.values_mut().flat_map(|(attempt, _)| &mut attempt.transmissions) {
+            self.observations -= transmission.events.extract_if(.., |seen| seen.place.is_in_hook()).count();
+        }
+    }
+
+    /// Returns the attempt that gained by it.
+    pub fn add_event(&mut self, mut event: PacketEvent) -> Option<AttemptId> {
+        let slot = (event.buffer % RECENT_BUFFERS as u64) as usize;
+        let previous = self.recent[slot].take().and_then(|id| Some((id, self.continued_in(id, &event)?)));
+        event.namespace = event.namespace.or(previous.and_then(|(_, namespace)| namespace));
+        let is_on_node = event.namespace == Some(self.node);
+        if !is_on_node && event.tunnel.is_some() {
+            return None;
+        }
+        let (sequence, tuple) = (event.sequence, event.request_tuple());
+        // Another namespace's conntrack describes that namespace's NAT.
+        let origin = event.origin.filter(|_| is_on_node);
+        let known = |tuple: Tuple| self.index.get(&Key::Syn(sequence, tuple)).copied();
+        let id = match known(origin.unwrap_or(tuple)).or(previous.map(|(id, _)| id)) {
+            Some(id) => id,
+            None if event.selected => self.open(&event, origin.unwrap_or(tuple)),
+            None => return None,
+        };
+        if event.packet == Packet::ClientReset {
+            // The client has had its answer, so the same SYN again would be a new probe.
+            if is_on_node && tuple == self.get(id).tuple {
+                self.release_keys(id);
+            }
+            return None;
+        }
+        self.recent[slot] = Some(id);
+        if is_on_node {
+            self.learn(id, Key::Syn(sequence, tuple));
+            if let Some(tunnel) = event.tunnel {
+                self.learn(id, Key::Outer(tunnel.outer));
+            }
+        }
+        self.append(id, event, is_on_node)
+    }
+
+    pub fn owner_of(&self, hit: &RuleHit) -> Option<AttemptId> {
+        let key = match hit.packet {
+            TracedPacket::Syn { sequence, tuple } | TracedPacket::Reply { sequence, tuple } => {
+                Key::Syn(sequence, tuple)
+            }
+            TracedPacket::Outer(outer) => Key::Outer(outer),
+        };
+        self.index.get(&key).copied()
+    }
+
+    /// A hit must be added after the packet events of its packet.
+    pub fn add_hit(&mut self, hit: RuleHit) -> Option<AttemptId> {
+        let id = self.owner_of(&hit)?;
+        let transmissions = &mut self.attempts.get_mut(&id)?.0.transmissions;
+        let hits = &mut transmissions.iter_mut().rfind(|transmission| transmission.started <= hit.time)?.hits;
+        if hits.len() == MAX_HITS {
+            return None;
+        }
+        hits.push(hit);
+        self.observations += 1;
+        Some(id)
+    }
+
+    /// If the packet event is the next step of the attempt's last packet, the namespace of that packet.
+    fn continued_in(&self, id: AttemptId, next: &PacketEvent) -> Option<Option<Namespace>> {
+        let last = self.attempts.get(&id)?.0.latest().events.iter().rfind(|last| last.buffer == next.buffer)?;
+        let is_continued = (last.sequence, last.packet) == (next.sequence, next.packet)
+            && !matches!(last.place, Place::Sent | Place::Dropped(_))
+            // IPVS takes a packet in INPUT, and sends it on through OUTPUT.
+            && (!is_first_step(next) || last.place == Place::Entered(Hook::Input) && next.place != Place::Received)
+            && (next.namespace.is_none() || next.namespace == last.namespace)
+            && next.time.since(last.time) < TRANSIT_TIME;
+        is_continued.then_some(last.namespace)
+    }
+
+    fn open(&mut self, first: &PacketEvent, tuple: Tuple) -> AttemptId {
+        self.opened += 1;
+        let id = AttemptId(self.opened);
+        let transmissions = vec![TransmissionEvents { started: first.time, ..TransmissionEvents::default() }];
+        self.attempts.insert(
+            id,
+            (Attempt { sequence: first.sequence, tuple, syns: 1, transmissions, forgotten_skips: 0 }, Vec::new()),
+        );
+        self.learn(id, Key::Syn(first.sequence, tuple));
+        id
+    }
+
+    fn learn(&mut self, id: AttemptId, key: Key) {
+        let Some((_, keys)) = self.attempts.get_mut(&id) else { return };
+        if keys.contains(&key) {
+            return;
+        }
+        if keys.len() == MAX_KEYS {
+            // Each tunnel packet has a header of its own, and only recent ones are still traced.
+            let Some(oldest) = keys.iter().position(|key| matches!(key, Key::Outer(_))) else { return };
+            self.index.remove(&keys.remove(oldest));
+        }
+        keys.push(key);
+        self.index.insert(key, id);
+    }
+
+    fn release_keys(&mut self, id: AttemptId) {
+        for key in self.attempts.get_mut(&id).map(|(_, keys)| std::mem::take(keys)).unwrap_or_default() {
+            // A later attempt may have been translated to the same tuple.
+            if self.index.get(&key) == Some(&id) {
+                self.index.remove(&key);
+            }
+        }
+    }
+
+    fn append(&mut self, id: AttemptId, event: PacketEvent, is_on_node: bool) -> Option<AttemptId> {
+        let attempt = &mut self.attempts.get_mut(&id)?.0;
+        if is_on_node && is_retransmission(attempt.latest(), &event) {
+            attempt.syns = attempt.syns.saturating_add(1);
+            if attempt.transmissions.len() == MAX_TRANSMISSIONS {
+                attempt.forgotten_skips += attempt.skips_in(1, self.node);
+                self.observations -= size(&attempt.transmissions.remove(1));
+            }
+            attempt.transmissions.push(TransmissionEvents { started: event.time, ..TransmissionEvents::default() });
+        }
+        let events = &mut attempt.transmissions.last_mut()?.events;
+        if events.len() == MAX_EVENTS {
+            return None;
+        }
+        // Doubling would leave much of the memory that is allowed unused.
+        if events.len() == events.capacity() {
+            events.reserve_exact(EVENTS_AT_A_TIME);
+        }
+        events.push(event);
+        self.observations += 1;
+        Some(id)
+    }
+}
+
+fn size(transmission: &TransmissionEvents) -> usize {
+    transmission.events.len() + transmission.hits.len()
+}
+
+/// Whether a packet's way through a namespace can start here.
+fn is_first_step(event: &PacketEvent) -> bool {
+    event.place == Place::Received || event.place == Place::Entered(Hook::Output) && event.tunnel.is_none()
+}
+
+fn is_retransmission(latest: &TransmissionEvents, event: &PacketEvent) -> bool {
+    let Some(first) = latest.events.first().filter(|_| event.packet == Packet::Syn) else { return false };
+    // The same SYN may come by another device, or tracing may have started in the middle of its way.
+    let is_much_later = || event.time.since(first.time) >= TRANSIT_TIME && event.tuple == first.tuple;
+    // A kernel may skip a tracepoint's program, and still run those in netfilter.
+    let may_be_first = is_first_step(event) || event.place == Place::Entered(Hook::Prerouting);
+    first.is_at_same_spot(event) || may_be_first && is_much_later()
+}

@@ -1,0 +1,52 @@
+//! Gathers observations into connection attempts. Pure: no I/O and no clock.
+
+mod assembler;
+mod skips;
+mod transmission;
+
+pub use assembler::{Assembler, AttemptId};
+pub use transmission::{PacketDrop, PacketPath, PathEvent, Transmission};
+
+use model::{
+    event::{PacketEvent, RuleHit},
+    net::Tuple,
+    time::Moment,
+};
+
+/// One SYN, with its retransmissions and whatever answered them.
+#[derive(Debug)]
+pub struct Attempt {
+    pub sequence: u32,
+    /// As the client sent it.
+    pub tuple: Tuple,
+    pub syns: u32,
+    /// The first, for which the nat chains ran, and the latest few. Never empty.
+    pub transmissions: Vec<TransmissionEvents>,
+    /// The skipped tracepoints of the transmissions that are no longer kept.
+    forgotten_skips: u32,
+}
+
+/// One sending of the SYN, and all that was seen until the next.
+#[derive(Debug, Default)]
+pub struct TransmissionEvents {
+    pub started: Moment,
+    /// In every namespace. Which of them count is for a [`Transmission`] to say.
+    pub events: Vec<PacketEvent>,
+    pub hits: Vec<RuleHit>,
+}
+
+impl Attempt {
+    pub fn started(&self) -> Moment {
+        self.transmissions[0].started
+    }
+
+    pub fn latest(&self) -> &TransmissionEvents {
+        &self.transmissions[self.transmissions.len() - 1]
+    }
+
+    /// Whether anything was seen that could settle its fate.
+    pub fn has_reply_or_drop(&self) -> bool {
+        let mut events = self.transmissions.iter().flat_map(|transmission| &transmission.events);
+        events.any(|event| event.packet.is_reply() || event.drop().is_some())
+    }
+}

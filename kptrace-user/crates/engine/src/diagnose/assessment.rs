@@ -1,0 +1,189 @@
+//! Chooses which transmission of an attempt tells its story, and what the outcome is.
+
+use std::time::Duration;
+
+use model::{
+    event::{CodeLocation, Drop, Packet, Place, Verdict},
+    facts::Facts,
+    net::{Address, Hook, Namespace},
+    report::{Direction, Outcome, Scope},
+    time::Moment,
+};
+use smol_str::SmolStr;
+
+use super::{Circumstances, PATIENCE};
+use crate::{
+    attempt::{Attempt, Transmission},
+    scheduler::SETTLE,
+};
+
+/// A SYN that comes sooner than this after its SYN-ACK left may have crossed it on the wire.
+const CROSSING: Duration = Duration::from_millis(300);
+
+pub struct Assessment<'a> {
+    pub transmissions: Vec<Transmission<'a>>,
+    chosen: usize,
+    pub outcome: Outcome,
+    pub decided_at: Moment,
+    /// Whether the SYN came again well after a SYN-ACK had left.
+    pub came_again: bool,
+    /// Whether part of the story may be missing, so that no cause can be named.
+    pub is_lossy: bool,
+    /// How many of its packets the hooks saw and a tracepoint missed.
+    pub skips: u32,
+}
+
+/// What an attempt has come to. While it stays the same, more SYNs change nothing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fingerprint {
+    outcome: Outcome,
+    came_again: bool,
+    end: End,
+    rule: Option<(SmolStr, Option<u64>)>,
+    has_skips: bool,
+    /// The rule's counter had not been read before the drop, so the next SYN may say more.
+    pub is_unconfirmed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct End {
+    dnat: Option<Address>,
+    reply: Option<Packet>,
+    is_replied: bool,
+    dropped: Option<(Direction, Option<Hook>, CodeLocation)>,
+}
+
+impl<'a> Assessment<'a> {
+    /// Fails with the moment until which the attempt's fate is open.
+    pub fn choose(attempt: &'a Attempt, circumstances: &Circumstances, facts: Facts<'a>) -> Result<Self, Moment> {
+        let (now, deadline) = (circumstances.now, attempt.started() + PATIENCE);
+        if !attempt.has_reply_or_drop() && now < deadline && !circumstances.is_last_chance {
+            return Err(deadline);
+        }
+        let scopes = scopes(attempt, circumstances.start.namespace, facts);
+        let scope_of = |namespace| scopes.iter().find(|(known, _)| *known == namespace).and_then(|(_, scope)| *scope);
+        let transmissions: Vec<_> = attempt
+            .transmissions
+            .iter()
+            .map(|sent| Transmission::new(attempt, sent, scope_of, |drop| reason(drop, facts)))
+            .collect();
+
+        // A server that has answered may ignore the same SYN again, which says nothing new.
+        let first_syn_ack = transmissions.iter().position(Transmission::has_syn_ack);
+        let is_informative = |index: &usize| {
+            let transmission = &transmissions[*index];
+            let is_stopped = transmission.packet_drop().is_some_and(|dropped| dropped.is_on_the_way_in());
+            // A kernel may skip the tracepoints' programs in the timer that sends a SYN again.
+            let is_half_seen =
+                *index > 0 && transmission.reply.is_empty() && transmission.request.is_seen_only_in_hooks();
+            !is_half_seen
+                && first_syn_ack.is_none_or(|first| *index <= first || transmission.has_syn_ack() || is_stopped)
+        };
+        let candidates: Vec<usize> = (0..transmissions.len()).filter(is_informative).collect();
+        let last = candidates[candidates.len() - 1];
+        // Of the latest transmissions that ended alike, the earliest has the most rules traced.
+        let alike =
+            candidates.iter().rev().take_while(|index| end(&transmissions[**index]) == end(&transmissions[last]));
+        let same_rule =
+            |index: &&usize| rule(&transmissions[last]).is_none_or(|last| rule(&transmissions[**index]) == Some(last));
+        let wants_latest = circumstances.reported.is_some_and(|fingerprint| fingerprint.is_unconfirmed);
+        let chosen = alike.take_while(same_rule).last().copied().filter(|_| !wants_latest).unwrap_or(last);
+        let transmission = &transmissions[chosen];
+
+        let deadline = transmission.started + PATIENCE;
+        let (outcome, decided_at) = match transmission.last_path().last().filter(|_| transmission.is_decided()) {
+            Some(last) if !transmission.is_replied => (Outcome::Dropped, last.time),
+            Some(last) if transmission.has_syn_ack() => (Outcome::Answered, last.time),
+            Some(last) => (Outcome::Refused, last.time),
+            None if now >= deadline => (Outcome::Unanswered, deadline),
+            None if !circumstances.is_last_chance => return Err(deadline),
+            None if circumstances.reported.is_some() => return Err(deadline),
+            None => (Outcome::Unknown, now),
+        };
+        let is_lossy =
+            outcome == Outcome::Unknown || (circumstances.was_lossy)(transmission.started, decided_at + SETTLE);
+        let first_answer =
+            transmissions.iter().find(|transmission| transmission.is_replied && transmission.has_syn_ack());
+        let answered_at = first_answer.and_then(|transmission| transmission.reply.last()).map(|seen| seen.time);
+        Ok(Self {
+            outcome: if is_lossy && !transmission.is_replied { Outcome::Unknown } else { outcome },
+            came_again: answered_at.is_some_and(|time| attempt.latest().started.since(time) >= CROSSING),
+            transmissions,
+            chosen,
+            decided_at,
+            is_lossy,
+            skips: attempt.skipped_tracepoints(circumstances.start.namespace),
+        })
+    }
+
+    pub fn transmission(&self) -> &Transmission<'a> {
+        &self.transmissions[self.chosen]
+    }
+
+    /// The transmissions before the one that tells the story.
+    pub fn earlier(&self) -> &[Transmission<'a>] {
+        &self.transmissions[..self.chosen]
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        let transmission = self.transmission();
+        let rule = rule(transmission).map(|(chain, handle)| (chain.clone(), handle));
+        Fingerprint {
+            outcome: self.outcome,
+            came_again: self.came_again,
+            end: end(transmission),
+            rule,
+            has_skips: self.skips > 0,
+            is_unconfirmed: false,
+        }
+    }
+}
+
+/// Kernels before 5.17 give no reason, but a few functions drop for one reason only.
+fn reason<'a>(drop: &'a Drop, facts: Facts) -> Option<&'a str> {
+    drop.reason.as_deref().or_else(|| match facts.function(drop.location)?.as_str() {
+        "nf_hook_slow" | "nf_hook_slow_list" => Some("NETFILTER_DROP"),
+        // The last is their caller, which shows where the compiler ends them with a jump.
+        "arp_error_report" | "ndisc_error_report" | "neigh_invalidate" => Some("NEIGH_FAILED"),
+        _ => None,
+    })
+}
+
+fn end(transmission: &Transmission) -> End {
+    End {
+        dnat: transmission.dnat,
+        reply: transmission.reply_packet(),
+        is_replied: transmission.is_replied,
+        dropped: transmission.packet_drop().map(|dropped| (dropped.direction(), dropped.hook(), dropped.drop.location)),
+    }
+}
+
+fn rule<'a>(transmission: &Transmission<'a>) -> Option<(&'a SmolStr, Option<u64>)> {
+    transmission.hits.iter().find(|hit| hit.verdict == Verdict::Drop).map(|hit| (&hit.chain, hit.handle))
+}
+
+/// Other nodes may share this kernel. A namespace counts only as a pod: wired straight to the
+/// node, and owning the address that the SYN went to or came from.
+fn scopes(attempt: &Attempt, node: Namespace, facts: Facts) -> Vec<(Namespace, Option<Scope>)> {
+    let events = || attempt.transmissions.iter().flat_map(|sent| &sent.events);
+    let is_target = |ip| {
+        let mut sent = events().filter(|seen| seen.namespace == Some(node) && seen.place == Place::Sent);
+        sent.any(|seen| seen.packet == Packet::Syn && seen.tunnel.is_none() && seen.tuple.destination.ip == ip)
+    };
+    let mut scopes = vec![(node, Some(Scope::Node))];
+    for namespace in events().filter_map(|event| event.namespace) {
+        if scopes.iter().any(|(known, _)| *known == namespace) {
+            continue;
+        }
+        let wiring = facts.wiring(namespace).and_then(Option::as_ref);
+        let scope = wiring.and_then(|wiring| {
+            if wiring.addresses.iter().copied().any(is_target) {
+                Some(Scope::Pod)
+            } else {
+                (!wiring.is_uplink && wiring.addresses.contains(&attempt.tuple.source.ip)).then_some(Scope::ClientPod)
+            }
+        });
+        scopes.push((namespace, scope));
+    }
+    scopes
+}

@@ -1,0 +1,297 @@
+//! All that is known about one attempt, and the questions that several causes ask of it.
+
+use std::net::IpAddr;
+
+use model::{
+    event::{Conntrack, Packet, Place, RuleHit, TracedPacket, Verdict},
+    facts::{
+        Facts,
+        counter::Count,
+        ebpf_proxy::EbpfProxy,
+        node::{Link, Listener},
+        rules::{Action, Backend, ProxyEntry, ProxyRules},
+    },
+    input::Start,
+    net::{Address, Family, Hook, Namespace, SocketId},
+    report::{Outcome, Pod, Scope},
+};
+
+use super::{
+    assessment::Assessment,
+    decision::Decision,
+    inference::Suspects,
+    intent::{self, Intent},
+};
+use crate::attempt::{Attempt, PacketDrop, Transmission};
+
+pub struct Case<'a> {
+    pub attempt: &'a Attempt,
+    pub assessment: &'a Assessment<'a>,
+    pub transmission: &'a Transmission<'a>,
+    pub start: &'a Start,
+    pub facts: Facts<'a>,
+    pub intent: Option<Intent<'a>>,
+    /// The rule that dropped or rejected.
+    pub verdict: Option<Decision<'a>>,
+    /// What can have, if no trace shows it. `verdict` is then the only one, or `None`.
+    pub suspects: Suspects<'a>,
+    /// What the counter of the only suspect did, if it has one.
+    pub count: Option<Count>,
+    /// The hook on which netfilter dropped the packet, where that had to be worked out.
+    pub hook: Option<Hook>,
+    /// The rule that made the DNAT.
+    pub translation: Option<Decision<'a>>,
+}
+
+impl<'a> Case<'a> {
+    pub fn new(attempt: &'a Attempt, assessment: &'a Assessment<'a>, start: &'a Start, facts: Facts<'a>) -> Self {
+        let transmission = assessment.transmission();
+        let is_nat_verdict = |hit: &RuleHit| {
+            hit.verdict == Verdict::Accept
+                && hit.packet == TracedPacket::Syn { sequence: attempt.sequence, tuple: attempt.tuple }
+                && (hit.table.backend == Backend::Nftables || hit.table.name == "nat")
+        };
+        // The nat chains run only for the transmission that makes the conntrack entry.
+        let mut translated =
+            assessment.transmissions.iter().filter(|other| other.dnat.is_some() && other.dnat == transmission.dnat);
+        let translation = translated.find_map(|other| {
+            Decision::for_syn(other.hits, facts, is_nat_verdict, |action| matches!(action, Action::Dnat(_)))
+        });
+        let verdict =
+            transmission.packet_drop().and_then(|dropped| Decision::for_drop(dropped, transmission.hits, facts));
+        let suspects = Suspects::default();
+        let mut case = Self {
+            attempt,
+            assessment,
+            transmission,
+            start,
+            facts,
+            intent: None,
+            verdict,
+            suspects,
+            count: None,
+            hook: None,
+            translation,
+        };
+        if let Some(dropped) = case.netfilter_drop().filter(|dropped| dropped.is_on_node() && case.verdict.is_none()) {
+            case.suspects = case.find_suspects(dropped);
+            case.settle_verdict(dropped);
+        }
+        if let Some(dropped) = case.netfilter_drop().filter(|dropped| dropped.is_on_node() && !start.setup.hooks) {
+            case.hook = case.work_out_hook(dropped);
+        }
+        case.intent = Intent::find(case.destination(), case.is_for_node(), transmission.dnat.is_some(), facts);
+        // This reads the whole nat table, so it waits its turn, and is needless where another rule is to blame.
+        let is_to_endpoint = case.intent.as_ref().and_then(|intent| intent.has_endpoint(case.target())) == Some(true);
+        if case.translation.is_none() && !facts.is_waiting() && !(is_to_endpoint && case.verdict.is_some()) {
+            case.translation = case.infer_translation();
+        }
+        case
+    }
+
+    /// Whether a trace showed the rule that dropped or rejected.
+    pub fn is_verdict_traced(&self) -> bool {
+        self.verdict.as_ref().is_some_and(Decision::is_traced)
+    }
+
+    /// Whether the trace or its own counter did.
+    pub fn is_verdict_observed(&self) -> bool {
+        self.verdict.as_ref().is_some_and(Decision::is_observed)
+    }
+
+    pub fn client(&self) -> Address {
+        self.attempt.tuple.source
+    }
+
+    pub fn destination(&self) -> Address {
+        self.attempt.tuple.destination
+    }
+
+    /// Where the SYN was bound in the end.
+    pub fn target(&self) -> Address {
+        self.transmission.dnat.unwrap_or(self.destination())
+    }
+
+    pub fn family(&self) -> Family {
+        self.destination().family()
+    }
+
+    pub fn is_answered(&self) -> bool {
+        self.assessment.outcome == Outcome::Answered
+    }
+
+    pub fn packet_drop(&self) -> Option<PacketDrop<'a>> {
+        self.transmission.packet_drop().map(|dropped| PacketDrop { likely_hook: self.hook, ..dropped })
+    }
+
+    /// A drop by a verdict of netfilter's, on the node or in a pod.
+    pub fn netfilter_drop(&self) -> Option<PacketDrop<'a>> {
+        self.packet_drop().filter(|dropped| dropped.reason() == "NETFILTER_DROP" || self.verdict.is_some())
+    }
+
+    /// A drop on the node that was not netfilter's.
+    pub fn non_netfilter_drop(&self) -> Option<PacketDrop<'a>> {
+        self.packet_drop().filter(|dropped| dropped.is_on_node() && self.netfilter_drop().is_none())
+    }
+
+    pub fn links(&self) -> &'a [Link] {
+        self.facts.links(()).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn link(&self, index: u32) -> Option<&'a Link> {
+        self.links().iter().find(|link| link.index == index)
+    }
+
+    pub fn is_local(&self, ip: IpAddr) -> bool {
+        ip.is_loopback() || self.links().iter().flat_map(|link| &link.addresses).any(|address| address.addr() == ip)
+    }
+
+    /// Whether the client asked for one of the node's own addresses.
+    pub fn is_for_node(&self) -> bool {
+        self.is_local(self.destination().ip) || self.transmission.dnat.is_none() && self.has_passed(Hook::Input)
+    }
+
+    pub fn has_passed(&self, hook: Hook) -> bool {
+        self.transmission.request.bare().any(|event| event.place == Place::Passed(hook))
+    }
+
+    /// The hook in which the SYN is translated.
+    pub fn nat_hook(&self) -> Hook {
+        if self.transmission.is_client_local { Hook::Output } else { Hook::Prerouting }
+    }
+
+    /// The Service whose rules had their turn and did not translate the SYN.
+    pub fn untranslated(&self) -> Option<&Intent<'a>> {
+        let has_had_its_turn =
+            if self.start.setup.hooks { self.has_passed(self.nat_hook()) } else { self.is_past_nat() };
+        self.intent
+            .as_ref()
+            .filter(|intent| intent.wants_translation() && self.transmission.dnat.is_none() && has_had_its_turn)
+    }
+
+    /// Whether the SYN met an entry from before this attempt, so that no nat chain ran for it.
+    pub fn has_met_old_entry(&self) -> bool {
+        let states = || {
+            self.assessment
+                .transmissions
+                .iter()
+                .flat_map(|transmission| transmission.request.bare())
+                .map(|seen| seen.conntrack)
+        };
+        // Without hooks, the first packet event with an entry may come after the SYN's own was confirmed.
+        if !self.start.setup.hooks {
+            return self.has_skipped_nat();
+        }
+        states().any(|state| state == Conntrack::Confirmed) && !states().any(|state| state == Conntrack::New)
+    }
+
+    pub fn proxy(&self) -> Option<&'a ProxyRules> {
+        self.facts.proxy(self.destination())?.as_ref()
+    }
+
+    /// What serves Services with eBPF, on a node where kube-proxy has no rules.
+    pub fn ebpf_proxy(&self) -> Option<EbpfProxy> {
+        EbpfProxy::among(self.links()).filter(|_| self.facts.proxy(self.destination()).is_some_and(Option::is_none))
+    }
+
+    pub fn entry(&self) -> Option<&'a ProxyEntry> {
+        intent::entry(self.proxy()?, self.is_for_node())
+    }
+
+    pub fn pod(&self) -> Option<Pod> {
+        let endpoint = self.intent.as_ref()?.endpoint(self.target())?;
+        Some(Pod { name: endpoint.pod.clone()?, node: endpoint.node.clone() })
+    }
+
+    /// "10.32.2.2:8443 (pod dashboard on master2)".
+    pub fn target_name(&self) -> String {
+        match self.pod() {
+            Some(pod) => format!("{} ({pod})", self.target()),
+            None => self.target().to_string(),
+        }
+    }
+
+    /// The namespace whose TCP got the SYN, if that is the node's or its pod's.
+    pub fn server(&self) -> Option<(Scope, Namespace)> {
+        let last = self.transmission.request.last()?;
+        let is_stopped = self
+            .transmission
+            .request
+            .packet_drop()
+            .is_some_and(|dropped| dropped.is_on_the_way_in() || self.netfilter_drop().is_some());
+        let has_arrived = match last.scope {
+            Scope::Node if self.start.setup.hooks => {
+                self.has_passed(Hook::Input) && last.tunnel.is_none() && last.place != Place::Sent
+            }
+            // A SYN that waits for its next hop's address has vanished too.
+            Scope::Node if self.has_vanished() && self.transmission.reply.is_empty() && self.intent.is_some() => {
+                last.tunnel.is_none()
+                    && self.listener(self.start.namespace, self.target()).is_some_and(Listener::is_full)
+            }
+            Scope::Node => last.tunnel.is_none() && last.place != Place::Sent && self.is_local(self.target().ip),
+            _ => true,
+        };
+        (has_arrived && !is_stopped).then_some((last.scope, last.namespace?))
+    }
+
+    pub fn listeners(&self, namespace: Namespace) -> &'a [Listener] {
+        self.facts.listeners(namespace).map_or(&[], Vec::as_slice)
+    }
+
+    /// The socket that TCP would give a SYN for this address: a bound one before a wildcard.
+    pub fn listener(&self, namespace: Namespace, address: Address) -> Option<&'a Listener> {
+        let takers = self.listeners(namespace).iter().filter(|listener| listener.takes(address));
+        takers.min_by_key(|listener| (listener.address.ip.is_unspecified(), !listener.is_full()))
+    }
+
+    /// The socket that took the SYN.
+    pub fn taker(&self) -> Option<SocketId> {
+        let (_, namespace) = self.server()?;
+        match self.transmission.reply.first() {
+            Some(reply) if reply.packet != Packet::SynAck => None,
+            reply => {
+                reply.and_then(|reply| reply.listener).or_else(|| Some(self.listener(namespace, self.target())?.socket))
+            }
+        }
+    }
+
+    pub fn is_taken_on_node(&self) -> bool {
+        let has_answered = self.transmission.has_syn_ack() && self.transmission.reply.is_made_on_node();
+        has_answered || matches!(self.server(), Some((Scope::Node, _))) && self.taker().is_some()
+    }
+
+    /// "nginx (pid 7)", or "a process".
+    pub fn owner_name(&self, socket: SocketId) -> String {
+        self.facts.owner(socket).map_or_else(|| "a process".into(), ToString::to_string)
+    }
+
+    /// The command that follows this attempt on another node.
+    pub fn watch_command(&self) -> String {
+        match &self.intent {
+            Some(intent) if intent.port.is_some() => {
+                format!("kptrace watch --service {}", model::text::word(&intent.service.name.to_string()))
+            }
+            _ => format!("kptrace watch --port {} --to {}", self.target().port, self.target().ip),
+        }
+    }
+
+    /// The node that the endpoint is on, in words.
+    pub fn far_node(&self) -> String {
+        let node = self.intent.as_ref().and_then(|intent| intent.endpoint(self.target())?.node.as_ref());
+        node.map_or_else(|| format!("the machine that has {}", self.target().ip), ToString::to_string)
+    }
+}
+
+impl PacketDrop<'_> {
+    /// "SYN", or "VXLAN packet that carries the SYN-ACK".
+    pub(super) fn packet_name(&self) -> String {
+        match self.seen.tunnel {
+            Some(tunnel) => format!("{} packet that carries the {}", tunnel.kind, self.seen.packet),
+            None => self.seen.packet.to_string(),
+        }
+    }
+
+    pub(super) fn device_name(&self) -> &str {
+        self.seen.event.input.as_ref().map_or("its device", |device| &device.name)
+    }
+}

@@ -1,0 +1,169 @@
+//! `firewall-drop` and `firewall-reject`: a verdict of anyone's rule, in any table or hook.
+
+use model::{
+    facts::{
+        counter::Count,
+        evaluation::{NearMiss, Quote},
+        rules::{Action, Backend, ChainId},
+    },
+    net::{Hook, Mark, Tuple},
+    text,
+};
+
+use super::*;
+use crate::diagnose::{allow, decision::Decision};
+
+pub fn find(case: &Case) -> Option<Cause> {
+    let dropped = case.netfilter_drop()?;
+    let answer = case.transmission.reply_packet().filter(|_| dropped.direction() == Direction::Request);
+    let has_reject_rule =
+        case.verdict.as_ref().and_then(Decision::summary).is_some_and(|rule| rule.action == Action::Reject);
+    let (code, verb) = if answer.is_some() || has_reject_rule {
+        (CauseCode::FirewallReject, "rejects")
+    } else {
+        (CauseCode::FirewallDrop, "drops")
+    };
+    let packet = dropped.packet_name();
+    let lead = match dropped.direction() {
+        Direction::Request if case.balancer().is_some() => {
+            format!("IPVS sends the SYN to {}, then ", case.target_name())
+        }
+        Direction::Request if case.transmission.dnat.is_some() => {
+            format!("This node translates the SYN to {}, then ", case.target_name())
+        }
+        Direction::Request => "The SYN reaches this node, then ".into(),
+        Direction::Reply => format!("{} answers, then ", case.target_name()),
+    };
+    let object = if dropped.seen.tunnel.is_none() && dropped.direction() == Direction::Request {
+        "it".into()
+    } else {
+        format!("the {packet}")
+    };
+    let culprit = match (&case.verdict, dropped.known_hook()) {
+        _ if !dropped.is_on_node() => "the pod's own firewall".into(),
+        (Some(verdict), _) => verdict.name(),
+        (None, Some(hook)) => format!("a rule or policy on its {hook} hook"),
+        (None, None) => "a netfilter rule or policy".into(),
+    };
+    let mut cause = Cause::new(code, format!("{lead}{culprit} {verb} {object}.")).at(dropped);
+    cause = cause.observed_if(case.verdict.as_ref().is_none_or(Decision::is_observed));
+    cause.evidence.push(match &case.verdict {
+        Some(verdict) if verdict.is_policy() || verdict.trail.len() > 1 => verdict.trail_evidence(&packet),
+        _ => case.drop_evidence(dropped),
+    });
+    cause.evidence.extend(tunnel_evidence(dropped));
+    cause.evidence.extend(
+        answer.map(|answer| format!("The client's {answer} was made by that rule, not by a router or the server.")),
+    );
+    if !dropped.is_on_node() {
+        return Some(cause.fix(pod_fix(case, dropped)));
+    }
+    let Some(verdict) = &case.verdict else { return Some(without_rule(case, dropped, cause)) };
+    cause.evidence.extend(basis_evidence(verdict.basis).map(String::from));
+    let chain = verdict.chain_to_mend();
+    let miss = case
+        .near_miss(dropped, verdict)
+        .unwrap_or_else(|| missing_jump(case, dropped, &chain).filter(|_| verdict.is_policy()));
+    Some(mend(case, dropped, cause, &chain, miss, verdict.is_policy()))
+}
+
+fn basis_evidence(basis: Basis) -> Option<&'static str> {
+    match basis {
+        Basis::Trace => None,
+        Basis::Counter => Some("Of the node's rules, only this one fits that drop, and its counter rose."),
+        Basis::Text => Some("Of the node's rules, only this one fits that drop. No counter or trace confirms it."),
+        Basis::PolicyCounter => Some(
+            "The policy's counter rose. The text of the iptables rules could not be read, so one of them may have dropped this packet first.",
+        ),
+    }
+}
+
+fn mend(
+    case: &Case,
+    dropped: PacketDrop,
+    cause: Cause,
+    chain: &ChainId,
+    miss: Option<NearMiss<Quote>>,
+    is_policy: bool,
+) -> Cause {
+    let cause = cause.fix(case.allow(chain, dropped.seen.event, advice(case, dropped)));
+    match miss {
+        Some(miss) => crate::diagnose::near_miss::add(cause, &miss, chain, is_policy, &case.iptables_for(chain)),
+        None => cause,
+    }
+}
+
+fn without_rule(case: &Case, dropped: PacketDrop, cause: Cause) -> Cause {
+    let candidates = case.suspects.names();
+    let cause = cause.because(match &case.suspects.cleared {
+        Some(rule) => format!("Only {rule} fits that drop, but its counter did not rise."),
+        None if case.suspects.is_blind => "The text of the iptables rules could not be read.".into(),
+        None if candidates.is_empty() => "None of the node's rules as they are now is known to fit.".into(),
+        None => "The rules' text does not settle which of them it was.".into(),
+    });
+    let cause = cause.also(candidates.iter().map(|name| format!("It may have been {name}.")));
+    if let Some((hook, chain)) = case.dropping_policy(dropped).filter(|_| case.count != Some(Count::StayedTheSame)) {
+        let (cause, dropped) =
+            (Cause { hook: Some(hook), ..cause }.inferred(), PacketDrop { likely_hook: Some(hook), ..dropped });
+        let cause = cause.because(format!("{chain} has policy DROP."));
+        return mend(case, dropped, cause, &chain, missing_jump(case, dropped, &chain), true);
+    }
+    let hook = dropped.known_hook().map(|hook| format!(" on {hook}")).unwrap_or_default();
+    let by_counters = format!("the rule{hook} whose counter rises with each try (iptables-save -c, nft list ruleset)");
+    let find = match case.start.setup.rule_trace {
+        true => format!("Find {by_counters}."),
+        false => format!(
+            "Watch again with --trace-rules, which has the kernel name any rule that is not in a legacy table. Or find {by_counters}."
+        ),
+    };
+    cause.fix(Fix::new(format!("{find} Allow {} before it.", traffic(case, dropped))))
+}
+
+fn tunnel_evidence(dropped: PacketDrop) -> Option<String> {
+    let Tuple { source, destination } = dropped.seen.tunnel?.outer.tuple;
+    let kind = if destination.port == 0 { "IPIP".into() } else { format!("UDP to port {}", destination.port) };
+    Some(format!("Rules see that packet as {kind}, from {} to {}.", source.ip, destination.ip))
+}
+
+/// The one near miss that shows without the rules' text: kube-proxy accepts what it has marked for
+/// masquerading, but only if FORWARD jumps to its chain.
+fn missing_jump(case: &Case, dropped: PacketDrop, chain: &ChainId) -> Option<NearMiss<Quote>> {
+    let is_marked = dropped.seen.mark != Mark(0) && case.transmission.dnat.is_some();
+    if chain.name != "FORWARD"
+        || chain.table.backend == Backend::Nftables
+        || !is_marked
+        || dropped.seen.tunnel.is_some()
+    {
+        return None;
+    }
+    let forward = case.facts.chain(chain.clone())?.as_ref()?;
+    let kube_forward = case.facts.chain(chain.table.chain("KUBE-FORWARD"))?.as_ref()?;
+    let accepts = kube_forward.rules.iter().any(|rule| rule.action == Action::Accept);
+    (accepts && forward.jump_to("KUBE-FORWARD").is_none()).then_some(NearMiss::NotReached { jump: None })
+}
+
+fn advice(case: &Case, dropped: PacketDrop) -> String {
+    let owner = case.verdict.as_ref().and_then(Decision::owner);
+    allow::advice(&traffic(case, dropped), owner, dropped.known_hook() == Some(Hook::Forward))
+}
+
+fn traffic(case: &Case, dropped: PacketDrop) -> String {
+    let (target, is_forwarded) = (case.target(), dropped.known_hook() == Some(Hook::Forward));
+    match dropped.seen.tunnel.map(|tunnel| tunnel.outer.tuple.destination.port) {
+        Some(0) => "IPIP between all nodes".into(),
+        Some(port) => format!("UDP port {port} between all nodes"),
+        None if is_forwarded => format!("forwarded traffic to the pods (here {target})"),
+        None => format!("TCP port {}", dropped.seen.request_tuple().destination.port),
+    }
+}
+
+fn pod_fix(case: &Case, dropped: PacketDrop) -> Fix {
+    let wiring = dropped.seen.namespace.and_then(|namespace| case.facts.wiring(namespace)?.as_ref());
+    let look = wiring.map(|wiring| {
+        format!(" See them with nsenter --net={} iptables-save -c, or nft list ruleset.", text::word(&wiring.path))
+    });
+    Fix::new(format!(
+        "Change the rules inside the pod, which an init container or a sidecar may have written.{}",
+        look.unwrap_or_default()
+    ))
+}

@@ -1,0 +1,57 @@
+use model::{
+    facts::rules::{Backend, Treatment},
+    text,
+};
+
+use super::*;
+use crate::diagnose::Decision;
+
+pub fn find(case: &Case) -> Option<Cause> {
+    let (target, intent) = (case.transmission.dnat?, case.intent.as_ref().filter(|intent| intent.wants_translation())?);
+    if intent.endpoint(target).is_some() || case.translation.as_ref().is_some_and(|rule| rule.is_kube_proxys()) {
+        return None;
+    }
+    // With no rules of kube-proxy's for it, another proxy may be the Service's own.
+    let entry = case.entry();
+    if entry.is_none() && (case.virtual_service().is_none() || case.balancer().is_some()) {
+        return None;
+    }
+    if case.translation.is_none() && (*case.facts.proxy_targets(target)? || case.has_met_old_entry()) {
+        return None;
+    }
+    let who = case.translation.as_ref().map_or("a rule that is not kube-proxy's".into(), |rule| rule.name());
+    let summary = format!("The SYN was meant for {}, but {who} translated it first, to {target}.", intent.service.name);
+    let advice = format!(
+        "Two things claim port {}: move one of them to another port, or remove that rule.",
+        case.destination().port
+    );
+    let fix = match &case.translation {
+        Some(rule)
+            if rule.backend() != Backend::Nftables
+                && entry.is_some_and(|entry| entry.treatment == Treatment::Translate) =>
+        {
+            // An accept ends only this nat chain, and another backend's then has its turn.
+            let target = if case.proxy()?.backend == rule.backend() { "KUBE-SERVICES" } else { "ACCEPT" };
+            let jump = format!("-p tcp --dport {} -j {target}", case.destination().port);
+            let fix = Fix::new(format!("{advice} Until then, this gives the port to the Service."));
+            case.insert_iptables(fix, &rule.id.chain.table.chain(rule.base_chain()), &jump)
+                .lasting(crate::diagnose::allow::UNTIL_RELOAD)
+        }
+        _ => Fix::new(advice),
+    };
+    let endpoints = intent
+        .port
+        .filter(|port| port.endpoints.is_some())
+        .map(|port| text::list(port.usable_endpoints().map(|endpoint| endpoint.address)));
+    let cause = Cause::new(CauseCode::ForeignDnat, summary)
+        .observed_if(case.translation.as_ref().is_some_and(Decision::is_traced));
+    Some(
+        cause
+            .because(endpoints.map_or_else(
+                || format!("The Service's own rules exist and did not choose {target}."),
+                |list| format!("The Service's endpoints are {list}."),
+            ))
+            .also(case.translation.is_none().then(|| format!("No rule of kube-proxy's translates to {target}.")))
+            .fix(fix),
+    )
+}

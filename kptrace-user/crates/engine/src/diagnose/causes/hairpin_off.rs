@@ -1,0 +1,25 @@
+use model::text;
+
+use super::*;
+
+pub fn find(case: &Case) -> Option<Cause> {
+    let request = &case.transmission.request;
+    if case.transmission.dnat?.ip != case.client().ip || case.server().is_some() || !case.transmission.reply.is_empty()
+    {
+        return None;
+    }
+    let port = case.link(request.inputs().next()?.index).filter(|link| link.hairpin == Some(false))?;
+    let summary = format!(
+        "The Service sent this pod's SYN back to the pod itself, but hairpin mode is off on its bridge port {}, so the bridge discards it.",
+        port.name
+    );
+    let set = |state| format!("ip link set dev {} type bridge_slave hairpin {state}", text::word(&port.name));
+    let fix = Fix::new(
+        "Turn hairpin mode on for this port, and set hairpinMode in the CNI's bridge configuration for new pods.",
+    )
+    .command(set("on"), set("off"))
+    .lasting("Lasts as long as this pod.");
+    let cause = Cause::new(CauseCode::HairpinOff, summary)
+        .because(format!("The SYN came in by {}, and never left by it.", port.name));
+    Some(cause.also(case.packet_drop().map(|dropped| case.drop_evidence(dropped))).fix(fix))
+}

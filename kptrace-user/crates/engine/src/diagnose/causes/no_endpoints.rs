@@ -1,0 +1,95 @@
+use model::{
+    facts::rules::{Action, Treatment},
+    text,
+};
+
+use super::*;
+use crate::diagnose::intent::Intent;
+
+pub fn find(case: &Case) -> Option<Cause> {
+    let dropped = case.netfilter_drop().filter(|dropped| dropped.direction() == Direction::Request)?;
+    let intent = case.untranslated()?;
+    let is_its_rule = case.verdict.as_ref().is_some_and(|verdict| {
+        verdict.comment().ends_with("has no endpoints") || verdict.is_kube_proxys() && verdict.chain() == "reject-chain"
+    });
+    // With no endpoint nothing translates the SYN, whichever rule then happens to stop it.
+    if !is_its_rule && case.entry()?.treatment != Treatment::NoEndpoints {
+        return None;
+    }
+    let is_rejected = !case.transmission.reply.is_empty()
+        || case
+            .verdict
+            .as_ref()
+            .and_then(|verdict| verdict.summary())
+            .is_some_and(|rule| rule.action == Action::Reject);
+    let name = &intent.service.name;
+    let summary =
+        format!("{name} has no ready endpoint, so the SYN is {}.", if is_rejected { "rejected" } else { "dropped" });
+    let (why, advice) = why(case, intent);
+    let cause =
+        Cause::new(CauseCode::NoEndpoints, summary).at(dropped).observed_if(is_its_rule && case.is_verdict_observed());
+    let rules =
+        case.verdict_evidence().unwrap_or_else(|| "kube-proxy's rules say that the Service has no endpoints.".into());
+    Some(cause.because(rules).also(why).fix(Fix::new(advice)))
+}
+
+pub fn why(case: &Case, intent: &Intent) -> (Vec<String>, String) {
+    let look = format!("Check the Service's selector and its pods' readiness: {}", intent.kubectl("describe"));
+    let Some(port) = intent.port else { return (Vec::new(), look) };
+    if port.usable_endpoints().next().is_some() {
+        let ready = format!(
+            "Yet Kubernetes lists {} as ready.",
+            text::list(port.usable_endpoints().map(|endpoint| endpoint.address))
+        );
+        return (
+            [ready].into_iter().chain(case.kube_proxy_evidence()).collect(),
+            "If this goes on, kube-proxy is not syncing: restart it on this node.".into(),
+        );
+    }
+    if port.selector.is_empty() {
+        return (
+            vec!["The Service has no selector, so nothing writes its EndpointSlices for it.".into()],
+            "Give the Service a selector, or write an EndpointSlice for it.".into(),
+        );
+    }
+    let selector = text::selector(&port.selector);
+    let namespace = text::word(&port.name.namespace);
+    let Some(pods) = case.facts.selected_pods(port.name.clone()) else {
+        let unready = port.endpoints.iter().flatten().count();
+        return (
+            Vec::from_iter(
+                (unready > 0).then(|| format!("It has {} that are not ready.", text::count(unready, "endpoint"))),
+            ),
+            look,
+        );
+    };
+    match pods.iter().find(|pod| !pod.is_ready) {
+        _ if pods.is_empty() => (
+            vec![format!("Its selector {selector} matches no pod in the namespace {}.", port.name.namespace)],
+            format!(
+                "Make the selector and the pods' labels agree, or start the pods: kubectl -n {namespace} get pods --show-labels"
+            ),
+        ),
+        Some(first) if pods.iter().all(|pod| !pod.is_ready) => {
+            let states = text::list(pods.iter().map(|pod| format!("{} ({})", pod.name.name, pod.state)));
+            (
+                vec![format!(
+                    "Its selector {selector} matches {}, not ready: {states}.",
+                    text::count(pods.len(), "pod")
+                )],
+                format!(
+                    "Find why the pods are not ready: kubectl -n {namespace} describe pod {}",
+                    text::word(&first.name.name)
+                ),
+            )
+        }
+        _ => (
+            vec![format!(
+                "Its selector {selector} matches a ready pod, but no {} EndpointSlice lists it for this port.",
+                case.family()
+            )],
+            "Check that a named targetPort is one of the pod's container ports, and that kube-controller-manager runs."
+                .into(),
+        ),
+    }
+}

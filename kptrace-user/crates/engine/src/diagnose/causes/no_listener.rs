@@ -1,0 +1,51 @@
+use model::{
+    facts::cluster::{PortKind, Source},
+    report::Scope,
+};
+
+use super::*;
+
+pub fn find(case: &Case) -> Option<Cause> {
+    if case.intent.is_some() || case.transmission.dnat.is_some() || case.transmission.has_syn_ack() {
+        return None;
+    }
+    let (destination, (Scope::Node, namespace)) = (case.destination(), case.server()?) else { return None };
+    let is_turned_away = case.transmission.request.packet_drop().is_some_and(|dropped| dropped.reason() == "NO_SOCKET");
+    let has_none = case.facts.listeners(namespace).is_some() && case.listener(namespace, destination).is_none();
+    if !(is_turned_away || has_none && !case.transmission.reply.is_empty()) {
+        return None;
+    }
+    let port = destination.port;
+    let elsewhere = case
+        .listeners(namespace)
+        .iter()
+        .filter(|listener| listener.address.port == port && !listener.takes(destination));
+    let mut evidence: Vec<_> = elsewhere
+        .map(|other| format!("{} listens on this port, but only at {}.", case.owner_name(other.socket), other.address))
+        .collect();
+    let mut advice = format!("Connect to the right port, or start what should listen on {destination}.");
+    for used in case.facts.port_uses(port).into_iter().flatten().take(4) {
+        let role = match used.kind {
+            PortKind::NodePort => format!("{} NodePort", used.protocol),
+            PortKind::Port => "port, which only its ClusterIP serves".into(),
+            PortKind::TargetPort => "targetPort, which only its pods serve".into(),
+        };
+        evidence.push(format!("{} has {port} as its {role}.", used.service));
+        if let Some(node_port) = used.node_port.filter(|node_port| *node_port != port) {
+            advice = format!("If you meant {}, connect to its NodePort {node_port}.", used.service);
+        }
+    }
+    let is_known = case.facts.services(destination).is_some_and(|lookup| lookup.source != Source::Rules);
+    let (claim, doubt) = if is_known {
+        ("No Service uses", None)
+    } else {
+        (
+            "No rule translates",
+            Some("Services are unknown here, so one may exist that has no rules on this node.".into()),
+        )
+    };
+    let summary = format!("{claim} port {port} on this node, and no socket listens on {destination}.");
+    let reply = case.transmission.reply_packet().map(|reply| format!("The node answered with a {reply}."));
+    let cause = Cause::new(CauseCode::NoListener, summary).because("The SYN reached the node's TCP untranslated.");
+    Some(cause.also(reply).also(evidence).also(doubt).fix(Fix::new(advice)))
+}

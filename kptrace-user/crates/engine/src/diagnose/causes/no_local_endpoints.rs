@@ -1,0 +1,67 @@
+use std::collections::BTreeSet;
+
+use model::{
+    facts::{cluster::Role, rules::Treatment},
+    text,
+};
+
+use super::*;
+use crate::diagnose::intent::Intent;
+
+pub fn find(case: &Case) -> Option<Cause> {
+    let dropped = case.netfilter_drop().filter(|dropped| dropped.direction() == Direction::Request)?;
+    let intent = case.untranslated()?;
+    let is_its_rule = case.verdict.as_ref().is_some_and(|verdict| {
+        verdict.comment().ends_with("has no local endpoints")
+            || verdict.is_kube_proxys() && verdict.chain().ends_with("-endpoints-check")
+    });
+    // Before 1.25 the nat table only marked the SYN, for a general rule to drop.
+    let was_marked = case.transmission.hits.iter().any(|hit| hit.chain == "KUBE-MARK-DROP");
+    if !is_its_rule && case.entry()?.treatment != Treatment::NoLocalEndpoints {
+        return None;
+    }
+    let (summary, places, fix) = tell(case, intent, "kube-proxy drops");
+    let cause = Cause::new(CauseCode::NoLocalEndpoints, summary)
+        .at(dropped)
+        .observed_if(is_its_rule && case.is_verdict_observed() || was_marked);
+    let rules = case
+        .verdict_evidence()
+        .unwrap_or_else(|| "kube-proxy's rules say that the Service has no local endpoints.".into());
+    Some(cause.because(rules).also(places).fix(fix))
+}
+
+/// The summary, where the endpoints are, and the fix. `verb` says who stops the SYN, and how.
+pub fn tell(case: &Case, intent: &Intent, verb: &str) -> (String, Option<String>, Fix) {
+    let is_internal = intent.port.is_some_and(|port| port.role == Role::ClusterIp);
+    let policy = if is_internal { "internalTrafficPolicy" } else { "externalTrafficPolicy" };
+    let name = &intent.service.name;
+    let nodes: BTreeSet<_> = intent
+        .port
+        .iter()
+        .flat_map(|port| port.usable_endpoints())
+        .filter_map(|endpoint| endpoint.node.as_ref())
+        .collect();
+    let here =
+        case.facts.services(case.destination()).and_then(|lookup| lookup.node.as_ref()).unwrap_or(&case.start.node);
+    let (summary, fix) = if nodes.contains(here) {
+        (
+            format!(
+                "{name} has {policy} Local, and kube-proxy finds no endpoint on this node although one is here: it has the wrong node name, or is not syncing."
+            ),
+            Fix::new(format!(
+                "Start kube-proxy with --hostname-override={}, the name of this node's Node.",
+                text::word(here)
+            )),
+        )
+    } else {
+        let set = |value| format!(r#"{} -p '{{"spec":{{"{policy}":"{value}"}}}}'"#, intent.kubectl("patch"));
+        let advice = "This is as designed. Connect to a node that has a pod, or let every node forward, which hides the client's address from the pod.";
+        (
+            format!("{name} has {policy} Local and no ready pod on this node, so {verb} the SYN."),
+            Fix::new(advice)
+                .command(set("Cluster"), set("Local"))
+                .lasting("Changes the Service for the whole cluster, until its manifest is applied again."),
+        )
+    };
+    (summary, (!nodes.is_empty()).then(|| format!("Its ready endpoints are on {}.", text::list(&nodes))), fix)
+}

@@ -1,0 +1,149 @@
+use ipnet::IpNet;
+use model::{
+    event::Place,
+    facts::node::{RouteKind, RoutingRule},
+    net::{Family, Hook},
+};
+
+use super::*;
+use crate::diagnose::routing::{Choice, MAIN_TABLE, Question};
+
+const MAIN_RULE: u32 = 32766;
+
+pub fn find(case: &Case) -> Option<Cause> {
+    if case.is_answered() {
+        return None;
+    }
+    refused_by_routing(case).or_else(|| fell_to_default(case))
+}
+
+fn refused_by_routing(case: &Case) -> Option<Cause> {
+    let dropped = case.packet_drop().filter(|dropped| dropped.is_on_node() && case.verdict.is_none())?;
+    let is_routing_step = match dropped.before.map(|before| &before.place) {
+        Some(Place::Passed(Hook::Prerouting) | Place::Received | Place::Sent) => {
+            case.netfilter_drop().is_none() && !dropped.reason().starts_with("TC_")
+        }
+        // A local packet is routed again after its DNAT, inside the hook.
+        Some(Place::Entered(Hook::Output)) => case.transmission.dnat.is_some(),
+        _ => false,
+    };
+    let is_named = dropped.reason().ends_with("NOROUTES");
+    let mut question = Question::about(dropped.seen.event);
+    if case.transmission.last_path().is_made_on_node() {
+        question.input = "lo";
+    }
+    if !(is_routing_step || is_named) || case.is_local(question.to) {
+        return None;
+    }
+    let (to, missing) = (question.to, Fix::new(add_route_advice(case, &question)));
+    let (what, rule, fix) = match case.choose_route(&question) {
+        Some(Choice::RuleRefuses(rule, refusal)) => {
+            (format!("a routing rule for {to} says {}", refusal.name()), Some(rule), bypass(rule, &question))
+        }
+        Some(Choice::Route(rule, route)) if matches!(route.kind, RouteKind::Refuse(_)) => {
+            let words = case.route_words(route);
+            let fix = match route.table {
+                MAIN_TABLE if route.network.prefix_len() > 0 => {
+                    case.delete_route(route, format!("Remove that route if it is a mistake. Else: {}", missing.summary))
+                }
+                MAIN_TABLE => missing,
+                _ => bypass(rule, &question),
+            };
+            (format!("the route for {to} is {words}"), Some(rule).filter(|rule| rule.priority != MAIN_RULE), fix)
+        }
+        Some(Choice::Nothing) => (format!("this node has no route to {to}"), None, missing),
+        _ if is_named => (format!("the kernel found no route to {to}"), None, missing),
+        _ => return None,
+    };
+    let bound = if dropped.direction() == Direction::Request { case.target_name() } else { "the client".into() };
+    let summary = format!("The {} is bound for {bound}, but {what}.", dropped.packet_name());
+    let chosen_by = rule.map(|rule| match rule.mark {
+        Some((value, mask)) => format!(
+            "Routing rule {} chose it, because the packet's mark {} matches its fwmark {value}/{mask}.",
+            rule.priority, question.mark
+        ),
+        None => format!("Routing rule {} chose it.", rule.priority),
+    });
+    Some(
+        Cause::new(CauseCode::NoRoute, summary)
+            .at(dropped)
+            .because(case.drop_evidence(dropped))
+            .also(chosen_by)
+            .fix(fix),
+    )
+}
+
+/// A pod's address that only the default route covers, on a node whose pods are on an overlay.
+fn fell_to_default(case: &Case) -> Option<Cause> {
+    let last = case
+        .transmission
+        .request
+        .on_node()
+        .next_back()
+        .filter(|last| last.tunnel.is_none() && case.transmission.dnat.is_some())?;
+    let (target, output) = (case.target().ip, case.link(case.transmission.request.outputs().next()?.index)?);
+    let pod_network = IpNet::new(target, if target.is_ipv4() { 16 } else { 32 }).ok()?;
+    let has_pod_address =
+        |link: &&model::facts::node::Link| link.addresses.iter().any(|address| pod_network.contains(&address.addr()));
+    let overlay = case
+        .links()
+        .iter()
+        .filter(|link| link.is_tunnel())
+        .find(has_pod_address)
+        .filter(|_| !output.is_tunnel() && !has_pod_address(&output))?;
+    if case.transmission.request.packet_drop().is_some() && case.netfilter_drop().is_some() {
+        return None;
+    }
+    let question = Question {
+        to: target,
+        ..Question::about(
+            case.transmission.request.bare().find(|seen| seen.tuple.destination.ip == target).unwrap_or(last),
+        )
+    };
+    let Choice::Route(rule, route) = case.choose_route(&question)? else { return None };
+    if route.network.prefix_len() > 0 {
+        return None;
+    }
+    let summary = format!(
+        "This node has no route to {}, so the SYN took the default route by {} instead of the overlay {}.",
+        case.target_name(),
+        output.name,
+        overlay.name
+    );
+    let fix =
+        if route.table == MAIN_TABLE { Fix::new(add_route_advice(case, &question)) } else { bypass(rule, &question) };
+    let cause = Cause::new(CauseCode::NoRoute, summary).inferred().because(format!(
+        "Routing rule {} chose {}.",
+        rule.priority,
+        case.route_words(route)
+    ));
+    Some(
+        cause
+            .because(format!(
+                "{} has an address in the pod's network, and is {}.",
+                overlay.name,
+                if overlay.is_up { "up" } else { "down" }
+            ))
+            .fix(fix),
+    )
+}
+
+fn add_route_advice(case: &Case, question: &Question) -> String {
+    if question.to == case.target().ip && case.intent.is_some() {
+        "Restart the CNI's agent on this node, which keeps the routes to pods, and compare ip route with a working node's.".into()
+    } else {
+        format!("Add a route to {}.", question.to)
+    }
+}
+
+fn bypass(rule: &RoutingRule, question: &Question) -> Fix {
+    let (ip, priority) = (Family::of(question.to).ip_command(), rule.priority);
+    let selector = match rule.mark.filter(|_| !rule.is_inverted) {
+        Some((value, mask)) => format!("fwmark {value}/{mask} to {}", question.to),
+        None => format!("to {}", question.to),
+    };
+    let words = format!("pref {} {selector} lookup main", priority.saturating_sub(1));
+    Fix::new(format!("Change routing rule {priority} so that it leaves this traffic alone. Until then, this puts the main table ahead of it for this one address."))
+        .command(format!("{ip} rule add {words}"), format!("{ip} rule del {words}"))
+        .lasting("Lasts until a reboot.")
+}

@@ -1,0 +1,23 @@
+use super::*;
+
+pub fn find(case: &Case) -> Option<Cause> {
+    if !case.is_answered() || !case.assessment.came_again {
+        return None;
+    }
+    let client = case.client().ip;
+    let way = case.transmission.reply.outputs().next().map(|device| format!(" by {}", device.name)).unwrap_or_default();
+    let summary = format!(
+        "The SYN-ACK left the right way{way}, yet the client sent its SYN again, so the reply was lost between this node and {client}."
+    );
+    let fix = Fix::new(format!(
+        "Look beyond this node: a firewall on {client} or on the way that does not let replies from port {} in, or a NAT or anti-spoofing filter that drops them.",
+        case.destination().port
+    ));
+    let cause = Cause::new(CauseCode::ReplyLost, summary).on_reply();
+    Some(
+        cause
+            .because("The same SYN came again after its SYN-ACK had left.")
+            .because("Nothing on this node dropped the reply.")
+            .fix(fix),
+    )
+}

@@ -1,0 +1,42 @@
+use model::{event::Device, report::Outcome};
+
+use super::*;
+
+pub fn find(case: &Case) -> Option<Cause> {
+    let transmission = case.transmission;
+    let is_stuck = case.assessment.outcome == Outcome::Unanswered
+        || case.packet_drop().is_some_and(|dropped| dropped.is_on_node());
+    if !transmission.has_syn_ack() || !(case.assessment.came_again || is_stuck) {
+        return None;
+    }
+    // A bridge or bond and its ports are one way in.
+    let top = |device: &Device| case.link(device.index).and_then(|link| link.master).unwrap_or(device.index);
+    let (arrival, departure) = (transmission.request.inputs().last()?, transmission.reply.outputs().next()?);
+    if transmission.reply.outputs().any(|output| transmission.request.inputs().any(|input| top(input) == top(output)))
+        || transmission.is_client_local
+    {
+        return None;
+    }
+    let client = case.client().ip;
+    let sequel =
+        if case.assessment.came_again { "and the client sent its SYN again" } else { "where it got no further" };
+    let summary =
+        format!("The SYN came in by {}, but the SYN-ACK was routed out by {}, {sequel}.", arrival.name, departure.name);
+    let route = case.route_off_link(client, case.destination().ip, arrival);
+    let fix = match route {
+        Some(route) => case.delete_route(
+            route,
+            format!("{client} is on the link of {}: remove the route that leads elsewhere.", arrival.name),
+        ),
+        None => Fix::new(format!(
+            "Route {client} by {}, or add a routing rule so that replies from {} leave by it. To see the route: ip route get {client}",
+            arrival.name,
+            case.destination().ip
+        )),
+    };
+    let evidence = route.map_or_else(
+        || format!("This node routes {client} by {}.", departure.name),
+        |route| format!("The route to the client is {}.", case.route_words(route)),
+    );
+    Some(Cause::new(CauseCode::ReplyMisrouted, summary).on_reply().inferred().because(evidence).fix(fix))
+}

@@ -1,0 +1,36 @@
+use model::{
+    event::{Conntrack, Place},
+    net::Hook,
+};
+
+use super::*;
+
+/// Conntrack confirms an entry after every chain, and drops the packet if its tuple is taken.
+pub fn find(case: &Case) -> Option<Cause> {
+    let dropped = case.netfilter_drop().filter(|dropped| dropped.is_on_node() && case.verdict.is_none())?;
+    // Without hooks: the source is translated, which the last of the chains does, and no rule fits the drop.
+    let before = match case.start.setup.hooks {
+        true => dropped.before.filter(|before| before.place == Place::Passed(Hook::Postrouting)),
+        false => Some(dropped.seen.event).filter(|_| case.suspects.names().is_empty() && !case.suspects.is_blind),
+    };
+    let before = before.filter(|before| before.conntrack == Conntrack::New)?;
+    let source =
+        case.transmission.snat.filter(|_| before.tunnel.is_none() && dropped.direction() == Direction::Request)?;
+    let summary = format!(
+        "Every chain accepted the SYN, but SNAT found no free source port on {} towards {}, so conntrack dropped it.",
+        source.ip,
+        case.target_name()
+    );
+    let fix = Fix::new(
+        "Give the SNAT rule more ports or addresses and add --random-fully, or make fewer connections to this \
+         target. conntrack -S counts these drops as insert_failed.",
+    );
+    let cause = Cause::new(CauseCode::SnatExhausted, summary).at(dropped).observed_if(case.start.setup.hooks);
+    Some(
+        cause
+            .because(format!(
+                "The SYN left POSTROUTING as {source}, and was dropped as its conntrack entry was to be confirmed."
+            ))
+            .fix(fix),
+    )
+}

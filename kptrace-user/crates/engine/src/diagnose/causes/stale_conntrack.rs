@@ -1,0 +1,41 @@
+use model::facts::rules::Treatment;
+
+use super::*;
+
+pub fn find(case: &Case) -> Option<Cause> {
+    let intent = case.intent.as_ref().filter(|intent| intent.wants_translation())?;
+    if case.transmission.dnat.is_some_and(|target| intent.has_endpoint(target) != Some(false))
+        || !case.has_met_old_entry()
+    {
+        return None;
+    }
+    let effect = match case.transmission.dnat {
+        // Only if a new connection would fare better is the entry to blame.
+        None if case.entry()?.treatment == Treatment::Translate && case.proxy()?.hooked.contains(&case.nat_hook()) => {
+            "has no translation".into()
+        }
+        Some(target) if !*case.facts.proxy_targets(target)? => {
+            format!("still leads to {target}, which is no longer an endpoint")
+        }
+        _ => return None,
+    };
+    let (client, destination) = (case.client(), case.destination());
+    let summary = format!(
+        "The SYN met an older conntrack entry for the same addresses and ports. That entry {effect}, so the rules of {} never ran.",
+        intent.service.name
+    );
+    let delete = format!(
+        "conntrack -D -p tcp --orig-src {} --orig-dst {} --sport {} --dport {}",
+        client.ip, destination.ip, client.port, destination.port
+    );
+    let fix = Fix::new("Delete the entry, or connect from another source port.")
+        .command(delete, None)
+        .lasting("Holds: the next SYN makes a new entry from the current rules.");
+    let evidence = match case.start.setup.hooks {
+        true => {
+            "The packet's conntrack entry was confirmed before it arrived, and nat chains run only for new entries."
+        }
+        false => "The nat chains would have treated the SYN otherwise, and they run only for new conntrack entries.",
+    };
+    Some(Cause::new(CauseCode::StaleConntrack, summary).observed_if(case.start.setup.hooks).because(evidence).fix(fix))
+}

@@ -1,0 +1,49 @@
+//! What to say when no SYN arrives.
+
+use std::time::Duration;
+
+use model::{
+    facts::{Facts, cluster::PortKind},
+    report::{Setup, StatusEvent},
+    text,
+};
+
+const MAX_PORTS: usize = 8;
+
+pub fn silence(setup: &Setup, waited: Duration, facts: Facts) -> StatusEvent {
+    let mut hints = Vec::new();
+    for &port in setup.ports.iter().take(MAX_PORTS) {
+        let uses = facts.port_uses(port).map_or(&[][..], Vec::as_slice);
+        let node_ports = || uses.iter().filter(|used| used.kind == PortKind::NodePort);
+        if let Some(other) = node_ports().next().filter(|_| node_ports().all(|used| used.protocol != "TCP")) {
+            hints.push(format!(
+                "Port {port} is a {} NodePort of {}, and kptrace follows only TCP.",
+                other.protocol, other.service
+            ));
+        } else if node_ports().next().is_none() && facts.is_udp_only(port) == Some(&true) {
+            hints.push(format!("Only a UDP socket has port {port} on this node, and kptrace follows only TCP."));
+        }
+        if let Some(&count) = facts.established(port).filter(|count| **count > 0) {
+            hints.push(format!(
+                "Port {port} has {} and no new ones. Only a new connection has a SYN: make one.",
+                text::count(count, "established connection")
+            ));
+        }
+    }
+    for link in facts.links(()).into_iter().flatten() {
+        if let Some(program) = &link.xdp_program {
+            hints.push(format!(
+                "{} has an XDP program ({program}), which can drop a SYN before any probe sees it.",
+                link.name
+            ));
+        }
+    }
+    hints.push(
+        "If a client did try, its SYN was lost before this node's stack: to a firewall or security group \
+         upstream, a wrong address, ARP that went unanswered, or an XDP program."
+            .into(),
+    );
+    let summary =
+        format!("no SYN for {} in {:.0} s, though the probes were alive", setup.selection, waited.as_secs_f32());
+    StatusEvent::Silence { summary, hints }
+}

@@ -1,0 +1,349 @@
+//! Turns inputs into records: decides when an attempt is judged, reported again and closed.
+//!
+//! It has no I/O and no clock, so the same inputs give the same records, live or replayed.
+
+mod losses;
+
+use std::{
+    cell::RefCell,
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet, BinaryHeap},
+    sync::Arc,
+    time::Duration,
+};
+
+use model::{
+    facts::{Facts, Need, Store},
+    input::{Input, Start},
+    report::{Loss, NoteCode, Record, Report, Status, StatusEvent},
+    time::Moment,
+};
+
+use self::losses::Losses;
+use crate::{
+    attempt::{Assembler, Attempt, AttemptId},
+    diagnose::{self, Circumstances, Fingerprint, Judgement},
+};
+
+/// How long an attempt must be quiet before it is judged: a reject's drop, its ICMP error and its
+/// rule trace come one after the other.
+pub const SETTLE: Duration = Duration::from_millis(5);
+const FACT_WAIT: Duration = Duration::from_secs(2);
+/// The rule that translated is seldom the news, and a large nat table takes seconds to print.
+const TRANSLATION_WAIT: Duration = Duration::from_millis(500);
+const SILENCE: Duration = Duration::from_secs(5);
+/// An attempt closes after this quiet time, or longer if its SYNs have come further apart.
+const QUIET: Duration = Duration::from_secs(5);
+const MAX_QUIET: Duration = Duration::from_secs(130);
+/// Past this many held observations, the oldest attempts close early.
+const MAX_OBSERVATIONS: usize = 32_000;
+
+pub struct Engine {
+    start: Start,
+    now: Moment,
+    assembler: Assembler,
+    open: BTreeMap<AttemptId, Progress>,
+    timers: BinaryHeap<Reverse<(Moment, AttemptId)>>,
+    /// Attempts that wait for facts.
+    waiting: BTreeSet<AttemptId>,
+    has_new_facts: bool,
+    store: Store,
+    losses: Losses,
+    silence_due: Option<Moment>,
+    is_stopping: bool,
+    attempts: u64,
+    failures: u64,
+    /// For the caller to take.
+    pub records: Vec<Record>,
+    /// For the caller to take, look up and answer with [`Input::Fact`].
+    pub needs: Vec<Need>,
+}
+
+#[derive(Default)]
+struct Progress {
+    last_seen: Moment,
+    /// When it is next judged.
+    due: Option<Moment>,
+    /// The one entry in `timers` that counts.
+    timer: Option<Moment>,
+    missing: Vec<Need>,
+    waiting_since: Option<Moment>,
+    fingerprint: Option<Fingerprint>,
+    report: Option<Arc<Report>>,
+}
+
+impl Engine {
+    pub fn new(start: Start) -> Self {
+        let mut engine = Self {
+            now: start.clock.moment,
+            assembler: Assembler::new(start.namespace),
+            open: BTreeMap::new(),
+            timers: BinaryHeap::new(),
+            waiting: BTreeSet::new(),
+            has_new_facts: false,
+            store: Store::new(start.facts.clone()),
+            losses: Losses::default(),
+            silence_due: Some(start.clock.moment + SILENCE),
+            is_stopping: false,
+            attempts: 0,
+            failures: 0,
+            records: Vec::new(),
+            needs: Vec::new(),
+            start,
+        };
+        engine.status(StatusEvent::Start(engine.start.setup.clone()));
+        engine
+    }
+
+    pub fn feed(&mut self, input: Input) {
+        match input {
+            Input::Packet(mut event) => {
+                event.selected &= !self.is_stopping;
+                let time = event.time;
+                if let Some(id) = self.assembler.add_event(event) {
+                    self.touch(id, time);
+                }
+            }
+            Input::Hit(hit) => {
+                let time = hit.time;
+                if let Some(id) = self.assembler.add_hit(hit) {
+                    self.touch(id, time);
+                }
+            }
+            Input::Fact(fact) => {
+                self.store.insert(fact);
+                self.has_new_facts = true;
+            }
+            Input::Lost { loss, from, to } => self.losses.add(loss, from, to),
+            Input::Evidence(change) => {
+                // A path that has hooks only in its first half would seem to end in one.
+                if self.start.setup.hooks && !change.hooks {
+                    self.assembler.forget_hooks();
+                }
+                self.start.setup.apply(&change);
+                self.status(StatusEvent::Evidence(change));
+            }
+            Input::ApiBack => self.api_changed(StatusEvent::ApiBack),
+            Input::ApiLost(reason) => self.api_changed(StatusEvent::ApiLost { reason }),
+            Input::Clock(clock) => self.start.clock = clock,
+            Input::Tick(now) => self.tick(now),
+            Input::Stop => {
+                self.is_stopping = true;
+                self.silence_due = (self.open.is_empty() && self.attempts == 0).then_some(self.now);
+            }
+        }
+    }
+
+    /// The rule trace cannot tell a watched reply from any other, so most of its hits are of no use.
+    pub fn can_use(&self, input: &Input) -> bool {
+        !matches!(input, Input::Hit(hit) if self.assembler.owner_of(hit).is_none())
+    }
+
+    /// Whether no attempt is open.
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    /// When a tick would next have something to do.
+    pub fn next_due(&self) -> Option<Moment> {
+        let timer = self.timers.peek().map(|Reverse((moment, _))| *moment);
+        [timer, self.silence_due, self.losses.due(), self.has_new_facts.then_some(self.now)].into_iter().flatten().min()
+    }
+
+    /// Whether all that was seen has been reported.
+    pub fn is_settled(&self) -> bool {
+        self.silence_due.is_none()
+            && self.open.values().all(|progress| progress.report.is_some() && progress.waiting_since.is_none())
+    }
+
+    /// Reports and closes what is still open.
+    pub fn finish(&mut self) {
+        while let Some(&id) = self.open.keys().next() {
+            self.close(id);
+        }
+        if self.losses.due().is_some() {
+            self.report_losses();
+        }
+        self.status(StatusEvent::End { attempts: self.attempts, failures: self.failures, lost: self.losses.total });
+    }
+
+    fn touch(&mut self, id: AttemptId, time: Moment) {
+        self.silence_due = None;
+        let progress = self.open.entry(id).or_default();
+        progress.last_seen = progress.last_seen.max(time);
+        progress.due = Some(progress.last_seen + SETTLE);
+        self.schedule(id);
+    }
+
+    fn schedule(&mut self, id: AttemptId) {
+        let Some(progress) = self.open.get_mut(&id) else { return };
+        let wake = progress.due.unwrap_or_else(|| progress.last_seen + quiet_time(self.assembler.get(id)));
+        if progress.timer.is_none_or(|timer| wake < timer) {
+            progress.timer = Some(wake);
+            self.timers.push(Reverse((wake, id)));
+        }
+    }
+
+    fn tick(&mut self, now: Moment) {
+        self.now = self.now.max(now);
+        if std::mem::take(&mut self.has_new_facts) {
+            self.resume_waiting();
+        }
+        while let Some(&Reverse((timer, id))) = self.timers.peek().filter(|Reverse((timer, _))| *timer <= now) {
+            self.timers.pop();
+            let Some(progress) = self.open.get_mut(&id).filter(|progress| progress.timer == Some(timer)) else {
+                continue;
+            };
+            progress.timer = None;
+            match progress.due {
+                Some(due) if due <= now => self.judge(id, false),
+                None if progress.last_seen + quiet_time(self.assembler.get(id)) <= now => self.close(id),
+                _ => {}
+            }
+            self.schedule(id);
+        }
+        self.make_room();
+        self.needs.extend(self.store.take_renewals());
+        if self.losses.due().is_some_and(|due| due <= now) {
+            self.report_losses();
+        }
+        if let Some(due) = self.silence_due.filter(|due| *due <= now) {
+            self.explain_silence(due);
+        }
+    }
+
+    fn resume_waiting(&mut self) {
+        for id in std::mem::take(&mut self.waiting) {
+            let Some(progress) = self.open.get(&id).filter(|progress| !progress.missing.is_empty()) else { continue };
+            if progress.last_seen + SETTLE <= self.now && progress.missing.iter().all(|need| self.store.meets(need)) {
+                self.judge(id, false);
+                self.schedule(id);
+            } else {
+                self.waiting.insert(id);
+            }
+        }
+    }
+
+    fn judge(&mut self, id: AttemptId, is_last_chance: bool) {
+        let Some(progress) = self.open.get_mut(&id) else { return };
+        let (attempt, needs) = (self.assembler.get(id), RefCell::default());
+        let circumstances = Circumstances {
+            start: &self.start,
+            id,
+            now: self.now,
+            is_last_chance,
+            was_lossy: &|from, to| self.losses.any_between(from, to),
+            reported: progress.fingerprint.as_ref(),
+        };
+        let judgement = diagnose::judge(attempt, &circumstances, Facts::new(&self.store, &needs, attempt.started()));
+        progress.missing = needs.into_inner();
+        progress.due = None;
+        if progress.missing.is_empty() {
+            progress.waiting_since = None;
+        } else if !is_last_chance {
+            self.needs.extend(progress.missing.iter().cloned());
+            self.waiting.insert(id);
+            let wait = if progress.missing.iter().all(|need| need.query.is_about_translation()) {
+                TRANSLATION_WAIT
+            } else {
+                FACT_WAIT
+            };
+            let limit = *progress.waiting_since.get_or_insert(self.now) + wait;
+            if self.now < limit {
+                progress.due = Some(limit);
+                return;
+            }
+        }
+        match judgement {
+            Judgement::NotBefore(moment) => progress.due = Some(moment),
+            Judgement::Unchanged => {}
+            Judgement::Report(report, fingerprint) => {
+                // Without all its facts it is judged again when they come.
+                progress.fingerprint = progress.missing.is_empty().then_some(fingerprint);
+                if !progress.report.as_ref().is_some_and(|earlier| earlier.tells_same_story(&report)) {
+                    self.records.push(Record::Attempt(progress.report.insert(report.into()).clone()));
+                }
+            }
+        }
+    }
+
+    fn close(&mut self, id: AttemptId) {
+        if self
+            .open
+            .get(&id)
+            .is_some_and(|progress| progress.report.is_none() || progress.due.is_some() && progress.missing.is_empty())
+        {
+            self.judge(id, true);
+        }
+        if let Some(mut report) = self.open.remove(&id).and_then(|progress| progress.report) {
+            let attempt = self.assembler.get(id);
+            // The diagnosis may also know of one, from the neighbour table.
+            let is_noted = report.notes.iter().any(|note| note.code == NoteCode::TracepointSkipped);
+            let skipped_tracepoints = attempt.skipped_tracepoints(self.start.namespace).max(is_noted.into()).into();
+            self.losses.add(Loss { skipped_tracepoints, ..Loss::default() }, self.now, self.now);
+            let syns = attempt.syns;
+            if report.syns != syns {
+                Arc::make_mut(&mut report).syns = syns;
+            }
+            self.attempts += 1;
+            self.failures += u64::from(report.cause.is_some());
+            self.records.push(Record::Closed(report));
+        }
+        self.assembler.remove(id);
+    }
+
+    /// Attempts that have been reported go first, since the others would end as unknown.
+    fn make_room(&mut self) {
+        if self.assembler.observations() <= MAX_OBSERVATIONS {
+            return;
+        }
+        let (reported, others): (Vec<_>, Vec<_>) =
+            self.open.keys().copied().partition(|id| self.open[id].due.is_none());
+        for id in reported.into_iter().chain(others) {
+            if self.assembler.observations() <= MAX_OBSERVATIONS / 8 * 7 {
+                break;
+            }
+            self.close(id);
+        }
+        self.waiting.retain(|id| self.open.contains_key(id));
+        self.timers.retain(|Reverse((_, id))| self.open.contains_key(id));
+    }
+
+    fn explain_silence(&mut self, due: Moment) {
+        let needs = RefCell::default();
+        let facts = Facts::new(&self.store, &needs, due);
+        let event = diagnose::silence(&self.start.setup, due.since(self.start.clock.moment), facts);
+        if facts.is_waiting() && self.now < due + FACT_WAIT / 4 {
+            self.needs.extend(needs.into_inner());
+        } else {
+            self.silence_due = None;
+            // The SYNs may be among what was lost.
+            if self.losses.total.events + self.losses.total.syns == 0 {
+                self.status(event);
+            }
+        }
+    }
+
+    fn api_changed(&mut self, event: StatusEvent) {
+        self.store.forget_cluster();
+        self.status(event);
+    }
+
+    fn report_losses(&mut self) {
+        let lost = self.losses.take_unreported(self.now);
+        self.status(StatusEvent::Lost { lost });
+    }
+
+    fn status(&mut self, event: StatusEvent) {
+        let time = self.start.clock.timestamp(self.now);
+        self.records.push(Record::Status(Status { time, node: self.start.node.clone(), event }));
+    }
+}
+
+/// TCP doubles its wait between SYNs, so the next one is due within twice the last gap.
+fn quiet_time(attempt: &Attempt) -> Duration {
+    match &attempt.transmissions[..] {
+        [.., before, last] => last.started.since(before.started).mul_f32(2.5).clamp(QUIET, MAX_QUIET),
+        _ => QUIET,
+    }
+}

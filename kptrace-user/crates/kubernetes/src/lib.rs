@@ -1,0 +1,15 @@
+//! What Kubernetes intends: from the API server, or from a file of what `kubectl get` printed.
+//!
+//! This crate is internal to kptrace, and may change in any release.
+
+pub mod api;
+mod catalog;
+mod convert;
+pub mod credentials;
+mod file;
+mod snapshot;
+mod sources;
+
+pub use catalog::{Catalog, Port, Service};
+pub use snapshot::{Snapshot, Trouble};
+pub use sources::{Server, Sources};

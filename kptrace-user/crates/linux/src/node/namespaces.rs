@@ -1,0 +1,108 @@
+//! Finds other network namespaces, and whether they are wired to the node.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::fs::MetadataExt,
+    },
+    path::Path,
+};
+
+use model::{facts::node::Wiring, net::Namespace};
+use netlink_bindings::traits::{NetlinkRequest, Protocol};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use super::{links, processes};
+use crate::netlink::{self, Attributes, Socket, Writer};
+
+pub const OWN: &str = "/proc/thread-self/ns/net";
+
+/// Where container runtimes and `ip netns` keep namespaces.
+const DIRECTORIES: [&str; 2] = ["/run/netns", "/run/docker/netns"];
+
+pub fn at(path: impl AsRef<Path>) -> io::Result<Namespace> {
+    Ok(Namespace(fs::metadata(path)?.ino() as u32))
+}
+
+/// `None` if no process or file that kptrace can see holds the namespace.
+fn open(namespace: Namespace) -> Option<(String, File)> {
+    let named = DIRECTORIES.iter().flat_map(|directory| fs::read_dir(directory).into_iter().flatten().flatten());
+    let mut paths = named
+        .map(|entry| entry.path().display().to_string())
+        .chain(processes::ids().map(|pid| format!("/proc/{pid}/ns/net")));
+    let path = paths.find(|path| at(path).is_ok_and(|found| found == namespace))?;
+    File::open(&path).ok().map(|file| (path, file))
+}
+
+/// Reads something with a netlink socket of that namespace.
+pub fn read_in<T: Send>(namespace: Namespace, read: impl FnOnce(&mut Socket) -> io::Result<T> + Send) -> io::Result<T> {
+    if at(OWN)? == namespace {
+        return read(&mut Socket::new());
+    }
+    enter(&open(namespace).ok_or(io::ErrorKind::NotFound)?.1, read)
+}
+
+/// A namespace belongs to a thread, so a short-lived one leaves the rest of kptrace where it is.
+fn enter<T: Send>(namespace: &File, read: impl FnOnce(&mut Socket) -> io::Result<T> + Send) -> io::Result<T> {
+    let inside = || {
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+        read(&mut Socket::new())
+    };
+    std::thread::scope(|scope| scope.spawn(inside).join())
+        .unwrap_or_else(|_| Err(io::Error::other("the reader crashed")))
+}
+
+pub fn wiring(socket: &mut Socket, namespace: Namespace) -> io::Result<Option<Wiring>> {
+    let Some((path, file)) = open(namespace) else { return Ok(None) };
+    // Listing the devices makes the kernel give each peer's namespace an id.
+    let links = links::read(socket)?;
+    let id = netlink::dump(socket, &IdRequest::new(&file), |reply| reply.u32(1))?.first().map(|id| *id as i32);
+    let Some(link) = links.iter().find(|link| id.is_some() && link.peer_namespace == id) else { return Ok(None) };
+    Ok(Some(Wiring {
+        addresses: enter(&file, links::addresses)?.into_iter().map(|(_, address)| address.addr()).collect(),
+        is_uplink: link
+            .addresses
+            .iter()
+            .any(|address| address.prefix_len() < address.max_prefix_len() && !is_link_local(address.addr())),
+        path,
+    }))
+}
+
+fn is_link_local(ip: std::net::IpAddr) -> bool {
+    matches!(ip, std::net::IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+/// `RTM_GETNSID`, which the bindings lack.
+struct IdRequest(Vec<u8>);
+
+impl IdRequest {
+    const HEADER: usize = 4;
+
+    fn new(namespace: &File) -> Self {
+        let mut payload = vec![0; Self::HEADER];
+        Writer(&mut payload).bytes(3, &namespace.as_raw_fd().to_ne_bytes());
+        Self(payload)
+    }
+}
+
+impl NetlinkRequest for IdRequest {
+    type ReplyType<'a> = Attributes<'a>;
+
+    fn protocol(&self) -> Protocol {
+        Protocol::Raw { protonum: libc::NETLINK_ROUTE as u16, request_type: libc::RTM_GETNSID }
+    }
+
+    fn flags(&self) -> u16 {
+        0
+    }
+
+    fn payload(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn decode_reply(reply: &[u8]) -> Attributes<'_> {
+        Attributes(reply.get(Self::HEADER..).unwrap_or_default())
+    }
+}

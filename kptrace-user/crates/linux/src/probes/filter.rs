@@ -1,0 +1,105 @@
+//! Writes the selection into the kernel's maps.
+
+use std::{collections::HashSet, net::IpAddr, ops::RangeInclusive};
+
+use anyhow::{Context, Result};
+use aya::maps::{Array, HashMap, LpmTrie, MapData, lpm_trie::Key};
+use ipnet::IpNet;
+use kptrace_ebpf::selection::{Network, PORT_WORDS, Target, list};
+use model::net::Address;
+
+use super::maps::Maps;
+
+/// Limits on a SYN's addresses, whatever its port. An empty list limits nothing.
+#[derive(Clone, Debug, Default)]
+pub struct Networks {
+    pub from: Vec<IpNet>,
+    pub not_from: Vec<IpNet>,
+    pub to: Vec<IpNet>,
+}
+
+impl Networks {
+    fn entries(&self) -> impl Iterator<Item = (u16, &IpNet)> {
+        [(list::FROM, &self.from), (list::NOT_FROM, &self.not_from), (list::TO, &self.to)]
+            .into_iter()
+            .flat_map(|(list, networks)| networks.iter().map(move |network| (list, network)))
+    }
+
+    pub(super) fn lists_in_use(&self) -> u32 {
+        self.entries().fold(0, |lists, (list, _)| lists | u32::from(list))
+    }
+}
+
+/// The destinations to follow. These change as Services do.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Destinations {
+    /// On any address.
+    pub ports: Vec<RangeInclusive<u16>>,
+    pub addresses: HashSet<Address>,
+}
+
+/// aya wants its own marker trait on keys, which arrays of bytes have.
+type Bytes<const N: usize> = [u8; N];
+
+pub struct Filter {
+    ports: Array<MapData, u64>,
+    targets: HashMap<MapData, Bytes<{ size_of::<Target>() }>, u8>,
+    words: Vec<u64>,
+    addresses: HashSet<Address>,
+}
+
+impl Filter {
+    pub(super) fn new(maps: &mut Maps, networks: &Networks) -> Result<Self> {
+        let mut trie: LpmTrie<_, Bytes<{ size_of::<Network>() }>, u8> = maps.take("NETWORKS")?.try_into()?;
+        for (list, network) in networks.entries() {
+            let (version, address) = encode(network.network());
+            let key = bytemuck::cast(Network { list, version, address });
+            trie.insert(&Key::new(Network::TAG_BITS + u32::from(network.prefix_len()), key), 1, 0)?;
+        }
+        Ok(Self {
+            ports: maps.take("PORTS")?.try_into()?,
+            targets: maps.take("TARGETS")?.try_into()?,
+            words: vec![0; 2 * PORT_WORDS as usize],
+            addresses: HashSet::new(),
+        })
+    }
+
+    /// Changes only what differs, so that what stays selected is never missed.
+    pub fn select(&mut self, destinations: &Destinations) -> Result<()> {
+        let everywhere = || destinations.ports.iter().cloned().flatten();
+        let somewhere = everywhere().chain(destinations.addresses.iter().map(|address| address.port));
+        let words = [bitmap(everywhere()), bitmap(somewhere)].concat();
+        for (index, (new, old)) in (0..).zip(words.iter().zip(&self.words)) {
+            if new != old {
+                self.ports.set(index, new, 0)?;
+            }
+        }
+        self.words = words;
+
+        let key = |address: &Address| {
+            let (version, ip) = encode(address.ip);
+            bytemuck::cast(Target { address: ip, port: address.port, version })
+        };
+        for gone in self.addresses.difference(&destinations.addresses) {
+            self.targets.remove(&key(gone))?;
+        }
+        for new in destinations.addresses.difference(&self.addresses) {
+            self.targets.insert(key(new), 1, 0).context("too many addresses are selected")?;
+        }
+        self.addresses.clone_from(&destinations.addresses);
+        Ok(())
+    }
+}
+
+fn bitmap(ports: impl Iterator<Item = u16>) -> Vec<u64> {
+    let mut words = vec![0; PORT_WORDS as usize];
+    ports.for_each(|port| words[usize::from(port / 64)] |= 1 << (port % 64));
+    words
+}
+
+fn encode(ip: IpAddr) -> (u16, kptrace_ebpf::Address) {
+    match ip {
+        IpAddr::V4(ip) => (4, (u128::from(ip.to_bits()) << 96).to_be_bytes()),
+        IpAddr::V6(ip) => (6, ip.octets()),
+    }
+}

@@ -1,0 +1,233 @@
+//! Loads the kernel programs and reads their events. Nothing is pinned, so the kernel removes all
+//! of it when this process ends, however it ends.
+
+mod addresses;
+mod btf;
+mod decode;
+mod filter;
+pub mod kernel;
+mod maps;
+mod netfilter;
+mod programs;
+mod syscall;
+mod trial;
+
+use std::{
+    collections::HashMap,
+    os::fd::{AsFd, AsRawFd, OwnedFd, RawFd},
+};
+
+use anyhow::{Context, Result, anyhow};
+use aya::maps::{Array, MapData, RingBuf};
+use aya_log::EbpfLogger;
+use aya_obj::Object;
+use kptrace_ebpf::{
+    event::lost,
+    layout::{ABSENT, Layout},
+    selection::Scope,
+};
+use model::{event::PacketEvent, net::Namespace, report::Loss, time::Moment};
+use smol_str::SmolStr;
+
+use self::{
+    kernel::{Cast, Kernel},
+    maps::Maps,
+    netfilter::Brackets,
+    syscall::ProgramKind,
+};
+
+pub use addresses::address_of;
+pub use filter::{Destinations, Filter, Networks};
+pub use trial::verify;
+
+/// Built from `kptrace-ebpf` by `cargo xtask ebpf`.
+static OBJECT: &[u8] = aya::include_bytes_aligned!("kptrace.bpf.o");
+
+/// The drop probe comes first, so that no SYN is followed whose drop would be missed.
+const TRACEPOINTS: [(&str, &str); 3] =
+    [("kpt_dropped", "kfree_skb"), ("kpt_sent", "net_dev_queue"), ("kpt_received", "netif_receive_skb")];
+
+pub struct Options<'a> {
+    pub namespace: Namespace,
+    pub networks: &'a Networks,
+    pub tunnel_ports: &'a TunnelPorts,
+    pub hooks: bool,
+}
+
+/// The UDP ports on which tunnel packets are looked into.
+#[derive(Clone)]
+pub struct TunnelPorts {
+    pub vxlan: Vec<u16>,
+    pub geneve: Vec<u16>,
+}
+
+pub struct Probes {
+    pub filter: Filter,
+    events: RingBuf<MapData>,
+    lost: Array<MapData, u64>,
+    selected_at: Array<MapData, u64>,
+    closed_up_to: Array<MapData, u64>,
+    drop_reasons: HashMap<u32, SmolStr>,
+    logger: Option<EbpfLogger<&'static dyn log::Log>>,
+    brackets: Option<Brackets>,
+    /// Each program with its link.
+    tracepoints: Vec<(OwnedFd, OwnedFd)>,
+}
+
+impl Probes {
+    /// Attaches everything, with nothing selected yet.
+    pub fn attach(kernel: &Kernel, options: &Options) -> Result<Self> {
+        let is_debugging = log::log_enabled!(log::Level::Debug);
+        // All are verified before any is linked: unlinking a hook is not free of side effects.
+        let Loaded { mut maps, tracepoints: programs, hooks } = load(kernel, options, is_debugging)?;
+        let mut tracepoints = Vec::new();
+        for ((_, name), program) in TRACEPOINTS.iter().zip(programs) {
+            let link = syscall::link_tracepoint_program(program.as_fd());
+            tracepoints.push((program, link.with_context(|| format!("cannot attach to the tracepoint {name}"))?));
+        }
+        let brackets = hooks.and_then(|programs| {
+            let linked = programs.and_then(|(enter, pass)| Brackets::link(enter, pass));
+            linked.inspect_err(|error| log::warn!("{error:#}; going on without seeing inside netfilter's hooks")).ok()
+        });
+        Ok(Self {
+            selected_at: maps.take(".data.selected")?.try_into()?,
+            closed_up_to: maps.take(".data.closed")?.try_into()?,
+            filter: Filter::new(&mut maps, options.networks)?,
+            events: maps.take("EVENTS")?.try_into()?,
+            lost: maps.take("LOST")?.try_into()?,
+            drop_reasons: kernel.drop_reasons.clone(),
+            logger: tracepoints.first().filter(|_| is_debugging).and_then(|(program, _)| logger(program)),
+            brackets,
+            tracepoints,
+        })
+    }
+
+    pub fn has_hooks(&self) -> bool {
+        self.brackets.is_some()
+    }
+
+    /// Gives no more packet events from the hooks. Their programs run until the descriptors are closed.
+    pub fn leave_hooks(&mut self) -> Vec<OwnedFd> {
+        self.brackets.take().map_or_else(Vec::new, |brackets| brackets.0)
+    }
+
+    /// The next packet event, if one is waiting.
+    pub fn read(&mut self) -> Option<PacketEvent> {
+        while let Some(event) = self.events.next() {
+            let event = decode::event(&event, &self.drop_reasons);
+            if let Some(event) = event.filter(|it| self.brackets.is_some() || !it.place.is_in_hook()) {
+                return Some(event);
+            }
+        }
+        if let Some(logger) = &mut self.logger {
+            logger.flush();
+        }
+        None
+    }
+
+    /// What has been lost since the start.
+    pub fn lost(&self) -> Result<Loss> {
+        let mut events = self.lost.get(&lost::EVENTS, 0)?;
+        for (program, _) in &self.tracepoints {
+            // How often the kernel skipped it because it was already running on that CPU.
+            events += syscall::program_info(program.as_fd())?.recursion_misses;
+        }
+        Ok(Loss { events, syns: self.lost.get(&lost::SYNS, 0)?, ..Loss::default() })
+    }
+
+    /// Lets most probes return at once until the next selected SYN. Every attempt that was seen
+    /// before `moment` must have closed.
+    pub fn rest(&mut self, moment: Moment) -> Result<()> {
+        let selected_at = self.selected_at.get(&0, 0)?;
+        if Moment(selected_at) < moment {
+            self.closed_up_to.set(0, selected_at, 0)?;
+        }
+        Ok(())
+    }
+
+    /// Readable when a packet event is waiting.
+    pub fn descriptor(&self) -> RawFd {
+        self.events.as_raw_fd()
+    }
+}
+
+/// Programs that the kernel has verified, and that are attached to nothing yet.
+struct Loaded {
+    maps: Maps,
+    /// In the order of [`TRACEPOINTS`].
+    tracepoints: Vec<OwnedFd>,
+    /// The programs for before and after a hook, if they were asked for.
+    hooks: Option<Result<(OwnedFd, OwnedFd)>>,
+}
+
+/// A kernel may have the cast and still refuse it to a program, which then copies what it reads.
+fn load(kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Loaded> {
+    if let Some(cast) = kernel.cast {
+        match load_with(Some(cast), kernel, options, is_debugging) {
+            Ok(loaded) if !matches!(loaded.hooks, Some(Err(_))) => return Ok(loaded),
+            _ => log::info!("the probes cannot read packets in place, and will copy their headers"),
+        }
+    }
+    load_with(None, kernel, options, is_debugging)
+}
+
+fn load_with(cast: Option<Cast>, kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Loaded> {
+    let mut object = Object::parse(OBJECT)?;
+    let layout = Layout { words_type: cast.map_or(ABSENT, |cast| cast.words_type), ..kernel.layout };
+    let maps = create_maps(&mut object, &layout, options, is_debugging)?;
+    programs::link_casts(&mut object, cast.map(|cast| cast.function));
+    let kinds = kernel.tracepoint_types.map(ProgramKind::Tracepoint);
+    let mut wanted: Vec<_> = TRACEPOINTS.iter().map(|(name, _)| *name).zip(kinds).collect();
+    if options.hooks {
+        wanted.extend(["kpt_hook_enter", "kpt_hook_pass"].map(|name| (name, ProgramKind::Netfilter)));
+    }
+    let mut loaded = programs::load_all(&object, &wanted).into_iter();
+    let named = TRACEPOINTS.iter().zip(&mut loaded);
+    let tracepoints = named
+        .map(|((_, name), program)| program.map_err(|error| refusal(kernel, name, &error)))
+        .collect::<Result<_>>()?;
+    let hooks = loaded.next().zip(loaded.next()).map(|(enter, pass)| {
+        enter.and_then(|enter| Ok((enter, pass?))).context("the kernel refused a netfilter program")
+    });
+    Ok(Loaded { maps, tracepoints, hooks })
+}
+
+fn create_maps(object: &mut Object, layout: &Layout, options: &Options, is_debugging: bool) -> Result<Maps> {
+    // Before 5.11, maps count against the limit on locked memory. Later kernels need no raise.
+    let unlimited = rustix::process::Rlimit { current: None, maximum: None };
+    let _ = rustix::process::setrlimit(rustix::process::Resource::Memlock, unlimited);
+
+    let port = |ports: &[u16], index: usize| ports.get(index).copied().unwrap_or(0);
+    let scope = Scope {
+        namespace: options.namespace.0,
+        lists: options.networks.lists_in_use(),
+        vxlan_ports: std::array::from_fn(|index| port(&options.tunnel_ports.vxlan, index)),
+        geneve_ports: std::array::from_fn(|index| port(&options.tunnel_ports.geneve, index)),
+    };
+    // At level 0 the verifier removes the logging code.
+    let log_level = if is_debugging { u8::MAX } else { 0 };
+    let globals =
+        [("LAYOUT", bytemuck::bytes_of(layout)), ("SCOPE", bytemuck::bytes_of(&scope)), (aya_log::LEVEL, &[log_level])];
+    Maps::create(object, &globals).map_err(|error| {
+        log::info!("{error:?}");
+        let cause = error.root_cause().to_string();
+        anyhow!("cannot create BPF maps: {}. {FORBIDDEN}", cause.lines().next().unwrap_or_default())
+    })
+}
+
+fn logger(program: &OwnedFd) -> Option<EbpfLogger<&'static dyn log::Log>> {
+    let id = syscall::program_info(program.as_fd()).ok()?.id;
+    EbpfLogger::init_from_id(id).inspect_err(|error| log::debug!("the probes' log cannot be read: {error}")).ok()
+}
+
+const FORBIDDEN: &str = "Kernel lockdown, a seccomp profile or a user namespace can forbid BPF even to root; run kptrace on the node itself";
+
+fn refusal(kernel: &Kernel, tracepoint: &str, error: &std::io::Error) -> anyhow::Error {
+    if error.raw_os_error() == Some(libc::EPERM) {
+        return anyhow!("cannot load the probe for {tracepoint}: {error}. {FORBIDDEN}");
+    }
+    anyhow!(
+        "Linux {} refused the probe for {tracepoint} ({error}). With -v kptrace prints the verifier's log, for a bug report",
+        kernel.release
+    )
+}

@@ -1,0 +1,98 @@
+//! A packet on one hook, as a question for the evaluator.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use crate::net::{Family, Hook, Mark};
+
+/// How a packet entered a hook, and what became of it. What differs from one connection to the next
+/// is left out for as long as the answer does not depend on it, so that like attempts share one.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct HookQuery {
+    pub hook: Hook,
+    pub family: Family,
+    pub kind: Kind,
+    pub entered: State,
+    /// When it was dropped, or left the hook.
+    pub ended: State,
+    pub input: Port,
+    pub output: Port,
+    pub entry: Entry,
+    pub may_be_from_ipvs: bool,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    Syn,
+    SynAck,
+    /// The outer packet of VXLAN or Geneve.
+    Udp,
+    /// The outer packet of IPIP, which has no ports.
+    Ipip,
+}
+
+impl Kind {
+    pub fn protocol(self) -> u8 {
+        match self {
+            Self::Syn | Self::SynAck => 6,
+            Self::Udp => 17,
+            Self::Ipip => 4,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Fate {
+    Passed,
+    /// With no answer seen. A REJECT can do this too, since the kernel limits the rate of its answers.
+    Dropped,
+    Rejected,
+}
+
+/// What rules can change in a packet. `None` stands for unknown, here and in a [`Party`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct State {
+    pub source: Party,
+    pub destination: Party,
+    pub mark: Option<Mark>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Party {
+    pub ip: Option<IpAddr>,
+    pub port: Option<u16>,
+    pub is_local: Option<bool>,
+}
+
+/// A packet's input or output device.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Port {
+    Plain(SmolStr),
+    /// Which of its ports is not known.
+    Bridge(SmolStr),
+    Absent,
+    Unknown,
+}
+
+/// What conntrack makes of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Entry {
+    /// `is_new` says whether this packet creates the entry. Each translation is `None` if not known.
+    Tracked {
+        is_new: bool,
+        client: Party,
+        server: Party,
+        has_dnat: Option<bool>,
+        has_snat: Option<bool>,
+    },
+    Untracked,
+    Invalid,
+    Unknown,
+}

@@ -1,0 +1,46 @@
+//! Everything that the engine is ever told. A recording is a list of these.
+
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use crate::{
+    event::{PacketEvent, RuleHit},
+    facts::{Fact, FactKinds},
+    net::Namespace,
+    report::{EvidenceChange, Loss, Setup},
+    time::{Clock, Moment},
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Start {
+    pub node: SmolStr,
+    /// Tells this run's attempts from those of any other.
+    pub run: SmolStr,
+    pub namespace: Namespace,
+    pub clock: Clock,
+    pub setup: Setup,
+    #[serde(default = "FactKinds::of_first_release")]
+    pub facts: FactKinds,
+}
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    Packet(PacketEvent),
+    Hit(RuleHit),
+    Fact(Fact),
+    /// Something was lost between these moments.
+    Lost {
+        loss: Loss,
+        from: Moment,
+        to: Moment,
+    },
+    Evidence(EvidenceChange),
+    ApiBack,
+    ApiLost(String),
+    /// The wall clock has stepped.
+    Clock(Clock),
+    /// Every observation from before this moment has been given.
+    Tick(Moment),
+    /// No new attempt is wanted. Those that are open may still be decided.
+    Stop,
+}

@@ -1,0 +1,17 @@
+//! The types that every part of kptrace shares: addresses, packet events, facts and reports.
+//! It has no I/O, and knows no file format.
+//!
+//! This crate is internal to kptrace, and may change in any release.
+
+pub mod check;
+pub mod coverage;
+pub mod event;
+pub mod facts;
+pub mod input;
+pub mod net;
+pub mod report;
+pub mod said;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+pub mod text;
+pub mod time;

@@ -1,0 +1,108 @@
+//! Why an attempt failed, and how to fix it.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use super::{CauseCode, schema};
+use crate::net::Hook;
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Cause {
+    #[schemars(schema_with = "schema::code")]
+    pub code: CauseCode,
+    pub certainty: Certainty,
+    pub direction: Direction,
+    /// In an attempt that several nodes saw, the one that the cause and its fix are about.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub node: Option<SmolStr>,
+    /// The hook inside which the packet was dropped.
+    pub hook: Option<Hook>,
+    pub summary: String,
+    pub evidence: Vec<String>,
+    pub fix: Fix,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Certainty {
+    Observed,
+    Inferred,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Direction {
+    Request,
+    Reply,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Fix {
+    pub summary: String,
+    /// For a shell. kptrace never runs it.
+    pub command: Option<String>,
+    pub undo: Option<String>,
+    /// Whether the command's effect survives a reboot or a kube-proxy sync.
+    pub persistence: Option<String>,
+}
+
+impl Cause {
+    pub fn new(code: CauseCode, summary: String) -> Self {
+        let (certainty, direction) = (Certainty::Observed, Direction::Request);
+        Self { code, certainty, direction, node: None, hook: None, summary, evidence: Vec::new(), fix: Fix::default() }
+    }
+
+    /// Places it at a drop.
+    pub fn at(self, place: impl Into<(Direction, Option<Hook>)>) -> Self {
+        let (direction, hook) = place.into();
+        Self { direction, hook, ..self }
+    }
+
+    pub fn on_reply(self) -> Self {
+        Self { direction: Direction::Reply, ..self }
+    }
+
+    pub fn inferred(self) -> Self {
+        self.observed_if(false)
+    }
+
+    pub fn observed_if(self, is_observed: bool) -> Self {
+        Self { certainty: if is_observed { self.certainty } else { Certainty::Inferred }, ..self }
+    }
+
+    pub fn because(self, evidence: impl Into<String>) -> Self {
+        self.also([evidence.into()])
+    }
+
+    pub fn also(mut self, evidence: impl IntoIterator<Item = String>) -> Self {
+        self.evidence.extend(evidence);
+        self
+    }
+
+    pub fn fix(self, fix: Fix) -> Self {
+        Self { fix, ..self }
+    }
+}
+
+impl Fix {
+    pub fn new(summary: impl Into<String>) -> Self {
+        Self { summary: summary.into(), ..Self::default() }
+    }
+
+    pub fn command(self, command: String, undo: impl Into<Option<String>>) -> Self {
+        Self { command: Some(command), undo: undo.into(), ..self }
+    }
+
+    pub fn lasting(self, persistence: &str) -> Self {
+        Self { persistence: Some(persistence.into()), ..self }
+    }
+
+    /// Sets a sysctl, given by its path under `/proc/sys`: device names may have dots.
+    pub fn sysctl(self, path: &str, value: i64, old: i64) -> Self {
+        let name = if path.contains('.') { path.into() } else { path.replace('/', ".") };
+        let set = |value| format!("sysctl -w {}={value}", crate::text::word(&name));
+        self.command(set(value), set(old)).lasting("Lasts until a reboot; put it in /etc/sysctl.d to keep it.")
+    }
+}

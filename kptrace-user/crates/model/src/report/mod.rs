@@ -1,0 +1,240 @@
+//! What kptrace says: the one set of types behind every output. Their serialised form is the JSON
+//! output, which scripts depend on, so a field may be added but never changed or removed.
+
+mod cause;
+mod codes;
+mod schema;
+mod status;
+mod step;
+
+use std::{fmt, sync::Arc};
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use crate::{
+    facts::{
+        ObjectName,
+        cluster::Source,
+        node::Process,
+        rules::{Backend, TableFamily},
+    },
+    net::Address,
+};
+
+pub use self::{cause::*, codes::*, status::*, step::*};
+
+/// What the engine hands to an output.
+#[derive(Clone, Debug)]
+pub enum Record {
+    /// An attempt whose fate is known. A later one with the same id supersedes it.
+    Attempt(Arc<Report>),
+    /// The last word on an attempt: the same story, with its final count of SYNs.
+    Closed(Arc<Report>),
+    Status(Status),
+}
+
+/// One connection attempt.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct Report {
+    #[schemars(with = "String")]
+    pub id: SmolStr,
+    /// When its first SYN was seen.
+    #[schemars(schema_with = "schema::time")]
+    pub time: Timestamp,
+    #[schemars(with = "String")]
+    pub node: SmolStr,
+    pub protocol: &'static str,
+    pub syns: u32,
+    /// The SYN's sequence number, which every node on its way sees.
+    pub sequence: Option<u32>,
+    pub client: Address,
+    pub destination: Address,
+    pub dnat: Option<Address>,
+    pub snat: Option<Address>,
+    pub handled_by: HandledBy,
+    pub outcome: Outcome,
+    /// From the last SYN's arrival until its reply left.
+    pub reply_microseconds: Option<u64>,
+    pub service: Option<Service>,
+    pub pod: Option<Pod>,
+    #[schemars(schema_with = "schema::process")]
+    pub listener: Option<Process>,
+    pub cause: Option<Cause>,
+    pub rule: Option<Rule>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ipvs: Option<Ipvs>,
+    pub notes: Vec<Note>,
+    pub path: Vec<Step>,
+    /// Where several nodes saw it, what each did, in the order in which the SYN reached them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hops: Vec<Hop>,
+}
+
+/// One node's share of an attempt, as that node alone would tell it.
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct Hop {
+    #[schemars(with = "String")]
+    pub node: SmolStr,
+    pub client: Address,
+    pub destination: Address,
+    pub dnat: Option<Address>,
+    pub snat: Option<Address>,
+    pub outcome: Outcome,
+}
+
+impl Report {
+    /// What changed the SYN's destination, in a word.
+    pub fn translator(&self) -> &'static str {
+        if self.ipvs.is_some() { "IPVS" } else { "DNAT" }
+    }
+
+    /// Whether a reader of one would learn nothing that matters from the other.
+    pub fn tells_same_story(&self, other: &Self) -> bool {
+        let cause = |report: &Self| report.cause.as_ref().map(|cause| (cause.code, cause.certainty, cause.direction));
+        (self.outcome, self.dnat, cause(self)) == (other.outcome, other.dnat, cause(other))
+            && (self.blamed_node(), &self.hops) == (other.blamed_node(), &other.hops)
+            && (&self.service, &self.pod, &self.listener) == (&other.service, &other.pod, &other.listener)
+            && (&self.rule, &self.ipvs) == (&other.rule, &other.ipvs)
+            && self.notes == other.notes
+    }
+
+    /// The node that its cause is about.
+    pub fn blamed_node(&self) -> &SmolStr {
+        self.cause.as_ref().and_then(|cause| cause.node.as_ref()).unwrap_or(&self.node)
+    }
+
+    /// "master1 → master2".
+    pub fn route(&self) -> String {
+        match self.hops.is_empty() {
+            true => self.node.to_string(),
+            false => self.hops.iter().map(|hop| hop.node.as_str()).collect::<Vec<_>>().join(" → "),
+        }
+    }
+
+    /// One word for how it went. A SYN-ACK that left is no success if there is a cause.
+    pub fn headline(&self) -> &'static str {
+        match self.outcome {
+            Outcome::Answered if self.cause.is_some() => "FAULTY",
+            Outcome::Answered => "ANSWERED",
+            Outcome::Refused => "REFUSED",
+            Outcome::Dropped => "DROPPED",
+            Outcome::Unanswered => "UNANSWERED",
+            Outcome::Unknown => "UNKNOWN",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum HandledBy {
+    Dnat,
+    Listener,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Outcome {
+    Answered,
+    Refused,
+    Dropped,
+    Unanswered,
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Service {
+    #[serde(flatten)]
+    #[schemars(schema_with = "schema::object_name")]
+    pub name: ObjectName,
+    #[schemars(with = "Option<String>")]
+    pub port_name: Option<SmolStr>,
+    #[schemars(schema_with = "schema::source")]
+    pub source: Source,
+}
+
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.port_name {
+            Some(port) => write!(f, "{}:{port}", self.name),
+            None => self.name.fmt(f),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Pod {
+    #[serde(flatten)]
+    #[schemars(schema_with = "schema::object_name")]
+    pub name: ObjectName,
+    #[schemars(with = "Option<String>")]
+    pub node: Option<SmolStr>,
+}
+
+impl fmt::Display for Pod {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pod {}", self.name.name)?;
+        self.node.as_ref().map_or(Ok(()), |node| write!(f, " on {node}"))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Rule {
+    #[schemars(schema_with = "schema::backend")]
+    pub backend: Backend,
+    #[schemars(schema_with = "schema::table_family")]
+    pub family: TableFamily,
+    #[schemars(with = "String")]
+    pub table: SmolStr,
+    #[schemars(with = "String")]
+    pub chain: SmolStr,
+    pub policy: bool,
+    pub position: Option<usize>,
+    pub handle: Option<u64>,
+    pub comment: Option<String>,
+    pub text: Option<String>,
+    /// Whether it translated the SYN, as opposed to stopping a packet.
+    #[serde(skip)]
+    pub is_translation: bool,
+    /// The rules around it, itself included, by position.
+    #[serde(skip)]
+    pub neighbours: Vec<(usize, String)>,
+}
+
+impl PartialEq for Rule {
+    /// The neighbours are left out: a change to them is no change to the story.
+    fn eq(&self, other: &Self) -> bool {
+        (self.family, &self.table, &self.chain, self.handle, &self.text)
+            == (other.family, &other.table, &other.chain, other.handle, &other.text)
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}/{}", self.backend, self.table, self.chain)?;
+        match (self.position, self.handle) {
+            (Some(position), _) => write!(f, " rule {position}"),
+            (None, Some(handle)) => write!(f, " handle {handle}"),
+            (None, None) => Ok(()),
+        }
+    }
+}
+
+/// What IPVS did with the SYN, where it translates in place of a rule.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Ipvs {
+    pub virtual_service: Address,
+    pub scheduler: String,
+    pub server: Option<Address>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Note {
+    #[schemars(schema_with = "schema::code")]
+    pub code: NoteCode,
+    pub summary: String,
+}

@@ -1,0 +1,156 @@
+//! News about the tracing itself.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use super::schema;
+
+/// News about the tracing itself.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Status {
+    #[schemars(schema_with = "schema::time")]
+    pub time: Timestamp,
+    #[schemars(with = "String")]
+    pub node: SmolStr,
+    #[serde(flatten)]
+    pub event: StatusEvent,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "event", rename_all = "kebab-case")]
+pub enum StatusEvent {
+    Start(Setup),
+    End {
+        attempts: u64,
+        failures: u64,
+        lost: Loss,
+    },
+    Lost {
+        lost: Loss,
+    },
+    /// The hooks or the rule trace have been given up or added, or could not be.
+    Evidence(EvidenceChange),
+    ApiBack,
+    ApiLost {
+        reason: String,
+    },
+    /// A recording that is being written or replayed is not whole.
+    RecordingLost {
+        reason: String,
+        /// At the end of a watch, how many packet events and rule hits were not given to the file.
+        observations: Option<u64>,
+    },
+    /// The node is not being traced, or its reports have stopped coming.
+    NodeLost {
+        problem: NodeProblem,
+        reason: String,
+    },
+    /// A node that was slow answers again.
+    NodeBack,
+    /// No SYN has been seen since the start.
+    Silence {
+        summary: String,
+        hints: Vec<String>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum NodeProblem {
+    Down,
+    Slow,
+    Forbidden,
+    Version,
+    NoAgent,
+    Failed,
+}
+
+/// What is being watched, and with which evidence.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Setup {
+    pub version: String,
+    pub kernel: String,
+    /// In words.
+    pub selection: String,
+    /// The ports selected one by one, as opposed to by range or Service.
+    pub ports: Vec<u16>,
+    /// Where knowledge of Services comes from, in words.
+    pub services: String,
+    /// Whether netfilter programs bracket each hook.
+    pub hooks: bool,
+    /// Whether the kernel's nft trace is on.
+    pub rule_trace: bool,
+    /// The backend of kube-proxy's rules, or `ipvs`, if either was found.
+    pub proxy_mode: Option<String>,
+}
+
+/// The evidence that there is from now on.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct EvidenceChange {
+    pub hooks: bool,
+    pub rule_trace: bool,
+    pub reason: String,
+}
+
+impl Setup {
+    pub fn apply(&mut self, change: &EvidenceChange) {
+        (self.hooks, self.rule_trace) = (change.hooks, change.rule_trace);
+    }
+
+    /// "devices, drops, hooks and rules".
+    pub fn evidence(&self) -> String {
+        let sources =
+            [Some("devices"), Some("drops"), self.hooks.then_some("hooks"), self.rule_trace.then_some("rules")];
+        crate::text::list(sources.into_iter().flatten())
+    }
+}
+
+/// What could not be kept.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Loss {
+    /// Packet events that did not fit in the ring buffer, or for which a probe was skipped.
+    pub events: u64,
+    /// Selected SYNs that came faster than they could be read, and were not followed at all.
+    pub syns: u64,
+    /// Times that the nft trace overflowed its socket.
+    pub rule_traces: u64,
+    /// Records that a slow reader of the output had no room for.
+    pub records: u64,
+    /// Packets that netfilter's programs saw and a tracepoint missed.
+    #[serde(default)]
+    // The schema must not require what the first release did not write.
+    #[schemars(skip_serializing_if = "schema::is_zero")]
+    pub skipped_tracepoints: u64,
+}
+
+impl fmt::Display for Loss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kinds = [
+            (self.syns, "SYN"),
+            (self.events, "kernel event"),
+            (self.rule_traces, "rule-trace burst"),
+            (self.records, "output record"),
+            (self.skipped_tracepoints, "tracepoint event"),
+        ];
+        let lost = kinds
+            .into_iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, kind)| crate::text::count(count as usize, kind));
+        f.write_str(&crate::text::list(lost))
+    }
+}
+
+impl std::ops::AddAssign for Loss {
+    fn add_assign(&mut self, more: Self) {
+        self.events = self.events.saturating_add(more.events);
+        self.syns = self.syns.saturating_add(more.syns);
+        self.rule_traces = self.rule_traces.saturating_add(more.rule_traces);
+        self.records = self.records.saturating_add(more.records);
+        self.skipped_tracepoints = self.skipped_tracepoints.saturating_add(more.skipped_tracepoints);
+    }
+}

@@ -1,0 +1,66 @@
+//! Community ID version 1 with seed 0, by which Zeek, Suricata and others name the same flow.
+
+use std::net::IpAddr;
+
+use base64::prelude::*;
+use model::{net::Address, report::Report};
+use schemars::JsonSchema;
+use serde::Serialize;
+use sha1::{Digest, Sha1};
+
+const SEED: [u8; 2] = [0, 0];
+const TCP_AND_PADDING: [u8; 2] = [6, 0];
+
+#[derive(Serialize, JsonSchema)]
+pub struct CommunityIds {
+    /// The Community ID of the connection as it arrived.
+    pub community_id: String,
+    /// The Community ID of the connection as this node rewrote it, if it did.
+    pub nat_community_id: Option<String>,
+}
+
+impl CommunityIds {
+    pub fn of(report: &Report) -> Self {
+        let rewritten = || id(report.snat.unwrap_or(report.client), report.dnat.unwrap_or(report.destination));
+        Self {
+            community_id: id(report.client, report.destination),
+            nat_community_id: report.snat.or(report.dnat).is_some().then(rewritten),
+        }
+    }
+}
+
+/// The ends are put in order, so that both directions have one ID.
+fn id(one: Address, other: Address) -> String {
+    let ends = [one.min(other), one.max(other)];
+    let mut hash = Sha1::new_with_prefix(SEED);
+    for end in ends {
+        match end.ip {
+            IpAddr::V4(ip) => hash.update(ip.octets()),
+            IpAddr::V6(ip) => hash.update(ip.octets()),
+        }
+    }
+    hash.update(TCP_AND_PADDING);
+    ends.iter().for_each(|end| hash.update(end.port.to_be_bytes()));
+    let mut id = String::from("1:");
+    BASE64_STANDARD.encode_string(hash.finalize(), &mut id);
+    id
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::SocketAddr;
+
+    /// The expected values are those of Corelight's Python package `communityid` 1.5.0.
+    #[test]
+    fn ids_are_those_of_the_reference_implementation() {
+        for (one, other, expected) in [
+            ("128.232.110.120:34855", "66.35.250.204:80", "1:LQU9qZlK+B5F3KDmev6m5PMibrg="),
+            ("10.0.0.1:256", "10.0.0.1:255", "1:bYAhlXxOhn7zNgas/vXh8EAvzps="),
+            ("9.0.0.2:65535", "10.0.0.1:1", "1:CFuynhHKWU3tyPaZbqdj/ZfZq70="),
+            ("[fd00:50::100]:40000", "[fd00:50::11]:30465", "1:WQN81d0/uS6WNVK67AMG0PTt7Q4="),
+        ] {
+            let [one, other] = [one, other].map(|end| end.parse::<SocketAddr>().unwrap().into());
+            assert_eq!([super::id(one, other), super::id(other, one)], [expected; 2]);
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! Prometheus metrics. They are counted before the output's filter and queue, so they miss nothing.
+
+mod server;
+#[cfg(test)]
+mod tests;
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use foldhash::HashMap;
+use jiff::{SignedDuration, Timestamp};
+use model::{
+    facts::ObjectName,
+    report::{CauseCode, Loss, Outcome, Record, Report, StatusEvent},
+    text::printable,
+};
+use prometheus_client::{
+    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram, info::Info},
+    registry::{Registry, Unit},
+};
+
+/// Past this many Services the others share one label, so that series stay bounded.
+const MAX_SERVICES: usize = 500;
+/// No Kubernetes object can have this name.
+const OTHERS: &str = "_other";
+/// A Service that has had no attempt for this long gives up its place, if another needs one.
+const STALE: SignedDuration = SignedDuration::from_hours(1);
+const SWEEP_INTERVAL: SignedDuration = SignedDuration::from_mins(1);
+const MAX_LABEL: usize = 63;
+/// From a pod on the node to one across a slow link.
+const SECONDS: [f64; 10] = [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0];
+
+type Labels = Vec<(&'static str, String)>;
+
+pub struct Metrics {
+    attempts: Family<Labels, Counter>,
+    handshakes: Family<Labels, Histogram>,
+    lost: Family<[(&'static str, &'static str); 1], Counter>,
+    api_lost: Gauge,
+    services: HashMap<Subject, Series>,
+    last_sweep: Timestamp,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Subject {
+    NoService,
+    Service(ObjectName),
+    Others,
+}
+
+/// One Service's metrics, held so that counting takes no lock that a scrape could hold for long.
+struct Series {
+    labels: Labels,
+    attempts: HashMap<(Outcome, Option<CauseCode>), Counter>,
+    handshakes: Histogram,
+    last_attempt: Timestamp,
+}
+
+impl Metrics {
+    /// Listens until the process ends.
+    pub fn serve(address: SocketAddr) -> Result<Self> {
+        let (metrics, registry) = Self::new();
+        let address = server::start(address, registry)?;
+        log::info!("metrics are at http://{address}/metrics");
+        Ok(metrics)
+    }
+
+    fn new() -> (Self, Registry) {
+        let metrics = Self {
+            attempts: Family::default(),
+            handshakes: Family::new_with_constructor(|| Histogram::new(SECONDS)),
+            lost: Family::default(),
+            api_lost: Gauge::default(),
+            services: HashMap::default(),
+            last_sweep: Timestamp::UNIX_EPOCH,
+        };
+        let mut registry = Registry::with_prefix("kptrace");
+        registry.register("build", "The running release", Info::new([("version", env!("CARGO_PKG_VERSION"))]));
+        registry.register("attempts", "Connection attempts, counted when they close", metrics.attempts.clone());
+        let help = "From a SYN's arrival until its SYN-ACK left";
+        registry.register_with_unit("handshake", help, Unit::Seconds, metrics.handshakes.clone());
+        registry.register(
+            "lost",
+            "SYNs, kernel events, rule traces and output records lost, and tracepoints skipped",
+            metrics.lost.clone(),
+        );
+        registry.register("api_lost", "1 while the API server cannot be used", metrics.api_lost.clone());
+        (metrics, registry)
+    }
+
+    pub fn count(&mut self, record: &Record) {
+        match record {
+            Record::Attempt(_) => {}
+            Record::Closed(report) => self.count_attempt(report),
+            Record::Status(status) => match &status.event {
+                // A counter that starts at zero lets `increase` see the first loss.
+                StatusEvent::Start(_) => self.count_losses(Loss::default()),
+                StatusEvent::Lost { lost } => self.count_losses(*lost),
+                StatusEvent::ApiLost { .. } => _ = self.api_lost.set(1),
+                StatusEvent::ApiBack => _ = self.api_lost.set(0),
+                _ => {}
+            },
+        }
+    }
+
+    fn count_losses(&self, Loss { syns, events, rule_traces, records, skipped_tracepoints }: Loss) {
+        let kinds = [
+            ("syns", syns),
+            ("events", events),
+            ("rule_traces", rule_traces),
+            ("records", records),
+            ("skipped_tracepoints", skipped_tracepoints),
+        ];
+        for (kind, count) in kinds {
+            self.lost.get_or_create(&[("kind", kind)]).inc_by(count);
+        }
+    }
+
+    fn count_attempt(&mut self, report: &Report) {
+        let subject = self.subject(report);
+        let series = self.services.entry(subject).or_insert_with_key(|subject| {
+            let labels = subject.labels();
+            let handshakes = self.handshakes.get_or_create_owned(&labels);
+            Series { labels, attempts: HashMap::default(), handshakes, last_attempt: report.time }
+        });
+        series.last_attempt = report.time;
+        let result = (report.outcome, report.cause.as_ref().map(|cause| cause.code));
+        let new_counter = || self.attempts.get_or_create_owned(&with_result(&series.labels, result));
+        series.attempts.entry(result).or_insert_with(new_counter).inc();
+        if let Some(microseconds) = report.reply_microseconds.filter(|_| report.outcome == Outcome::Answered) {
+            series.handshakes.observe(microseconds as f64 / 1e6);
+        }
+    }
+
+    fn subject(&mut self, report: &Report) -> Subject {
+        let Some(service) = &report.service else { return Subject::NoService };
+        let subject = Subject::Service(service.name.clone());
+        if self.services.len() < MAX_SERVICES || self.services.contains_key(&subject) {
+            return subject;
+        }
+        if self.last_sweep.duration_until(report.time).abs() >= SWEEP_INTERVAL {
+            self.sweep(report.time);
+        }
+        if self.services.len() < MAX_SERVICES { subject } else { Subject::Others }
+    }
+
+    fn sweep(&mut self, now: Timestamp) {
+        self.last_sweep = now;
+        for (_, series) in self.services.extract_if(|_, series| series.last_attempt.duration_until(now) >= STALE) {
+            self.handshakes.remove(&series.labels);
+            series
+                .attempts
+                .into_keys()
+                .for_each(|result| _ = self.attempts.remove(&with_result(&series.labels, result)));
+        }
+    }
+}
+
+impl Subject {
+    /// A name may come from a rule's comment, so it may be anything.
+    fn labels(&self) -> Labels {
+        let (namespace, name) = match self {
+            Self::NoService => ("", ""),
+            Self::Service(service) => (service.namespace.as_str(), service.name.as_str()),
+            Self::Others => (OTHERS, OTHERS),
+        };
+        let label = |text| printable(text).chars().take(MAX_LABEL).collect();
+        vec![("namespace", label(namespace)), ("service", label(name))]
+    }
+}
+
+fn with_result(labels: &Labels, (outcome, cause): (Outcome, Option<CauseCode>)) -> Labels {
+    let result = [("outcome", <&str>::from(outcome)), ("cause", cause.map_or("", <&str>::from))];
+    labels.iter().cloned().chain(result.map(|(key, value)| (key, value.into()))).collect()
+}

@@ -1,0 +1,258 @@
+//! An attempt's story in words, for every output that people read.
+
+use std::{
+    fmt::Write,
+    io::{self, IsTerminal},
+};
+
+use anstyle::{AnsiColor, Style};
+use jiff::{Timestamp, tz::TimeZone};
+use model::{
+    net::Mark,
+    report::{Certainty, HandledBy, Outcome, Report, Rule, Scope, Step, StepPacket, StepPlace, StepVerdict},
+    text::printable,
+};
+
+const PLAIN_WIDTH: usize = 100;
+
+/// One step of the path.
+pub struct PathLine {
+    /// A device or a hook.
+    pub place: String,
+    /// Empty for a step at which nothing happened.
+    pub what: String,
+    pub is_failure: bool,
+}
+
+/// A line for each of the report's steps. The text is not yet safe for a terminal.
+pub fn path_lines(report: &Report) -> Vec<PathLine> {
+    let previous = [None].into_iter().chain(report.path.iter().map(Some));
+    let same_packet = |before: &&Step, step: &Step| before.packet == step.packet;
+    previous
+        .zip(&report.path)
+        .map(|(before, step)| path_line(report, before.filter(|before| same_packet(before, step)), step))
+        .collect()
+}
+
+fn path_line(report: &Report, before: Option<&Step>, step: &Step) -> PathLine {
+    let (input, output) = (step.in_device.as_deref(), step.out_device.as_deref());
+    let name = match (step.packet, &step.icmp) {
+        (StepPacket::Syn, _) => "SYN".into(),
+        (StepPacket::SynAck, _) => "SYN-ACK".into(),
+        (StepPacket::Reset, _) => "reset".into(),
+        (StepPacket::IcmpError, meaning) => format!("ICMP {}", meaning.as_deref().unwrap_or("error")),
+    };
+    let (place, mut parts) = match (step.place, step.tunnel) {
+        (StepPlace::Received, Some(tunnel)) => {
+            (input, vec![format!("{name} arrived in {} from {}", tunnel.kind, tunnel.source.ip)])
+        }
+        (StepPlace::Received, None) => (input, vec![format!("{name} arrived")]),
+        (StepPlace::Sent, Some(tunnel)) => {
+            (output, vec![format!("{name} left in {} to {}", tunnel.kind, tunnel.destination.ip)])
+        }
+        (StepPlace::Sent, None) => (output, vec![format!("{name} left")]),
+        (StepPlace::Kernel, _) => (Some("kernel"), Vec::new()),
+        (StepPlace::Hook(hook), _) => {
+            (Some(hook.name()), Vec::from_iter(before.is_none().then(|| format!("{name} made here"))))
+        }
+    };
+    parts.extend(changes(report, before, step));
+    let is_failure = step.verdict == StepVerdict::Dropped;
+    let ending = match step.verdict {
+        StepVerdict::Dropped => Some(drop_words(report, step, &name)),
+        StepVerdict::Taken if report.outcome == Outcome::Unanswered => Some("taken, and not given back".into()),
+        _ => None,
+    };
+    match (input.zip(output).map(|(input, output)| format!("{input} → {output}")), ending) {
+        (Some(way), Some(ending)) => parts.push(format!("{way}: {ending}")),
+        (way, ending) => {
+            parts.extend(way.filter(|_| step.place == StepPlace::Hook(model::net::Hook::Forward)).or(ending))
+        }
+    }
+    let scope = match step.scope {
+        Scope::Node => "",
+        Scope::Pod => "pod ",
+        Scope::ClientPod => "client ",
+    };
+    let node = step.node.as_ref().map(|node| format!("{node} ")).unwrap_or_default();
+    PathLine { place: format!("{node}{scope}{}", place.unwrap_or("?")), what: parts.join(", "), is_failure }
+}
+
+fn changes(report: &Report, before: Option<&Step>, step: &Step) -> Vec<String> {
+    let mut changes = Vec::new();
+    let is_request = step.packet == StepPacket::Syn;
+    let first = (report.client, report.destination, Mark(0));
+    let Some((source, destination, mark)) =
+        before.map(|before| (before.source, before.destination, before.mark)).or(is_request.then_some(first))
+    else {
+        return changes;
+    };
+    if is_request && step.destination != destination {
+        let pod = report.pod.as_ref().map(|pod| format!(" ({pod})")).unwrap_or_default();
+        changes.push(format!("{} → {}{pod}", report.translator(), step.destination));
+    }
+    if is_request && step.source != source {
+        changes.push(format!("SNAT → {}", step.source));
+    }
+    if !is_request && step.packet != StepPacket::IcmpError {
+        changes.extend((step.destination != destination).then(|| format!("SNAT undone → {}", step.destination)));
+        changes.extend((step.source != source).then(|| format!("{} undone → {}", report.translator(), step.source)));
+    }
+    if step.mark != mark && step.mark != Mark(0) {
+        changes.push(format!("mark {}", step.mark));
+    }
+    changes
+}
+
+fn drop_words(report: &Report, step: &Step, name: &str) -> String {
+    let reason = step.drop_reason.as_deref().unwrap_or("no reason given");
+    let is_by_rule = reason == "NETFILTER_DROP" && step.scope == Scope::Node;
+    let has_dropped = |rule: &&Rule| is_by_rule && !rule.is_translation;
+    let outer = step.tunnel.map(|tunnel| format!("{} packet of the ", tunnel.kind)).unwrap_or_default();
+    let verb = if report.outcome == Outcome::Refused { "rejected" } else { "dropped" };
+    match report.rule.as_ref().filter(has_dropped) {
+        Some(rule) if rule.policy => format!("no rule accepted the {outer}{name}, policy DROP  [{rule}]"),
+        Some(rule) => format!("{outer}{name} {verb}  [{rule}]"),
+        None if is_by_rule => format!("{outer}{name} {verb} by netfilter"),
+        None => format!("{outer}{name} dropped ({reason})"),
+    }
+}
+
+/// A rule of a chain, or the chain's policy.
+pub struct RuleLine<'a> {
+    /// Empty for the policy, which has no position.
+    pub position: String,
+    pub text: &'a str,
+    pub has_decided: bool,
+}
+
+/// The rule among its neighbours. The text is not yet safe for a terminal.
+pub fn rule_lines(rule: &Rule) -> Vec<RuleLine<'_>> {
+    let lines = rule.neighbours.iter().map(|(position, text)| {
+        let is_policy = rule.policy && rule.text.as_ref() == Some(text);
+        RuleLine {
+            position: if is_policy { String::new() } else { position.to_string() },
+            text,
+            has_decided: is_policy || rule.position == Some(*position),
+        }
+    });
+    lines.collect()
+}
+
+/// Where it went, in a few words.
+pub fn handling(report: &Report) -> String {
+    let listener = report.listener.as_ref();
+    match (report.dnat, &report.pod) {
+        (Some(target), Some(pod)) => format!("{} → {target} ({pod})", report.translator()),
+        (Some(target), None) => format!("{} → {target}", report.translator()),
+        (None, _) if report.handled_by == HandledBy::Listener => {
+            listener.map_or("a local listener".into(), |process| format!("listener {process}"))
+        }
+        (None, Some(pod)) => pod.to_string(),
+        (None, None) => "not translated".into(),
+    }
+}
+
+/// "13:01:13.002", in the local time zone.
+pub fn time_of_day(time: Timestamp) -> String {
+    TimeZone::system().to_datetime(time).strftime("%H:%M:%S%.3f").to_string()
+}
+
+/// How text is laid out for one stream.
+#[derive(Clone, Copy)]
+pub struct Look {
+    pub width: usize,
+    pub has_colour: bool,
+}
+
+impl Look {
+    pub fn for_stdout() -> Self {
+        let columns = rustix::termios::tcgetwinsize(io::stdout()).map_or(0, |size| usize::from(size.ws_col));
+        let is_unwanted = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+            || std::env::var_os("TERM").is_none_or(|term| term == "dumb");
+        Self {
+            width: if columns == 0 { PLAIN_WIDTH } else { columns.clamp(40, 120) },
+            has_colour: io::stdout().is_terminal() && !is_unwanted,
+        }
+    }
+
+    pub fn paint(self, style: Style, text: &str) -> String {
+        let style = if self.has_colour { style } else { Style::new() };
+        format!("{style}{}{style:#}", printable(text))
+    }
+
+    pub fn headline(self, report: &Report) -> String {
+        let colour = match report.outcome {
+            _ if report.cause.is_some() => AnsiColor::Red,
+            Outcome::Answered => AnsiColor::Green,
+            _ => AnsiColor::Yellow,
+        };
+        let service = report.service.as_ref().map(|service| format!("  {service}")).unwrap_or_default();
+        let word = self.paint(colour.on_default().bold(), report.headline());
+        format!(
+            "{}  {word}  {} → {}{}",
+            time_of_day(report.time),
+            report.client,
+            report.destination,
+            printable(&service)
+        )
+    }
+
+    /// Everything after the headline.
+    pub fn story(self, report: &Report) -> String {
+        let mut story = String::new();
+        let lines: Vec<_> = path_lines(report).into_iter().filter(|line| !line.what.is_empty()).collect();
+        let column = lines.iter().map(|line| line.place.chars().count()).max().unwrap_or(0).max(11) + 2;
+        for line in lines {
+            let style = if line.is_failure { AnsiColor::Red.on_default() } else { Style::new() };
+            story += &self.paragraph(&line.place, column, &line.what, style);
+        }
+        story.push('\n');
+        story + &self.explanation(report)
+    }
+
+    /// The cause, its evidence, the notes and the fix.
+    pub fn explanation(self, report: &Report) -> String {
+        let mut words = String::new();
+        if let Some(cause) = &report.cause {
+            let doubt = if cause.certainty == Certainty::Inferred { ", inferred" } else { "" };
+            words +=
+                &self.paragraph("Why", 6, &format!("{} [{}{doubt}]", cause.summary, cause.code), Style::new().bold());
+            for (index, evidence) in cause.evidence.iter().enumerate() {
+                words += &self.labelled(if index == 0 { "Seen" } else { "" }, evidence);
+            }
+            if let Some(text) = report.rule.as_ref().filter(|rule| !rule.policy).and_then(|rule| rule.text.as_ref()) {
+                let _ = writeln!(words, "  Rule  {}", printable(text));
+            }
+        }
+        for note in &report.notes {
+            words += &self.labelled("Note", &note.summary);
+        }
+        if let Some(fix) = report.cause.as_ref().map(|cause| &cause.fix) {
+            words += &self.labelled("Fix", &fix.summary);
+            // A command is never wrapped, so that it can be pasted.
+            if let Some(command) = &fix.command {
+                let _ = writeln!(words, "          {}", self.paint(AnsiColor::Cyan.on_default(), command));
+            }
+            words.extend(fix.persistence.as_ref().map(|persistence| self.labelled("", persistence)));
+            words.extend(fix.undo.as_ref().map(|undo| format!("  Undo    {}\n", printable(undo))));
+        }
+        words
+    }
+
+    pub fn labelled(self, label: &str, text: &str) -> String {
+        self.paragraph(label, 6, text, Style::new())
+    }
+
+    fn paragraph(self, label: &str, column: usize, text: &str, style: Style) -> String {
+        let options = textwrap::Options::new(self.width.saturating_sub(column + 2).max(20))
+            .break_words(false)
+            .word_splitter(textwrap::WordSplitter::NoHyphenation);
+        let (text, label) = (printable(text), printable(label));
+        let labels = [&*label].into_iter().chain(std::iter::repeat(""));
+        labels
+            .zip(textwrap::wrap(&text, options))
+            .map(|(label, line)| format!("  {label:column$}{}\n", self.paint(style, &line)))
+            .collect()
+    }
+}

@@ -1,0 +1,153 @@
+//! One line for an attempt that worked, the whole story for one that failed, and repeats as a count.
+
+use std::{
+    collections::{HashMap, HashSet},
+    io::{self, Write},
+    sync::Arc,
+};
+
+use jiff::{SignedDuration, Timestamp};
+use model::{
+    net::Address,
+    report::{CauseCode, Note, Outcome, Record, Report, StatusEvent},
+    text::printable,
+};
+use smol_str::SmolStr;
+
+use super::{
+    Stream,
+    story::{self, Look},
+};
+
+/// Repeats are counted for this long before their count is printed.
+const FOLD: SignedDuration = SignedDuration::from_secs(1);
+/// A story is told again after this long, when the first telling has surely scrolled away.
+const RETELL: SignedDuration = SignedDuration::from_mins(10);
+const MAX_KINDS: usize = 1024;
+
+/// Attempts of one kind have the same story, but for their clients.
+#[derive(PartialEq, Eq, Hash)]
+struct Kind {
+    node: SmolStr,
+    last_node: Option<SmolStr>,
+    outcome: Outcome,
+    destination: Address,
+    dnat: Option<Address>,
+    cause: Option<CauseCode>,
+    rule: Option<String>,
+}
+
+struct Told {
+    story_at: Timestamp,
+    line_at: Timestamp,
+    repeats: u64,
+    latest: Arc<Report>,
+    /// For the end of its headline.
+    nodes: String,
+}
+
+pub struct Text {
+    look: Look,
+    names_nodes: bool,
+    kinds: HashMap<Kind, Told>,
+    /// The open attempts that have been shown, so that a later record is marked as a revision.
+    open: HashSet<SmolStr>,
+    /// A note on attempts that work is said once.
+    notes: HashSet<String>,
+}
+
+impl Stream for Text {
+    fn write(&mut self, record: &Record, out: &mut dyn Write) -> io::Result<()> {
+        match record {
+            Record::Attempt(report) => self.attempt(report, out),
+            Record::Closed(report) => {
+                self.open.remove(&report.id);
+                Ok(())
+            }
+            Record::Status(status) if matches!(status.event, StatusEvent::End { .. }) => self.idle(out),
+            Record::Status(_) => Ok(()),
+        }
+    }
+
+    fn idle(&mut self, out: &mut dyn Write) -> io::Result<()> {
+        let mut folded: Vec<_> = self.kinds.values_mut().filter(|told| told.repeats > 0).collect();
+        folded.sort_by_key(|told| told.latest.time);
+        folded.into_iter().try_for_each(|told| told.write_line(self.look, out))
+    }
+}
+
+impl Text {
+    pub fn new(look: Look, names_nodes: bool) -> Self {
+        Self { look, names_nodes, kinds: HashMap::new(), open: HashSet::new(), notes: HashSet::new() }
+    }
+
+    fn attempt(&mut self, report: &Arc<Report>, out: &mut dyn Write) -> io::Result<()> {
+        let is_revised = !self.open.insert(report.id.clone());
+        let kind = Kind {
+            node: report.node.clone(),
+            last_node: report.hops.last().map(|hop| hop.node.clone()),
+            outcome: report.outcome,
+            destination: report.destination,
+            dnat: report.dnat,
+            cause: report.cause.as_ref().map(|cause| cause.code),
+            rule: report.rule.as_ref().map(ToString::to_string),
+        };
+        match self
+            .kinds
+            .get_mut(&kind)
+            .filter(|told| told.story_at.duration_until(report.time) < RETELL && told.latest.id != report.id)
+        {
+            Some(told) => {
+                (told.repeats, told.latest) = (told.repeats + 1, report.clone());
+                if told.line_at.duration_until(report.time) >= FOLD {
+                    told.write_line(self.look, out)?;
+                }
+            }
+            None => {
+                if self.kinds.len() == MAX_KINDS || self.kinds.contains_key(&kind) {
+                    self.idle(out)?;
+                }
+                if self.kinds.len() == MAX_KINDS {
+                    self.kinds.clear();
+                }
+                let nodes =
+                    if self.names_nodes { format!("  [{}]", printable(&report.route())) } else { String::new() };
+                let mut told =
+                    Told { story_at: report.time, line_at: report.time, repeats: 1, latest: report.clone(), nodes };
+                if report.cause.is_some() {
+                    let revised = if is_revised { "  (revised)" } else { "" };
+                    writeln!(
+                        out,
+                        "{}{}{revised}\n\n{}",
+                        self.look.headline(report),
+                        told.nodes,
+                        self.look.story(report)
+                    )?;
+                    told.repeats = 0;
+                } else {
+                    told.write_line(self.look, out)?;
+                }
+                self.kinds.insert(kind, told);
+            }
+        }
+        report.notes.iter().filter(|_| report.cause.is_none()).try_for_each(|note| self.note(note, out))
+    }
+
+    fn note(&mut self, note: &Note, out: &mut dyn Write) -> io::Result<()> {
+        if self.notes.len() < MAX_KINDS && self.notes.insert(note.summary.clone()) {
+            write!(out, "{}", self.look.labelled("Note", &note.summary))?;
+        }
+        Ok(())
+    }
+}
+
+impl Told {
+    fn write_line(&mut self, look: Look, out: &mut dyn Write) -> io::Result<()> {
+        let report = &self.latest;
+        let rest =
+            report.cause.as_ref().map_or_else(|| story::handling(report), |cause| format!("{}, as above", cause.code));
+        let count = if self.repeats > 1 { format!("  ×{}", self.repeats) } else { String::new() };
+        (self.repeats, self.line_at) = (0, report.time);
+        writeln!(out, "{}{}  {}{count}", look.headline(report), self.nodes, printable(&rest))
+    }
+}

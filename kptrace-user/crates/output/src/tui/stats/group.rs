@@ -1,0 +1,117 @@
+//! Attempts that went the same way. Every count on the screen is a sum of these groups.
+
+use std::{fmt, sync::Arc};
+
+use model::{
+    facts::ObjectName,
+    net::Address,
+    report::{CauseCode, Outcome, Report},
+};
+use smol_str::SmolStr;
+
+use super::history::History;
+
+#[derive(Clone)]
+pub struct Group {
+    pub key: Key,
+    /// Zero if revisions have moved all its attempts elsewhere.
+    pub attempts: u64,
+    pub history: History,
+    pub latest: Arc<Report>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub target: Target,
+    /// What the SYN was translated to.
+    pub endpoint: Option<Address>,
+    pub fate: Fate,
+    pub fault: Option<Fault>,
+}
+
+/// What the client wanted to reach.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Target {
+    Service(ObjectName),
+    /// A port that no Service is known to have.
+    Port(u16),
+    /// All for which there was no room.
+    Others,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Fate {
+    Answered,
+    /// It has a cause, as `--failures` has it.
+    Failed,
+    /// Neither, because events were lost.
+    Unknown,
+}
+
+/// A cause in one place: two rules that drop are two things to fix.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Fault {
+    pub code: CauseCode,
+    pub node: SmolStr,
+    pub rule: Option<String>,
+}
+
+impl Group {
+    pub fn new(key: Key, latest: Arc<Report>) -> Self {
+        Self { key, attempts: 0, history: History::default(), latest }
+    }
+
+    pub fn count(&mut self, report: &Arc<Report>, bucket: i64) {
+        self.attempts += 1;
+        self.history.add(bucket);
+        self.latest = report.clone();
+    }
+
+    pub fn take_back(&mut self, bucket: i64) {
+        self.attempts -= 1;
+        self.history.take_back(bucket);
+    }
+}
+
+impl Key {
+    pub fn of(report: &Report) -> Self {
+        let service = report.service.as_ref().map(|service| Target::Service(service.name.clone()));
+        let fault = report.cause.as_ref().map(|cause| Fault {
+            code: cause.code,
+            node: report.blamed_node().clone(),
+            rule: report.rule.as_ref().filter(|rule| !rule.is_translation).map(ToString::to_string),
+        });
+        Self {
+            target: service.unwrap_or(Target::Port(report.destination.port)),
+            endpoint: report.dnat,
+            fate: Fate::of(report),
+            fault,
+        }
+    }
+
+    /// The key without its parts that have no bound.
+    pub fn among_others(self) -> Self {
+        let fault = self.fault.map(|fault| Fault { rule: None, ..fault });
+        Self { target: Target::Others, endpoint: None, fate: self.fate, fault }
+    }
+}
+
+impl Fate {
+    pub fn of(report: &Report) -> Self {
+        match report.outcome {
+            _ if report.cause.is_some() => Self::Failed,
+            Outcome::Answered => Self::Answered,
+            _ => Self::Unknown,
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Service(name) => name.fmt(f),
+            Self::Port(port) => write!(f, "port {port}"),
+            Self::Others => f.write_str("(others)"),
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! The latest attempts, newest first.
+
+use ratatui::{buffer::Buffer, layout::Rect, text::Line};
+
+use super::{
+    Context,
+    table::{self, Column},
+    theme::{self, BAD, FAINT, PLAIN, span},
+};
+use crate::{
+    story::{handling, time_of_day},
+    tui::{scene::Row, stats::Fate, view::Pane},
+};
+
+pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
+    let has_many_nodes = context.snapshot.tracing.nodes.len() > 1;
+    let columns = [
+        Column::text("TIME"),
+        Column::text("NODE").cut_to(10),
+        Column::text("OUTCOME"),
+        Column::text("CLIENT").cut_to(21),
+        Column::text("DESTINATION").dispensable(2),
+        Column::text("RESULT").cut_to(13).dispensable(1),
+    ];
+    let cells = |row: &Row| {
+        let report = &row.example;
+        let result = match (&report.cause, &report.pod) {
+            (Some(cause), _) => span(cause.code, BAD),
+            (None, Some(pod)) => span(pod, PLAIN),
+            (None, None) => span(handling(report), PLAIN),
+        };
+        [
+            span(time_of_day(report.time), FAINT).into(),
+            Line::from_iter(has_many_nodes.then(|| span(&report.node, PLAIN))),
+            span(report.headline(), theme::of_fate(Fate::of(report))).into(),
+            span(report.client, PLAIN).into(),
+            span(report.destination, PLAIN).into(),
+            result.into(),
+        ]
+    };
+    table::draw(context, Pane::Attempts, columns, cells, area, buffer);
+}

@@ -1,0 +1,19 @@
+//! Writes recordings to files, and replays them.
+//!
+//! This crate is internal to kptrace, and may change in any release.
+
+mod alignment;
+mod cluster;
+mod multi_file;
+mod player;
+mod recorder;
+mod replay;
+#[cfg(any(test, feature = "testing"))]
+pub mod sample;
+mod spool;
+#[cfg(test)]
+mod tests;
+
+pub use cluster::ClusterRecorder;
+pub use recorder::Recorder;
+pub use replay::Replay;

@@ -1,0 +1,63 @@
+//! The stored recording, as real data for unit tests.
+
+use std::sync::Arc;
+
+use model::report::{Record, Report};
+
+use super::Replay;
+
+/// Made in the lab with format version 1. It stands for users' files, so it is never made again.
+pub const VERSION_1: &str = include_str!("../../../../tests/recordings/version-1.kpt");
+
+/// Made in the lab with `watch --all-nodes --write`, and likewise never made again. Each attempt's
+/// client has a port from 40001 on.
+pub const CLUSTER_1: &str = include_str!("../../../../tests/recordings/cluster-1.kpt");
+
+/// A forwarded SYN and a local one, each for an address that does not answer ARP.
+pub const NO_ARP: &str = include_str!("../../../../tests/recordings/no-arp.kpt");
+
+/// The attempt of [`CLUSTER_1`] whose client has this port.
+pub fn joined(port: u16) -> Arc<Report> {
+    closed(&replay(CLUSTER_1).unwrap()).into_iter().find(|report| report.client.port == port).unwrap()
+}
+
+pub fn records() -> Vec<Record> {
+    replay(VERSION_1).unwrap()
+}
+
+pub fn reports() -> Vec<Arc<Report>> {
+    closed(&records())
+}
+
+pub fn replay(bytes: impl Into<Vec<u8>>) -> anyhow::Result<Vec<Record>> {
+    let mut replay = Replay::default();
+    replay.add("the file", std::io::Cursor::new(bytes.into()))?;
+    let records = replay.by_ref().collect();
+    replay.into_result().map(|()| records)
+}
+
+pub fn closed(records: &[Record]) -> Vec<Arc<Report>> {
+    let report = |record: &Record| if let Record::Closed(report) = record { Some(report.clone()) } else { None };
+    records.iter().filter_map(report).collect()
+}
+
+/// Each edit removes, repeats or moves a line, or puts `number` into it. The header and the end stay.
+pub fn damaged(recording: &str, edits: &[(proptest::sample::Index, i32)], number: &str) -> String {
+    let mut lines: Vec<String> = recording.lines().map(String::from).collect();
+    for (index, edit) in edits {
+        let at = 1 + index.index(lines.len() - 2);
+        match edit {
+            0 => _ = lines.remove(at),
+            1 => lines.insert(at, lines[at].clone()),
+            2 => lines.swap(at, at / 2 + 1),
+            _ => {
+                let runs: Vec<_> =
+                    lines[at].split(|it: char| !it.is_ascii_digit()).filter(|run| !run.is_empty()).collect();
+                if !runs.is_empty() {
+                    lines[at] = lines[at].replacen(&format!(":{}", index.get(&runs)), &format!(":{number}"), 1);
+                }
+            }
+        }
+    }
+    lines.join("\n")
+}

@@ -1,0 +1,1 @@
+../../../../deploy/agent/agent.yaml

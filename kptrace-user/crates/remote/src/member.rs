@@ -1,0 +1,141 @@
+//! How one node of a fleet is doing.
+
+use std::time::Duration;
+
+use model::{
+    report::{NodeProblem, Setup, StatusEvent},
+    time::Moment,
+};
+use smol_str::SmolStr;
+use tokio::sync::mpsc;
+use wire::protocol::{Message, Order};
+
+/// How long an agent may take to start, and how far it may then fall behind, before it is called slow.
+const START_PATIENCE: Duration = Duration::from_secs(10);
+const LAG_PATIENCE: Duration = Duration::from_secs(5);
+const QUEUE: usize = 32;
+const MAX_REASON: usize = 400;
+
+pub struct Member {
+    pub node: SmolStr,
+    pub is_unready: bool,
+    /// From when it began to trace.
+    pub setup: Option<Setup>,
+    pub trouble: Option<Trouble>,
+    /// Whether its agent has given its last record.
+    pub has_finished: bool,
+    /// Whether nothing more will come from it.
+    pub has_ended: bool,
+    /// Lines that could not be read, since they were last reported.
+    pub garbled: u64,
+    has_greeted: bool,
+    has_progressed: bool,
+    /// When it will be called slow.
+    due: Moment,
+    orders: mpsc::Sender<Order>,
+}
+
+/// Why a node takes no part, or takes part late.
+#[derive(Clone, Debug)]
+pub struct Trouble {
+    pub problem: NodeProblem,
+    pub reason: String,
+}
+
+impl Member {
+    pub(super) fn new(node: SmolStr, is_unready: bool, starts_at: Moment) -> (Self, mpsc::Receiver<Order>) {
+        let ((orders, receiver), due) = (mpsc::channel(QUEUE), starts_at + START_PATIENCE);
+        let (setup, trouble, has_finished, has_ended, garbled, has_greeted, has_progressed) = Default::default();
+        let member = Self {
+            node,
+            is_unready,
+            setup,
+            trouble,
+            has_finished,
+            has_ended,
+            garbled,
+            has_greeted,
+            has_progressed,
+            due,
+            orders,
+        };
+        (member, receiver)
+    }
+
+    /// Whether it is tracing, and its clock has been read.
+    pub fn is_ready(&self) -> bool {
+        self.setup.is_some() && self.has_progressed && !self.has_ended
+    }
+
+    /// Never waits. An agent that takes no orders is soon called slow.
+    pub fn order(&self, order: Order) {
+        let _ = self.orders.try_send(order);
+    }
+
+    /// Pings leave room for the orders that matter.
+    pub(super) fn ping(&self, now: Moment) {
+        if self.has_greeted && self.orders.capacity() > QUEUE / 2 {
+            self.order(Order::Ping(now));
+        }
+    }
+
+    /// Returns whether it has caught up after being slow.
+    pub(super) fn note(&mut self, message: &Message, now: Moment) -> bool {
+        match message {
+            Message::Hello { .. } => self.has_greeted = true,
+            Message::Status(status) => match &status.event {
+                StatusEvent::Start(setup) => {
+                    (self.setup, self.due) = (Some(setup.clone()), now + LAG_PATIENCE);
+                    self.ping(now);
+                }
+                StatusEvent::End { .. } => self.has_finished = true,
+                _ => {}
+            },
+            Message::Progress { echo, lag, .. } => {
+                let heard = now.min(*echo) - *lag;
+                (self.has_progressed, self.due) = (true, self.due.max(heard + LAG_PATIENCE));
+                return now.since(heard) < LAG_PATIENCE / 2 && self.trouble.take().is_some();
+            }
+            _ => {}
+        }
+        false
+    }
+
+    /// What to say of it, if it has just become slow.
+    pub(super) fn lateness(&self, now: Moment) -> Option<Trouble> {
+        let reason = match self.setup {
+            _ if now < self.due || self.trouble.is_some() || self.has_ended => return None,
+            Some(_) => format!("its reports are more than {} s behind", LAG_PATIENCE.as_secs()),
+            None => format!("its agent has not started in {} s", START_PATIENCE.as_secs()),
+        };
+        Some(Trouble::new(NodeProblem::Slow, reason))
+    }
+}
+
+impl Trouble {
+    pub fn new(problem: NodeProblem, reason: impl AsRef<str>) -> Self {
+        Self { problem, reason: reason.as_ref().chars().take(MAX_REASON).collect() }
+    }
+
+    /// A Node that is not ready explains more than what went wrong on it.
+    pub(super) fn on_node(self, is_unready: bool) -> Self {
+        match self.problem {
+            NodeProblem::NoAgent if is_unready => {
+                Self::new(NodeProblem::Down, format!("it is not ready, and {}", self.reason))
+            }
+            _ => self,
+        }
+    }
+
+    pub fn words(&self, node: &str) -> String {
+        let state = match self.problem {
+            NodeProblem::Down => "is down",
+            NodeProblem::Slow => "is slow",
+            NodeProblem::Forbidden => "is forbidden",
+            NodeProblem::Version => "is on another version",
+            NodeProblem::NoAgent => "has no agent",
+            NodeProblem::Failed => "cannot be traced",
+        };
+        format!("{node} {state}: {}", self.reason)
+    }
+}

@@ -1,0 +1,132 @@
+//! What a client and an agent say to each other, as lines of JSON over the API server's exec.
+//!
+//! A cluster's recording holds these messages, so one may gain a field with a default, and change in
+//! no other way without a new [`PROTOCOL`].
+
+mod packing;
+mod path;
+
+pub use packing::Packed;
+
+use std::{ops::RangeInclusive, time::Duration};
+
+use ipnet::IpNet;
+use jiff::Timestamp;
+use model::{
+    check::{Aspect, Offers, Probe, Question},
+    coverage::Coverage,
+    facts::ObjectName,
+    net::Address,
+    report::Status,
+    said::Said,
+    time::Moment,
+};
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use crate::line::append_json;
+
+pub const PROTOCOL: u32 = 1;
+/// Room for the largest, which lists the NodePorts of a node.
+pub const MAX_MESSAGE: usize = 4 << 20;
+/// A client pings far more often, so after this long it has gone without closing its connection.
+pub const ABANDONED: Duration = Duration::from_secs(30);
+
+/// The agent's one argument, so that the API server's audit log shows what was traced.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    pub protocol: u32,
+    /// As Kubernetes names it, which its hostname may not.
+    pub node: SmolStr,
+    /// The start of its attempts' ids.
+    pub run: SmolStr,
+    pub ports: Vec<RangeInclusive<u16>>,
+    pub services: Vec<ObjectName>,
+    pub from: Vec<IpNet>,
+    pub not_from: Vec<IpNet>,
+    pub to: Vec<IpNet>,
+    pub is_among_others: bool,
+    pub trace_rules: bool,
+    /// The first release's agents add the trace table unless this is set. Later ones do not read it.
+    pub read_only: bool,
+    pub no_hooks: bool,
+    pub force_hooks: bool,
+    pub force_rule_trace: bool,
+    /// Whether attempts that worked keep their packets' headers and their rule's neighbours.
+    pub wants_everything: bool,
+    /// Whether to list the NodePorts first, and trace those.
+    pub is_check: bool,
+}
+
+/// From the client.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Order {
+    /// With the client's time.
+    Ping(Moment),
+    Stop {},
+    TraceRules(bool),
+    Connect {
+        targets: Vec<Address>,
+        timeout: Duration,
+    },
+    Describe {
+        number: usize,
+        question: Question,
+    },
+}
+
+/// From the agent.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Message {
+    /// The first, which every version must be able to read.
+    Hello {
+        protocol: u32,
+        version: String,
+    },
+    Coverage(Coverage),
+    Attempt(Box<Packed>),
+    Closed {
+        id: SmolStr,
+        syns: u32,
+    },
+    Status(Status),
+    /// The answer to a ping. All that happened up to `lag` before it, when the node's clock read
+    /// `clock`, has been judged, and what was then ready has been sent.
+    Progress {
+        echo: Moment,
+        lag: Duration,
+        clock: Timestamp,
+    },
+    Stopped {},
+    Offers(Offers),
+    Connected(Vec<Probe>),
+    Described {
+        number: usize,
+        aspects: Vec<Aspect>,
+    },
+}
+
+impl Message {
+    pub fn to_line(&self) -> Vec<u8> {
+        let mut line = Vec::new();
+        // No message has a shape that JSON cannot hold.
+        let _ = append_json(self, &mut line);
+        line
+    }
+
+    /// What it means to a merge. An agent is believed only about its own node.
+    pub fn tell(self, node: &SmolStr, now: Moment) -> Option<Said> {
+        Some(match self {
+            Self::Coverage(coverage) => Said::Coverage(coverage),
+            Self::Attempt(packed) => Said::Attempt { is_asked: !packed.is_onward, report: packed.unpack(node)?.into() },
+            Self::Closed { id, syns } => Said::Closed { id, syns },
+            Self::Status(status) => Said::Status(Status { node: node.clone(), ..status }),
+            Self::Progress { echo, lag, clock } => Said::Progress { clock, from: echo.min(now) - lag, to: now - lag },
+            Self::Stopped {} => Said::Stopped,
+            Self::Hello { .. } | Self::Offers(_) | Self::Connected(_) | Self::Described { .. } => return None,
+        })
+    }
+}

@@ -1,0 +1,178 @@
+//! What runs on a node when a client starts it through the API server's exec: a watch that takes
+//! orders on stdin, reports on stdout, and ends when its stdin does.
+
+pub mod request;
+mod speaker;
+
+use std::{
+    cell::Cell,
+    io::{self, BufRead, Read, Write},
+    sync::mpsc::SyncSender,
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use kubernetes::Sources;
+use model::{coverage::Coverage, input::Input, time::Moment};
+use output::{Feed, Format, Gate, RuleTraceSwitch};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, sleep_until, timeout},
+};
+use wire::protocol::{ABANDONED, MAX_MESSAGE, Message, Order, PROTOCOL, Request};
+
+use self::speaker::Speaker;
+use crate::commands::{
+    check::cluster as check,
+    watch::{Options, Selected, Session},
+};
+
+/// After tracing has ended, how long the client may take over the last messages.
+const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
+const QUEUE: usize = 64;
+
+pub async fn run(request: &str, signalled: impl Future<Output = ()>) -> Result<()> {
+    say(&Message::Hello { protocol: PROTOCOL, version: env!("CARGO_PKG_VERSION").into() })?;
+    let request: Request = serde_json::from_str(request).context("the request cannot be read")?;
+    ensure!(request.protocol == PROTOCOL, "the request is in protocol {}, not {PROTOCOL}", request.protocol);
+    let (mut orders, mut signalled) = (read_orders()?, std::pin::pin!(signalled));
+    let session = tokio::select! {
+        session = start(&request) => session?,
+        () = until_dismissed(&mut orders) => return Ok(()),
+        () = &mut signalled => return Ok(()),
+    };
+    let (coverage, mut selected) = (session.coverage.clone(), session.selected.subscribe());
+    say(&Message::Coverage(covering(&coverage, &selected.borrow_and_update())))?;
+    let (asides, speaker) = Speaker::new(request, session.selected.subscribe());
+    // The format only chooses the records: each revision of an attempt, and its closing.
+    let mut feed = Feed::start_with(Gate::default(), Format::Text, |records| speaker.speak(records))?;
+    let (backlog, switch) = (Backlog::default(), feed.rule_trace_switch());
+    let stop = async {
+        tokio::select! {
+            () = obey(&mut orders, &asides, &backlog, &switch) => {}
+            () = tell_changes(&coverage, &mut selected, &asides) => {}
+            () = signalled => {}
+        }
+        let _ = asides.try_send(Message::Stopped {});
+    };
+    let traced = session.run(&mut feed, stop, |input| backlog.note(input)).await;
+    let sent = timeout(CLIENT_PATIENCE, feed.close()).await.context("the client has stopped reading");
+    traced.and(sent?)
+}
+
+async fn start(request: &Request) -> Result<Session> {
+    let mut selection = request::selection(request);
+    if request.is_check {
+        let offers = check::offers(&selection).await?;
+        selection.ports = offers.ports.iter().map(|offer| offer.port..=offer.port).collect();
+        selection.services.clear();
+        say(&Message::Offers(offers))?;
+    }
+    let mut session =
+        Session::start(Options { selection, sources: Sources::default(), evidence: request::evidence(request) })
+            .await?;
+    (session.start.node, session.start.run) = (request.node.clone(), request.run.clone());
+    Ok(session)
+}
+
+fn say(message: &Message) -> io::Result<()> {
+    io::stdout().write_all(&message.to_line())
+}
+
+/// The channel closes at the end of stdin. An order that cannot be read is a later version's.
+fn read_orders() -> io::Result<mpsc::Receiver<Order>> {
+    let (sender, orders) = mpsc::channel(QUEUE);
+    thread::Builder::new().name("orders".into()).spawn(move || {
+        let (mut stdin, mut line) = (io::stdin().lock(), Vec::new());
+        while stdin.by_ref().take(MAX_MESSAGE as u64).read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
+            if serde_json::from_slice(&line).is_ok_and(|order| sender.blocking_send(order).is_err()) {
+                break;
+            }
+            line.clear();
+        }
+    })?;
+    Ok(orders)
+}
+
+/// `None` if the client has gone, whether or not its connection says so.
+async fn next_order(orders: &mut mpsc::Receiver<Order>) -> Option<Order> {
+    tokio::select! {
+        biased;
+        order = orders.recv() => order,
+        () = sleep_until(Instant::now() + ABANDONED) => None,
+    }
+}
+
+async fn until_dismissed(orders: &mut mpsc::Receiver<Order>) {
+    while next_order(orders).await.is_some_and(|order| !matches!(order, Order::Stop {})) {}
+}
+
+/// Runs on the tracing loop's thread, so that a ping is answered only between its cycles.
+async fn obey(
+    orders: &mut mpsc::Receiver<Order>,
+    asides: &SyncSender<Message>,
+    backlog: &Backlog,
+    switch: &RuleTraceSwitch,
+) {
+    while let Some(order) = next_order(orders).await {
+        let asides = asides.clone();
+        match order {
+            Order::Stop {} => return,
+            Order::TraceRules(is_wanted) => switch.set(is_wanted),
+            Order::Ping(echo) => {
+                let lag = backlog.lag.get();
+                let clock = Timestamp::now().checked_sub(lag).unwrap_or_default();
+                // A client that reads too slowly gets fewer answers, and so calls this node slow.
+                let _ = asides.try_send(Message::Progress { echo, lag, clock });
+            }
+            Order::Connect { targets, timeout } => {
+                tokio::spawn(async move {
+                    asides.try_send(Message::Connected(check::probe(targets, timeout).await)).is_ok()
+                });
+            }
+            Order::Describe { number, question } => {
+                thread::spawn(move || {
+                    asides.send(Message::Described { number, aspects: check::answer(&question) }).is_ok()
+                });
+            }
+        }
+    }
+}
+
+/// Ends only if the client cannot be told, since it would then believe in what is no longer traced.
+async fn tell_changes(fixed: &Coverage, selected: &mut watch::Receiver<Selected>, asides: &SyncSender<Message>) {
+    let mut told = covering(fixed, &selected.borrow());
+    while selected.changed().await.is_ok() {
+        let coverage = covering(fixed, &selected.borrow_and_update());
+        if coverage != std::mem::replace(&mut told, coverage.clone())
+            && asides.try_send(Message::Coverage(coverage)).is_err()
+        {
+            return log::error!("the client is too far behind");
+        }
+    }
+    std::future::pending().await
+}
+
+/// Of the addresses, only this node's endpoints matter to a merge, and the others may be many.
+fn covering(fixed: &Coverage, selected: &Selected) -> Coverage {
+    Coverage { ports: selected.asked.ports.clone(), addresses: selected.onward.clone(), ..fixed.clone() }
+}
+
+/// How far the reading of the kernel's events is behind them.
+#[derive(Default)]
+struct Backlog {
+    latest: Cell<Option<Moment>>,
+    lag: Cell<Duration>,
+}
+
+impl Backlog {
+    fn note(&self, input: &Input) {
+        match input {
+            Input::Packet(event) => self.latest.set(Some(event.time)),
+            Input::Tick(_) => self.lag.set(self.latest.take().map_or(Duration::ZERO, |time| host::now().since(time))),
+            _ => {}
+        }
+    }
+}

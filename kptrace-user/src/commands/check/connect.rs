@@ -1,0 +1,122 @@
+//! Opens a connection to each destination, side by side, and sends nothing on it.
+
+use std::{
+    collections::HashSet,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
+
+use host::allow_many_descriptors;
+use linux::{netlink::Socket, node::sockets};
+use model::net::{Address, Tuple};
+use tokio::{
+    net::{TcpSocket, TcpStream},
+    time::{sleep, timeout},
+};
+
+/// SYNs leave in bursts, so that the probes' buffer is read in between and no server's queue fills.
+const BURST: usize = 32;
+const PAUSE: Duration = Duration::from_millis(2);
+/// Each connection holds a descriptor and a port, and the rest of kptrace needs descriptors too.
+const MAX_AT_ONCE: u64 = 4096;
+const SPARE_DESCRIPTORS: u64 = 128;
+
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub address: Address,
+    /// Whether it is another machine's.
+    pub is_remote: bool,
+    /// Whether a socket of the node would get the SYN if no rule translated it.
+    pub has_listener: bool,
+}
+
+pub struct Connection {
+    pub destination: Address,
+    /// `None` if no socket could be made.
+    pub source: Option<Address>,
+    pub ending: Ending,
+}
+
+#[derive(Debug)]
+pub enum Ending {
+    Connected,
+    /// The other end of the connection is a socket on that very port of the node.
+    ConnectedToListener,
+    TimedOut(Duration),
+    Failed(io::Error),
+    /// Something went wrong that says nothing of the NodePort.
+    Undecided(io::Error),
+}
+
+pub async fn all(targets: Vec<Target>, limit: Duration) -> io::Result<Vec<Connection>> {
+    let mut connections = Vec::new();
+    for batch in targets.chunks(at_once()) {
+        let mut tasks = Vec::new();
+        for burst in batch.chunks(BURST) {
+            tasks.extend(burst.iter().map(|target| tokio::spawn(one(*target, limit))));
+            sleep(PAUSE).await;
+        }
+        let mut ended = futures::future::try_join_all(tasks).await?;
+        find_listeners(&mut ended)?;
+        connections.extend(ended.into_iter().map(|(connection, _)| connection));
+    }
+    Ok(connections)
+}
+
+fn at_once() -> usize {
+    allow_many_descriptors().saturating_sub(SPARE_DESCRIPTORS).clamp(1, MAX_AT_ONCE) as usize
+}
+
+/// The stream is kept open if a listener may be at its other end.
+async fn one(target: Target, limit: Duration) -> (Connection, Option<TcpStream>) {
+    let destination = target.address;
+    let (socket, source) = match bind(target) {
+        Ok(bound) => bound,
+        Err(error) => return (Connection { destination, source: None, ending: Ending::Undecided(error) }, None),
+    };
+    let (ending, stream) = match timeout(limit, socket.connect(SocketAddr::new(destination.ip, destination.port))).await
+    {
+        Ok(Ok(stream)) => (Ending::Connected, target.has_listener.then_some(stream)),
+        // A server that accepts and resets at once has completed the handshake all the same.
+        Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionReset && !target.has_listener => {
+            (Ending::Connected, None)
+        }
+        Ok(Err(error)) => (Ending::Failed(error), None),
+        Err(_) => (Ending::TimedOut(limit), None),
+    };
+    (Connection { destination, source: Some(source), ending }, stream)
+}
+
+/// Binding first gives the source port by which the trace is matched, even if connecting fails.
+fn bind(target: Target) -> io::Result<(TcpSocket, Address)> {
+    let destination = target.address;
+    let any: IpAddr =
+        if destination.ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = if destination.ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.bind(SocketAddr::new(if target.is_remote { any } else { destination.ip }, 0))?;
+    match Address::from(socket.local_addr()?) {
+        // With no rule in the way, this socket would connect to itself. It holds that port while another is chosen.
+        source if source == destination => bind(target),
+        source => Ok((socket, source)),
+    }
+}
+
+/// The kernel's list of sockets tells who answered, and needs no privileges.
+fn find_listeners(ended: &mut [(Connection, Option<TcpStream>)]) -> io::Result<()> {
+    if ended.iter().all(|(_, stream)| stream.is_none()) {
+        return Ok(());
+    }
+    let on_node: HashSet<Tuple> = sockets::connections(&mut Socket::new())?.into_iter().map(|it| it.ends).collect();
+    for (connection, stream) in ended {
+        let (Some(source), Some(stream)) = (connection.source, stream) else { continue };
+        if on_node.contains(&Tuple { source: connection.destination, destination: source }) {
+            connection.ending = Ending::ConnectedToListener;
+        } else if stream.take_error()?.is_some() {
+            connection.ending = Ending::Undecided(io::Error::other(
+                "it was reset, which hides whether the Service or a process of the node answered",
+            ));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! Judges the way of a SYN from outside, which no connection from the node itself can take.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use model::{
+    check::{State, Verdict},
+    net::Address,
+    report::HandledBy,
+};
+
+use crate::commands::explain::{Outside, PredictedPath, Prediction, Syn};
+
+pub async fn predict(destinations: Vec<Address>) -> Result<HashMap<Address, Verdict>> {
+    if destinations.is_empty() {
+        return Ok(HashMap::new());
+    }
+    let predicting = tokio::task::spawn_blocking(move || {
+        let outside = Outside::live();
+        let judge = |to: Address| match &outside {
+            Ok(outside) => {
+                match outside.predict_syn(Syn { port: to.port, family: to.family(), from: None, to: Some(to.ip) }) {
+                    Prediction::Judged(paths) => verdict(&paths),
+                    Prediction::CannotJudge { reason, .. } => cannot_judge(&reason),
+                }
+            }
+            Err(error) => cannot_judge(error),
+        };
+        destinations.into_iter().map(|to| (to, judge(to))).collect()
+    });
+    Ok(predicting.await?)
+}
+
+/// Each predicted path is the way of some share of the clients, so one that fails is a failure.
+fn verdict(paths: &[PredictedPath]) -> Verdict {
+    let failing: Vec<_> = paths.iter().filter_map(|predicted| predicted.report.cause.as_ref()).collect();
+    match failing.first() {
+        Some(&cause) => {
+            let who = if failing.len() == paths.len() { "Outside clients" } else { "Some outside clients" };
+            Verdict { summary: format!("{who} fail. {}", cause.summary), ..Verdict::failure(cause.clone()) }
+        }
+        None if paths.iter().all(|predicted| predicted.report.handled_by == HandledBy::Dnat) => {
+            Verdict::new(State::Ok, "The rules translate a SYN from outside and let it pass.")
+        }
+        None => cannot_judge(&"no rule translates the SYN"),
+    }
+}
+
+fn cannot_judge(reason: &dyn std::fmt::Display) -> Verdict {
+    Verdict::new(State::Unknown, format!("The outside path cannot be judged: {reason}. --local-only leaves it out."))
+}

@@ -1,0 +1,84 @@
+//! Writes a checkup as monitoring plugins do: a summary first, then the details.
+
+use std::{
+    collections::HashSet,
+    io::{self, Write},
+};
+
+use model::{check::State, report::Certainty, text};
+use output::{story::Look, write_record};
+use serde::Serialize;
+
+use super::result::{Checkup, PortResult};
+use crate::commands::ports::table::{findings, hanging};
+
+const MAX_FIXES: usize = 3;
+pub(super) const STATES: [State; 4] = [State::Ok, State::Warning, State::Critical, State::Unknown];
+
+pub fn write_lines(checkup: &Checkup, out: &mut dyn Write) -> io::Result<()> {
+    #[derive(Serialize)]
+    #[serde(tag = "type", rename_all = "lowercase")]
+    enum Body<'a> {
+        Summary(&'a Checkup),
+        Check(&'a PortResult),
+    }
+    let mut bodies = [Body::Summary(checkup)].into_iter().chain(checkup.results.iter().map(Body::Check));
+    bodies.try_for_each(|body| write_record(&body, out))
+}
+
+pub fn text(checkup: &Checkup, look: Look) -> String {
+    let mut summary = without_bars(&format!("NODEPORTS {} - {}", checkup.state, text::printable(&checkup.summary)));
+    if !checkup.results.is_empty() {
+        let count = |state| checkup.results.iter().filter(|result| result.verdict.state == state).count();
+        summary += " |";
+        summary.extend(STATES.map(|state| format!(" {}={}", state.to_string().to_lowercase(), count(state))));
+    }
+    let mut details: String = checkup.results.iter().map(|result| line(result, look)).collect();
+    details += &fixes(checkup, look);
+    details.extend(checkup.limits.iter().map(|limit| hanging("Limit    ", limit, look.width)));
+    let told: HashSet<_> = checkup.results.iter().map(|result| &result.verdict.summary).collect();
+    let notes = checkup.results.iter().flat_map(|result| &result.notes);
+    details += &findings(notes.filter(|note| !told.contains(&note.summary)), look);
+    format!("{summary}\n{}", without_bars(&details))
+}
+
+/// A monitoring system takes what follows a bar, on any line, for performance data.
+pub(super) fn without_bars(text: &str) -> String {
+    text.replace('|', "\\u{7c}")
+}
+
+fn line(result: &PortResult, look: Look) -> String {
+    let service = result.service.as_ref().map(|service| format!("{service}: ")).unwrap_or_default();
+    let code = result.verdict.cause.as_ref().map(|cause| {
+        format!(" [{}{}]", cause.code, if cause.certainty == Certainty::Inferred { ", inferred" } else { "" })
+    });
+    let words = format!("{service}{}{}", result.verdict.summary, code.unwrap_or_default());
+    hanging(&format!("{:9}{:<6}", result.verdict.state.to_string(), result.port), &words, look.width)
+}
+
+/// That of the first port with each cause, since one fault often takes them all.
+fn fixes(checkup: &Checkup, look: Look) -> String {
+    let (mut seen, mut words) = (HashSet::new(), String::new());
+    let causes = checkup.results.iter().filter_map(|result| Some((result.port, result.verdict.cause.as_ref()?)));
+    for (port, cause) in causes.filter(|(_, cause)| seen.insert(cause.code)).take(MAX_FIXES) {
+        words += &hanging(&format!("Fix      {port:<6}"), &cause.fix.summary, look.width);
+        // A command is never wrapped or changed, so that it can be pasted. One with a bar is left to the JSON.
+        let command = cause.fix.command.as_ref().filter(|command| !command.contains('|'));
+        words.extend(command.map(|command| format!("{:17}{}\n", "", text::printable(command))));
+    }
+    words
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn outside_text_cannot_add_lines_or_performance_data() {
+        let checkup = Checkup::impossible("odd\x1b[2J | load=9\nNODEPORTS OK".into());
+        assert_eq!(
+            text(&checkup, Look { width: 80, has_colour: false }),
+            "NODEPORTS UNKNOWN - odd\\u{1b}[2J \\u{7c} load=9\\nNODEPORTS OK\n"
+        );
+    }
+}

@@ -1,0 +1,109 @@
+//! What `check` says. The serialised form is its JSON output, so a field may be added but never changed.
+
+use kubernetes::Trouble;
+use model::{
+    check::{State, Verdict},
+    net::Address,
+    report::{Pod, Service},
+    text,
+};
+use serde::Serialize;
+use smol_str::SmolStr;
+
+use crate::commands::ports::{self, Note, Protocol, Survey};
+
+#[derive(Debug, Serialize)]
+pub struct PortResult {
+    pub protocol: Protocol,
+    pub port: u16,
+    pub service: Option<Service>,
+    /// The worst of those of its paths.
+    #[serde(flatten)]
+    pub verdict: Verdict,
+    pub paths: Vec<Path>,
+    pub notes: Vec<Note>,
+}
+
+/// A NodePort on one address.
+#[derive(Debug, Serialize)]
+pub struct Path {
+    pub destination: Address,
+    pub is_traced: bool,
+    pub dnat: Option<Address>,
+    pub pod: Option<Pod>,
+    /// Of the connection from the node itself.
+    pub local: Verdict,
+    /// Of a SYN from outside; `None` with `--local-only`.
+    pub outside: Option<Verdict>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Checkup {
+    #[serde(rename = "status")]
+    pub state: State,
+    pub summary: String,
+    pub node: SmolStr,
+    /// What could not be read or done, and limits the rest.
+    pub limits: Vec<String>,
+    /// The worst first.
+    #[serde(skip)]
+    pub results: Vec<PortResult>,
+}
+
+impl Checkup {
+    /// `skipped` counts the NodePorts of other protocols than TCP.
+    pub fn new(
+        survey: &Survey,
+        mut results: Vec<PortResult>,
+        skipped: usize,
+        untraced: Option<String>,
+        is_local_only: bool,
+    ) -> Self {
+        results.sort_by_key(|result| (std::cmp::Reverse(result.verdict.state), result.port));
+        let mut limits = survey.gaps.clone();
+        if survey.cluster.catalog.is_none() && survey.cluster.trouble.is_none() {
+            limits.push("without the API server, only the NodePorts that kube-proxy's rules have are checked".into());
+        }
+        limits
+            .extend(untraced.map(|why| format!("the connections were not traced, so causes are less specific: {why}")));
+        limits.extend(
+            (skipped > 0).then(|| format!("{} of UDP or SCTP cannot be checked", text::count(skipped, "NodePort"))),
+        );
+        limits.extend(ports::general_notes(survey).into_iter().filter(|_| results.is_empty()).map(|note| note.summary));
+        let worst = results.first().map_or(State::Ok, |result| result.verdict.state);
+        let mut summary = headline(&results, worst, is_local_only);
+        // A NodePort whose rules are missing is known only to the API server.
+        let blindness = match &survey.cluster.trouble {
+            Some(Trouble::WrongCluster { .. }) => Some("the kubeconfig is another cluster's"),
+            Some(Trouble::Unusable { .. }) => Some("the API server cannot be used"),
+            Some(Trouble::NoEndpoints { .. }) | None => None,
+        };
+        let blindness = blindness.filter(|_| survey.cluster.catalog.is_none());
+        summary.extend(blindness.map(|why| format!("; {why}, so a NodePort with no rules would go unseen")));
+        let state = worst.max(if blindness.is_some() { State::Warning } else { State::Ok });
+        Self { state, summary, node: survey.node.clone(), limits, results }
+    }
+
+    /// A check that could not be made.
+    pub fn impossible(reason: String) -> Self {
+        Self { state: State::Unknown, summary: reason, node: host::name(), limits: Vec::new(), results: Vec::new() }
+    }
+}
+
+fn headline(results: &[PortResult], worst: State, is_local_only: bool) -> String {
+    let all = text::count(results.len(), "TCP NodePort");
+    let scope = if is_local_only { " (from this node only)" } else { "" };
+    let named: Vec<_> = results.iter().filter(|result| result.verdict.state == worst).collect();
+    let name = |result: &&PortResult| match &result.verdict.cause {
+        Some(cause) => format!("{} ({})", result.port, cause.code),
+        None => result.port.to_string(),
+    };
+    let (count, names) = (named.len(), text::list(named.iter().map(name)));
+    match worst {
+        State::Ok if results.is_empty() => "there is no TCP NodePort to check".into(),
+        State::Ok => format!("{all} checked{scope}, none failing"),
+        State::Warning => format!("{count} of {all} with a warning{scope}: {names}"),
+        State::Unknown => format!("{count} of {all} not judged{scope}: {names}. {}", named[0].verdict.summary),
+        State::Critical => format!("{count} of {all} failing{scope}: {names}"),
+    }
+}

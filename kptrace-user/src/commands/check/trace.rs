@@ -1,0 +1,104 @@
+//! Makes the connections, and traces them if this process may.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{Arc, mpsc},
+};
+
+use anyhow::Result;
+use kubernetes::Sources;
+use linux::probes::Networks;
+use model::{
+    net::Address,
+    report::{Record, Report},
+};
+use output::{Feed, Format, Gate};
+use tokio::sync::oneshot;
+
+use super::{
+    Options,
+    connect::{self, Connection, Target},
+};
+use crate::commands::{
+    ports::{Protocol, Survey},
+    watch::{self, Selection, Session},
+};
+
+#[derive(Default)]
+pub struct Trial {
+    /// By destination.
+    pub connections: HashMap<Address, Connection>,
+    /// The last word on each attempt, by its client and destination.
+    reports: HashMap<(Address, Address), Arc<Report>>,
+    /// Why nothing was traced.
+    pub untraced: Option<String>,
+}
+
+impl Trial {
+    pub fn report(&self, connection: &Connection) -> Option<&Arc<Report>> {
+        self.reports.get(&(connection.source?, connection.destination))
+    }
+}
+
+pub async fn connect(survey: &Survey, destinations: &[Address], options: &Options) -> Result<Trial> {
+    let mut trial = Trial::default();
+    if destinations.is_empty() {
+        return Ok(trial);
+    }
+    let target = |&address: &Address| Target {
+        address,
+        is_remote: false,
+        has_listener: survey.listeners_on(Protocol::Tcp, address.port).any(|listener| listener.takes(address)),
+    };
+    let session = Session::start(tracing(survey, destinations, options)).await;
+    let (connecting, (done, is_done)) =
+        (connect::all(destinations.iter().map(target).collect(), options.timeout), oneshot::channel::<()>());
+    // As a task of its own it goes on if tracing fails.
+    let connections = tokio::spawn(async move {
+        let _until_done = done;
+        connecting.await
+    });
+    let traced = match session {
+        Ok(session) => reports(session, async { _ = is_done.await }).await,
+        Err(error) => Err(error),
+    };
+    match traced {
+        Ok(reports) => trial.reports = reports,
+        Err(error) => trial.untraced = Some(format!("{error:#}")),
+    }
+    trial.connections =
+        connections.await??.into_iter().map(|connection| (connection.destination, connection)).collect();
+    Ok(trial)
+}
+
+fn tracing(survey: &Survey, destinations: &[Address], options: &Options) -> watch::Options {
+    let own: HashSet<_> = destinations.iter().map(|address| address.ip.into()).collect();
+    let selection = Selection {
+        ports: destinations.iter().map(|address| address.port..=address.port).collect(),
+        services: Vec::new(),
+        networks: Networks { from: own.into_iter().collect(), ..Networks::default() },
+        among_others: None,
+    };
+    let sources = Sources {
+        credentials: options.sources.credentials.clone(),
+        // A pipe has been read to its end, and a server that has failed once is not waited for again.
+        file: options.sources.file.clone().filter(|path| path.is_file()),
+        no_api: !survey.cluster.is_live,
+    };
+    watch::Options { selection, sources, evidence: options.evidence.clone() }
+}
+
+async fn reports(session: Session, stop: impl Future<Output = ()>) -> Result<HashMap<(Address, Address), Arc<Report>>> {
+    let (sender, collected) = mpsc::channel();
+    // The format only chooses the records: each revision of an attempt.
+    let mut feed = Feed::start_with(Gate::default(), Format::Json, move |records| {
+        let reports = records.iter().filter_map(|record| match record {
+            Record::Attempt(report) | Record::Closed(report) => Some(((report.client, report.destination), report)),
+            Record::Status(_) => None,
+        });
+        Ok(sender.send(HashMap::from_iter(reports))?)
+    })?;
+    let traced = session.run(&mut feed, stop, |_| {}).await;
+    traced.and(feed.close().await)?;
+    Ok(collected.recv()?)
+}

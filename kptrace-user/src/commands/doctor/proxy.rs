@@ -1,0 +1,95 @@
+//! The node's rule backends, and what serves its Services.
+
+use std::{collections::HashSet, io};
+
+use linux::{
+    netlink::Socket,
+    node::kube_proxy,
+    rulebook::{Rulebook, tools},
+};
+use model::{
+    facts::{ebpf_proxy::EbpfProxy, node::Link, rules::Backend},
+    net::Family,
+    text,
+};
+
+use super::{Check, Finding};
+
+pub fn examine(links: &[Link]) -> Vec<Finding> {
+    let mut rules = Rulebook::new();
+    if let Err(error) = rules.check_access() {
+        let unread = |check: Check| check.unknown(format!("the rules cannot be read: {}", error.kind()));
+        return [Check::Backends, Check::RuleText, Check::Proxy].map(unread).into();
+    }
+    let mut findings = match backends(&mut rules) {
+        Ok(used) => vec![describe(&used), rule_text(&used)],
+        Err(error) => vec![Check::Backends.limited(
+            format!("not all rules can be read: {error}"),
+            "Install the iptables package, which legacy tables are read with",
+        )],
+    };
+    // The quick guess takes any legacy nat table for kube-proxy's.
+    let is_confirmed = |rules: &mut Rulebook| rules.proxies(Family::Ipv4).map_or(true, |found| !found.is_empty());
+    let mode =
+        rules.proxy_mode().filter(|mode| *mode != Backend::IptablesLegacy.to_string() || is_confirmed(&mut rules));
+    findings.push(proxy(mode, links));
+    findings
+}
+
+fn backends(rules: &mut Rulebook) -> io::Result<Vec<Backend>> {
+    let (mut all, mut seen) = ([rules.backends(Family::Ipv4)?, rules.backends(Family::Ipv6)?].concat(), HashSet::new());
+    all.retain(|backend| seen.insert(*backend));
+    Ok(all)
+}
+
+fn describe(used: &[Backend]) -> Finding {
+    match used {
+        [] => Check::Backends.ok("no backend holds rules"),
+        [_, _, ..] if used.contains(&Backend::IptablesLegacy) => Check::Backends.limited(
+            format!("{} hold rules. A packet must pass them all, and each tool lists only its own", text::list(used)),
+            "Move everything on this node to one iptables backend, and empty the other",
+        ),
+        _ => Check::Backends.ok(text::list(used)),
+    }
+}
+
+fn rule_text(used: &[Backend]) -> Finding {
+    let tool = |backend: &Backend| match backend {
+        Backend::Nftables => ("nft".into(), tools::run("nft", &["--version"])),
+        _ => (format!("{}-save", backend.program(Family::Ipv4)), tools::save(*backend, Family::Ipv4, &["--version"])),
+    };
+    let (found, missing): (Vec<_>, Vec<(String, _)>) = used.iter().map(tool).partition(|(_, ran)| ran.is_ok());
+    let names = |tools: Vec<(String, _)>| text::list(tools.into_iter().map(|(name, _)| name));
+    match (found.is_empty(), missing.is_empty()) {
+        (true, true) => Check::RuleText.ok("no tool is needed"),
+        (_, true) => Check::RuleText.ok(format!("from {}", names(found))),
+        _ => Check::RuleText.limited(
+            format!("{} cannot be run, so a rule is found only with --trace-rules, and has no text", names(missing)),
+            "Install the iptables and nftables packages",
+        ),
+    }
+}
+
+fn proxy(mode_of_rules: Option<String>, links: &[Link]) -> Finding {
+    const READ_LOG: &str = "Read kube-proxy's log on this node, and restart it";
+    let health = kube_proxy::health(&mut Socket::new());
+    let Some(mode) = mode_of_rules else {
+        return match (EbpfProxy::among(links), health.process) {
+            (Some(proxy), _) => Check::Proxy.limited(proxy.blind_spot(), proxy.advice().trim_end_matches('.')),
+            (None, Some(process)) => Check::Proxy.limited(format!("{process} runs, and has no rules here"), READ_LOG),
+            (None, None) => Check::Proxy.ok("no kube-proxy; packets are explained as on any Linux host"),
+        };
+    };
+    let rules = format!("kube-proxy's rules are in {mode}");
+    match (health.process, health.status) {
+        (Some(process), _) if health.is_stopped => {
+            Check::Proxy.limited(format!("{rules}, but {process} is stopped"), READ_LOG)
+        }
+        (_, Some(200)) => Check::Proxy.ok(format!("{rules}, and it calls itself healthy")),
+        (_, Some(status)) => Check::Proxy.limited(format!("{rules}, but its /healthz answers {status}"), READ_LOG),
+        (Some(process), None) => Check::Proxy.ok(format!("{rules}; {process} runs")),
+        (None, None) => {
+            Check::Proxy.ok(format!("there are {mode} rules, but no kube-proxy process or health port is visible"))
+        }
+    }
+}

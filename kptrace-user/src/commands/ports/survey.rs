@@ -1,0 +1,197 @@
+//! Reads all that is known of the node's ports, once, and notes what could not be read.
+
+use std::{collections::HashMap, io, net::IpAddr};
+
+use anyhow::{Context, Result};
+use kubernetes::{Snapshot, Sources, Trouble};
+use linux::{
+    netlink::Socket,
+    node::{
+        self, kube_proxy, links, processes,
+        sockets::{self, Connection},
+    },
+    rulebook::{Rulebook, published::Published, service_ports::ServicePorts},
+};
+use model::{
+    facts::{
+        ipvs::{self, VirtualService},
+        node::{Link, Listener, Process},
+        rules::Backend,
+    },
+    net::{Family, SocketId},
+    text,
+};
+use smol_str::SmolStr;
+
+use super::{Protocol, ephemeral::Ephemeral};
+
+/// Devices that show that something other than netfilter rules serves Services, and its name.
+const OTHER_PROXIES: [(&str, &str); 5] = [
+    ("kube-ipvs0", "IPVS"),
+    ("kube-dummy-if", "kube-router"),
+    ("antrea-gw0", "Antrea"),
+    ("cilium_host", "Cilium"),
+    ("bpfin.cali", "Calico's eBPF data plane"),
+];
+
+#[derive(Default)]
+pub struct Survey {
+    pub node: SmolStr,
+    /// Those that another machine could use, the likeliest first.
+    pub addresses: Vec<IpAddr>,
+    pub listeners: Vec<(Protocol, Listener)>,
+    pub connections: Vec<Connection>,
+    pub owners: HashMap<SocketId, Process>,
+    /// The VXLAN and Geneve devices, by their UDP port.
+    pub tunnels: Vec<(u16, SmolStr)>,
+    /// Where kube-proxy's flags put its metrics and its health check, if they move them.
+    pub moved_ports: [Option<u16>; 2],
+    /// `None` if they could not be read.
+    pub rules: Option<Rules>,
+    pub other_proxy: Option<&'static str>,
+    /// `None` unless kube-proxy is in IPVS mode, and its table could be read.
+    pub virtual_services: Option<Vec<VirtualService>>,
+    pub ephemeral: Option<Ephemeral>,
+    pub cluster: Snapshot,
+    /// What could not be read, and what is missing because of it.
+    pub gaps: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Rules {
+    pub proxies: Vec<ServicePorts>,
+    pub published: Vec<Published>,
+    /// The backends of a family that has rules in both iptables-legacy and nftables.
+    pub rival_backends: Vec<Backend>,
+}
+
+impl Survey {
+    pub async fn take(sources: &Sources) -> Result<Self> {
+        let links = links::read(&mut Socket::new()).context("cannot list this node's addresses")?;
+        let all: Vec<_> = links.iter().flat_map(|link| &link.addresses).map(|address| address.addr()).collect();
+        let on_node = tokio::task::spawn_blocking(move || Self::of_node(&links));
+        let cluster = Snapshot::take(sources, &all).await?;
+        let mut survey = Self { cluster, ..on_node.await?? };
+        survey.addresses.sort_by_key(|ip| !survey.cluster.node_addresses.contains(ip));
+        let fallback =
+            if survey.cluster.catalog.is_some() { "the --services file" } else { "kube-proxy's rules alone" };
+        survey.gaps.extend(match &survey.cluster.trouble {
+            Some(Trouble::Unusable { url, reason }) => {
+                Some(format!("cannot use the API server {url}: {reason}. Services come from {fallback}"))
+            }
+            Some(Trouble::NoEndpoints { reason }) => {
+                Some(format!("cannot read endpoints from the API server: {reason}"))
+            }
+            Some(Trouble::WrongCluster { .. }) | None => None,
+        });
+        Ok(survey)
+    }
+
+    fn of_node(links: &[Link]) -> Result<Self> {
+        let has = |device| links.iter().any(|link| link.name == device);
+        let mut survey = Self {
+            node: host::name(),
+            addresses: reachable_addresses(links),
+            other_proxy: OTHER_PROXIES.into_iter().find(|(device, _)| has(*device)).map(|(_, name)| name),
+            virtual_services: ipvs::is_proxy_mode(links).then(|| node::ipvs::read().ok()).flatten(),
+            ephemeral: Ephemeral::read(),
+            tunnels: links.iter().filter_map(|link| Some((link.tunnel_port?, link.name.clone()))).collect(),
+            ..Self::default()
+        };
+        survey.read_sockets().context("cannot list this node's sockets")?;
+        match read_rules() {
+            Ok(rules) => survey.rules = Some(rules),
+            Err(error) => {
+                let why = match error.kind() {
+                    io::ErrorKind::PermissionDenied => "that needs root".into(),
+                    _ => error.to_string(),
+                };
+                survey
+                    .gaps
+                    .push(format!("cannot read the rules ({why}), so NodePorts are unconfirmed and hostPorts unseen"));
+            }
+        }
+        Ok(survey)
+    }
+
+    fn read_sockets(&mut self) -> io::Result<()> {
+        let socket = &mut Socket::new();
+        self.listeners.extend(sockets::listeners(socket)?.into_iter().map(|listener| (Protocol::Tcp, listener)));
+        self.connections = sockets::connections(socket)?;
+        match sockets::udp_listeners(socket) {
+            Ok(listeners) => self.listeners.extend(listeners.into_iter().map(|listener| (Protocol::Udp, listener))),
+            Err(error) => {
+                self.gaps.push(format!("cannot list UDP sockets, for which the kernel needs udp_diag: {error}"))
+            }
+        }
+        let listening = || self.listeners.iter().map(|(_, listener)| listener.socket);
+        let connected = self.connections.iter().map(|connection| connection.socket);
+        self.owners = processes::owners(&listening().chain(connected).collect());
+        let unowned = listening().filter(|socket| !self.owners.contains_key(socket)).count();
+        if unowned > 0 && !rustix::process::geteuid().is_root() {
+            self.gaps.push(format!("cannot name the owners of {} without root", text::count(unowned, "socket")));
+        }
+        if let Some(process) = self.owners.values().find(|owner| owner.process == kube_proxy::NAME) {
+            let port =
+                |flag| processes::flag(process.pid, flag)?.parse().ok().map(|at: std::net::SocketAddr| at.port());
+            self.moved_ports = ["--metrics-bind-address", "--healthz-bind-address"].map(port);
+        }
+        Ok(())
+    }
+
+    pub fn addresses_in(&self, family: Family) -> impl Iterator<Item = IpAddr> {
+        self.addresses.iter().copied().filter(move |ip| Family::of(*ip) == family)
+    }
+
+    pub fn listeners_on(&self, protocol: Protocol, port: u16) -> impl Iterator<Item = &Listener> {
+        let is_on = move |(own, listener): &&(Protocol, Listener)| *own == protocol && listener.address.port == port;
+        self.listeners.iter().filter(is_on).map(|(_, listener)| listener)
+    }
+
+    /// The process and its id, in words.
+    pub fn owner_name(&self, socket: SocketId) -> String {
+        self.owners.get(&socket).map_or("an unidentified process".into(), Process::to_string)
+    }
+
+    pub fn is_kube_proxys(&self, socket: SocketId) -> bool {
+        self.owners.get(&socket).is_some_and(|owner| owner.process == kube_proxy::NAME)
+    }
+
+    pub fn proxies(&self) -> impl Iterator<Item = &ServicePorts> {
+        self.rules.iter().flat_map(|rules| &rules.proxies)
+    }
+}
+
+fn reachable_addresses(links: &[Link]) -> Vec<IpAddr> {
+    // With IPVS, every ClusterIP is put on a device.
+    let mut links: Vec<_> = links
+        .iter()
+        .filter(|link| link.is_up && !matches!(link.name.as_str(), "kube-ipvs0" | "kube-dummy-if"))
+        .collect();
+    links.sort_by_key(|link| link.is_tunnel() || link.is_kind("bridge") || link.is_kind("dummy") || link.name == "lo");
+    let all = links.into_iter().flat_map(|link| &link.addresses).map(|address| address.addr());
+    let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    all.filter(|ip| !ip.is_loopback() && !is_link_local(ip)).collect()
+}
+
+fn read_rules() -> io::Result<Rules> {
+    let read = |family| -> io::Result<_> {
+        let mut book = Rulebook::new();
+        book.check_access()?;
+        Ok((book.service_ports(family)?, book.published(family)?, book.backends(family)?))
+    };
+    let families =
+        std::thread::scope(|scope| Family::BOTH.map(|family| scope.spawn(move || read(family))).map(|it| it.join()));
+    let mut rules = Rules::default();
+    for family in families {
+        let (proxy, published, backends) = family.map_err(|_| io::Error::other("the reader crashed"))??;
+        rules.proxies.extend(proxy);
+        // An `inet` table is read once for each family.
+        let fresh: Vec<_> = published.into_iter().filter(|rule| !rules.published.contains(rule)).collect();
+        rules.published.extend(fresh);
+        if backends.len() > rules.rival_backends.len().max(1) && backends.contains(&Backend::IptablesLegacy) {
+            rules.rival_backends = backends;
+        }
+    }
+    Ok(rules)
+}

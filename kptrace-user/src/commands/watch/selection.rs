@@ -1,0 +1,176 @@
+//! Which SYNs to follow, and how that becomes ports and addresses as Services change.
+
+use std::{collections::BTreeSet, ops::RangeInclusive};
+
+use anyhow::{Result, bail};
+use kubernetes::Catalog;
+use linux::probes::{Destinations, Networks};
+use model::{
+    facts::{ObjectName, rules::ProxyEntry},
+    net::Address,
+    text,
+};
+use smol_str::SmolStr;
+
+pub const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
+
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    pub ports: Vec<RangeInclusive<u16>>,
+    pub services: Vec<ObjectName>,
+    pub networks: Networks,
+    /// If other nodes are traced too, this one's name. The SYNs that they translate to its pods are
+    /// then followed as well.
+    pub among_others: Option<SmolStr>,
+}
+
+/// What a selection has come to.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Selected {
+    pub asked: Destinations,
+    /// This node's endpoints of the Services that were asked for.
+    pub onward: BTreeSet<Address>,
+}
+
+impl Selected {
+    pub fn all(&self) -> Destinations {
+        let mut all = self.asked.clone();
+        all.addresses.extend(&self.onward);
+        all
+    }
+}
+
+/// What is known of Services.
+pub enum Known<'a> {
+    Catalog { catalog: &'a Catalog, is_live: bool },
+    Rules(&'a [ProxyEntry]),
+}
+
+impl Selection {
+    fn is_every_node_port(&self) -> bool {
+        self.ports.is_empty() && self.services.is_empty() && self.networks.to.is_empty()
+    }
+
+    pub fn follows_services(&self) -> bool {
+        self.is_every_node_port() || !self.services.is_empty() || self.follows_onward()
+    }
+
+    /// With `--to` alone no Service is meant, and lifting it would select every SYN.
+    fn follows_onward(&self) -> bool {
+        self.among_others.is_some() && (self.networks.to.is_empty() || self.ports.len() + self.services.len() > 0)
+    }
+
+    /// Those that the kernel applies. A SYN that another node has translated has other addresses.
+    pub fn probed_networks(&self) -> Networks {
+        match self.follows_onward() {
+            true => Networks { not_from: self.networks.not_from.clone(), ..Networks::default() },
+            false => self.networks.clone(),
+        }
+    }
+
+    pub fn onward(&self, known: &Known) -> BTreeSet<Address> {
+        let (Known::Catalog { catalog, .. }, true) = (known, self.follows_onward()) else { return BTreeSet::new() };
+        let has = |number: u16| self.ports.iter().any(|range| range.contains(&number));
+        let mut onward = BTreeSet::new();
+        for (name, service) in &catalog.services {
+            for port in service.tcp_ports() {
+                let by_node_port = port.node_port.is_some_and(|number| has(number) || self.is_every_node_port());
+                if by_node_port || has(port.port) || self.services.contains(name) {
+                    let here =
+                        catalog.endpoints(name, port).filter(|it| it.node.is_none() || it.node == self.among_others);
+                    onward.extend(here.map(|endpoint| endpoint.address));
+                }
+            }
+        }
+        onward
+    }
+
+    /// What can be followed before anything is known of Services.
+    pub fn at_first(&self) -> Destinations {
+        let ports = match &self.ports[..] {
+            [] if self.is_every_node_port() => vec![USUAL_NODE_PORTS],
+            [] if self.services.is_empty() => vec![1..=u16::MAX],
+            ports => ports.into(),
+        };
+        Destinations { ports, ..Destinations::default() }
+    }
+
+    pub fn destinations(&self, known: &Known) -> Destinations {
+        let mut selected = self.at_first();
+        let is_named = |name: &ObjectName| self.services.contains(name);
+        match *known {
+            Known::Catalog { catalog, is_live } => {
+                if is_live && self.is_every_node_port() {
+                    selected.ports.clear();
+                }
+                for (name, service) in
+                    catalog.services.iter().filter(|(name, _)| self.is_every_node_port() || is_named(name))
+                {
+                    for port in service.tcp_ports() {
+                        selected.ports.extend(port.node_port.map(|number| number..=number));
+                        if is_named(name) {
+                            selected
+                                .addresses
+                                .extend(service.addresses.iter().map(|&(ip, _)| Address { ip, port: port.port }));
+                            selected.addresses.extend(catalog.endpoints(name, port).map(|endpoint| endpoint.address));
+                        }
+                    }
+                }
+            }
+            Known::Rules(entries) => {
+                for entry in entries.iter().filter(|entry| self.is_every_node_port() || is_named(&entry.service)) {
+                    match entry.ip {
+                        None => selected.ports.push(entry.port..=entry.port),
+                        Some(ip) if is_named(&entry.service) => {
+                            _ = selected.addresses.insert(Address { ip, port: entry.port })
+                        }
+                        Some(_) => {}
+                    }
+                }
+            }
+        }
+        selected
+    }
+
+    /// Fails if a Service that was asked for is not known.
+    pub fn check(&self, known: &Known) -> Result<()> {
+        let (names, source): (Vec<&ObjectName>, _) = match known {
+            Known::Catalog { catalog, is_live } => {
+                (catalog.services.keys().collect(), if *is_live { "the cluster" } else { "the file" })
+            }
+            Known::Rules(entries) => {
+                (entries.iter().map(|entry| &entry.service).collect(), "kube-proxy's rules on this node")
+            }
+        };
+        if let Some(missing) = self.services.iter().find(|wanted| !names.contains(wanted)) {
+            let is_alike =
+                |name: &&&ObjectName| name.name.contains(&*missing.name) || missing.name.contains(&*name.name);
+            let hint = names.iter().find(is_alike).map(|name| format!(". Did you mean {name}?")).unwrap_or_default();
+            bail!("there is no Service {missing} in {source}{hint}");
+        }
+        Ok(())
+    }
+
+    /// "port 30465 from 192.0.2.0/24".
+    pub fn words(&self) -> String {
+        let range = |range: &RangeInclusive<u16>| match range.start() == range.end() {
+            true => format!("port {}", range.start()),
+            false => format!("ports {}-{}", range.start(), range.end()),
+        };
+        let named: Vec<_> =
+            self.ports.iter().map(range).chain(self.services.iter().map(|name| format!("Service {name}"))).collect();
+        let mut words = match named.is_empty() {
+            true if self.is_every_node_port() => "any NodePort".into(),
+            true => "any port".into(),
+            false => text::list(named),
+        };
+        for (preposition, networks) in
+            [("on", &self.networks.to), ("from", &self.networks.from), ("not from", &self.networks.not_from)]
+        {
+            if !networks.is_empty() {
+                words += &format!(" {preposition} {}", text::list(networks));
+            }
+        }
+        words
+    }
+}

@@ -1,1 +1,0 @@
-../../../deploy/agent/agent.yaml
