@@ -68,7 +68,7 @@ impl Check {
                 let request = request::new(Selection { ports, services, ..Selection::default() }, &evidence);
                 return match cluster::run(&reach, request, timeout).await {
                     Ok(grid) => write(grid.state, |out| match output {
-                        Listing::Json => table::write_lines(&grid, out),
+                        Listing::Json => cluster::json::write(&grid, out),
                         Listing::Text => out.write_all(table::text(&grid, look()).as_bytes()),
                     }),
                     Err(error) => conclude(&impossible(error), output),
@@ -98,7 +98,7 @@ pub fn refuse_usage(error: &clap::Error) -> ExitCode {
 
 fn conclude(checkup: &Checkup, output: Listing) -> ExitCode {
     write(checkup.state, |out| match output {
-        Listing::Json => plugin::write_lines(checkup, out),
+        Listing::Json => check::json::write(checkup, out),
         Listing::Text => out.write_all(plugin::text(checkup, look()).as_bytes()),
     })
 }

@@ -36,7 +36,7 @@ impl Ports {
         let (roles, general) = (ports::roles(&survey, &self.ports), ports::general_notes(&survey));
         let mut out = BufWriter::new(io::stdout().lock());
         let written = match self.output {
-            Listing::Json => table::write_lines(&roles, &survey.node, &mut out),
+            Listing::Json => ports::json::write(&roles, &survey.node, &mut out),
             Listing::Text => out.write_all(table::rows(&roles, &general, !self.ports.is_empty(), look()).as_bytes()),
         };
         ignore_closed_pipe(written.and_then(|()| out.flush()))?;

@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 
-use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::{
@@ -11,8 +10,7 @@ use crate::{
 };
 
 /// From the best to the worst: a known failure matters more than what could not be judged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 #[strum(serialize_all = "UPPERCASE")]
 pub enum State {
     Ok,
@@ -33,9 +31,8 @@ impl State {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Verdict {
-    #[serde(rename = "status")]
     pub state: State,
     pub summary: String,
     /// `None` if nothing fails, or if the cause of the failure is not known.
@@ -60,14 +57,14 @@ impl Verdict {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub struct Offers {
     pub ports: Vec<Offer>,
     /// What could not be read or done.
     pub limits: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub struct Offer {
     pub port: u16,
     pub service: Option<Service>,
@@ -79,7 +76,7 @@ pub struct Offer {
 }
 
 /// One connection to another node.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub struct Probe {
     pub source_port: u16,
     pub destination: Address,
@@ -98,7 +95,7 @@ impl Probe {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Question {
     pub family: Family,
     /// The hook whose rules are wanted.
@@ -109,7 +106,7 @@ pub struct Question {
     pub route_to: Option<IpAddr>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Aspect {
     pub kind: Kind,
     /// "iptables-nft filter/FORWARD".
@@ -118,8 +115,7 @@ pub struct Aspect {
     pub lines: Option<Vec<String>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     /// A node that lacks it is as one that has it empty.
     BaseChain,

@@ -3,12 +3,10 @@
 use std::{collections::BTreeSet, net::IpAddr, ops::RangeInclusive};
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 
 use crate::net::{Address, Tuple};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Coverage {
     /// Selected on every address.
     pub ports: Vec<RangeInclusive<u16>>,

@@ -3,8 +3,6 @@
 use std::{fmt, net::IpAddr};
 
 use bytes::Bytes;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::{
@@ -78,8 +76,7 @@ impl PacketEvent {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Place {
     Received,
     /// Before every chain of the hook.
@@ -98,7 +95,7 @@ impl Place {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Drop {
     /// The kernel's name without `SKB_DROP_REASON_`. Kernels before 5.17 give none.
     pub reason: Option<SmolStr>,
@@ -106,11 +103,10 @@ pub struct Drop {
 }
 
 /// A place in the kernel's code. It is numbered, so that a recording does not reveal the kernel's layout.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CodeLocation(pub u64);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Packet {
     Syn,
     SynAck,
@@ -142,7 +138,7 @@ impl fmt::Display for Packet {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IcmpError {
     pub sender: IpAddr,
     pub kind: u8,
@@ -185,14 +181,14 @@ impl fmt::Display for IcmpMeaning {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tunnel {
     pub kind: TunnelKind,
     pub outer: OuterHeader,
 }
 
 /// Identifies a tunnel packet without looking inside it, which the nft trace cannot do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct OuterHeader {
     /// IPIP has no ports; they are 0.
     pub tuple: Tuple,
@@ -200,8 +196,7 @@ pub struct OuterHeader {
     pub id: u16,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum TunnelKind {
     Vxlan,
     Geneve,
@@ -219,8 +214,7 @@ impl fmt::Display for TunnelKind {
 }
 
 /// What conntrack had attached to a packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Conntrack {
     None,
     Untracked,
@@ -232,7 +226,7 @@ pub enum Conntrack {
     Opaque,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
     pub index: u32,
     pub name: SmolStr,
@@ -254,8 +248,7 @@ pub struct RuleHit {
     pub verdict: Verdict,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum TracedPacket {
     Syn {
         sequence: u32,
@@ -282,8 +275,7 @@ impl TracedPacket {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Accept,
     /// Also after a reject, which sends its answer and then drops.

@@ -1,17 +1,16 @@
 //! Everything that the engine is ever told. A recording is a list of these.
 
-use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::{
     event::{PacketEvent, RuleHit},
-    facts::{Fact, FactKinds},
+    facts::Fact,
     net::Namespace,
     report::{EvidenceChange, Loss, Setup},
     time::{Clock, Moment},
 };
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Start {
     pub node: SmolStr,
     /// Tells this run's attempts from those of any other.
@@ -19,8 +18,8 @@ pub struct Start {
     pub namespace: Namespace,
     pub clock: Clock,
     pub setup: Setup,
-    #[serde(default = "FactKinds::of_first_release")]
-    pub facts: FactKinds,
+    /// The edition of the questions that its diagnosis asks.
+    pub questions: u32,
 }
 
 #[derive(Clone, Debug)]

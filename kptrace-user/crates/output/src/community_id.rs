@@ -4,28 +4,17 @@ use std::net::IpAddr;
 
 use base64::prelude::*;
 use model::{net::Address, report::Report};
-use schemars::JsonSchema;
-use serde::Serialize;
 use sha1::{Digest, Sha1};
+use wire::json::CommunityIds;
 
 const SEED: [u8; 2] = [0, 0];
 const TCP_AND_PADDING: [u8; 2] = [6, 0];
 
-#[derive(Serialize, JsonSchema)]
-pub struct CommunityIds {
-    /// The Community ID of the connection as it arrived.
-    pub community_id: String,
-    /// The Community ID of the connection as this node rewrote it, if it did.
-    pub nat_community_id: Option<String>,
-}
-
-impl CommunityIds {
-    pub fn of(report: &Report) -> Self {
-        let rewritten = || id(report.snat.unwrap_or(report.client), report.dnat.unwrap_or(report.destination));
-        Self {
-            community_id: id(report.client, report.destination),
-            nat_community_id: report.snat.or(report.dnat).is_some().then(rewritten),
-        }
+pub fn of(report: &Report) -> CommunityIds {
+    let rewritten = || id(report.snat.unwrap_or(report.client), report.dnat.unwrap_or(report.destination));
+    CommunityIds {
+        community_id: id(report.client, report.destination),
+        nat_community_id: report.snat.or(report.dnat).is_some().then(rewritten),
     }
 }
 

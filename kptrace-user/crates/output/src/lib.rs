@@ -23,7 +23,6 @@ use anyhow::{Context, Result, ensure};
 use model::report::{EvidenceChange, Record, Status, StatusEvent};
 
 pub use feed::{Feed, Gate, RuleTraceSwitch, Wish};
-pub use json::{SCHEMA, write_record};
 pub use metrics::Metrics;
 
 const IDLE: Duration = Duration::from_millis(500);

@@ -13,7 +13,7 @@ use model::{
     input::{Input, Start},
     time::Moment,
 };
-use wire::recording::reader::{Next, Reader};
+use wire::recording::{lines::Next, reader::Reader};
 
 /// Those with the least hashes are kept, so that every recording keeps the same ones.
 const MAX_SYNS: usize = 32_768;
@@ -38,7 +38,7 @@ struct SynTimes {
 impl Landmarks {
     pub fn read(mut reader: Reader, start: &Start) -> Self {
         let mut marks = Self { is_whole: true, ..Self::default() };
-        while let Ok(Next::Input(input)) = reader.next() {
+        while let Ok(Next::Line(input)) = reader.read() {
             let Input::Packet(seen) = input else { continue };
             let table = match seen.place {
                 _ if seen.packet != Packet::Syn || seen.namespace != Some(start.namespace) => continue,

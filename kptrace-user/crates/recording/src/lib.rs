@@ -3,8 +3,13 @@
 //! This crate is internal to kptrace, and may change in any release.
 
 mod alignment;
-mod cluster;
+mod cluster_recorder;
+mod cluster_source;
+mod lookahead;
 mod multi_file;
+mod node_source;
+#[cfg(test)]
+mod packing_tests;
 mod player;
 mod recorder;
 mod replay;
@@ -14,6 +19,6 @@ mod spool;
 #[cfg(test)]
 mod tests;
 
-pub use cluster::ClusterRecorder;
+pub use cluster_recorder::ClusterRecorder;
 pub use recorder::Recorder;
 pub use replay::Replay;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::{node_source::NodeSource, player::Source};
 use engine::merge::Merge;
 use jiff::{SignedDuration, Timestamp};
 use model::{report::Record, said::Said, time::Moment};
@@ -23,11 +24,11 @@ pub struct MultiFileReplay {
 }
 
 impl MultiFileReplay {
-    pub fn new(players: &mut [Player], landmarks: &[Landmarks]) -> Self {
+    pub fn new(players: &mut [Player<NodeSource>], landmarks: &[Landmarks]) -> Self {
         let (shifts, timings): (Vec<_>, Vec<_>) = alignment::shifts(landmarks).into_iter().unzip();
-        let mut merge = Merge::new(players.iter().map(|player| player.node.clone()).zip(timings));
+        let mut merge = Merge::new(players.iter().map(|player| player.source.node()).zip(timings));
         for (index, player) in players.iter_mut().enumerate() {
-            if let Some(coverage) = player.reader.coverage.take() {
+            if let Some(coverage) = player.source.coverage.take() {
                 merge.hear(index, Moment(0), Said::Coverage(coverage));
             }
         }
@@ -35,11 +36,12 @@ impl MultiFileReplay {
     }
 
     /// Empty only at the end.
-    pub fn next_records(&mut self, players: &mut [Player]) -> Vec<Record> {
+    pub fn next_records(&mut self, players: &mut [Player<NodeSource>]) -> Vec<Record> {
         while self.merge.records.is_empty() && !self.has_finished {
             players.iter_mut().for_each(Player::advance);
             let playing = players.iter().enumerate().filter(|(_, player)| !player.ready.is_empty());
-            let Some((now, index)) = playing.map(|(index, it)| (self.moment(index, it.time()), index)).min() else {
+            let Some((now, index)) = playing.map(|(index, it)| (self.moment(index, it.source.time()), index)).min()
+            else {
                 self.merge.finish();
                 self.has_finished = true;
                 break;
@@ -58,9 +60,10 @@ impl MultiFileReplay {
     }
 
     /// No player that still has a record has one from before `now`.
-    fn tick(&mut self, players: &[Player], now: Moment) {
+    fn tick(&mut self, players: &[Player<NodeSource>], now: Moment) {
         for (index, player) in players.iter().enumerate().filter(|(_, player)| !player.ready.is_empty()) {
-            if let Some(stopped) = player.stopped_at.map(|time| self.moment(index, time)).filter(|at| *at <= now) {
+            if let Some(stopped) = player.source.stopped_at.map(|time| self.moment(index, time)).filter(|at| *at <= now)
+            {
                 self.progress(index, stopped);
                 self.merge.hear(index, stopped, Said::Stopped);
             }

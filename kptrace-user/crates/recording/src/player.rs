@@ -1,102 +1,89 @@
-//! Feeds one node's recording to an engine of its own.
+//! Plays one recording, of either kind, and says where it is not whole.
 
 use std::collections::VecDeque;
 
-use engine::Engine;
+use anyhow::Result;
 use jiff::Timestamp;
 use model::{
-    input::{Input, Start},
-    report::{Loss, Record, Status, StatusEvent},
+    report::{Record, Status, StatusEvent},
     text,
-    time::{Clock, Moment},
 };
 use smol_str::SmolStr;
-use wire::recording::reader::{Next, Reader};
+use wire::recording::lines::Next;
 
-pub struct Player {
-    pub name: String,
-    pub node: SmolStr,
-    pub run: SmolStr,
-    pub reader: Reader,
-    engine: Engine,
-    clock: Clock,
-    now: Moment,
-    pub ready: VecDeque<Record>,
-    /// When its watch was told to stop.
-    pub stopped_at: Option<Timestamp>,
-    pub has_ended: bool,
-    pub damage: Option<anyhow::Error>,
+/// Turns the lines of one kind of recording into records.
+pub trait Source {
+    fn play_line(&mut self, records: &mut VecDeque<Record>) -> Result<Next<()>>;
+
+    /// Gives the last words on what is still open.
+    fn finish(&mut self, is_cut: bool, records: &mut VecDeque<Record>);
+
+    /// How far it has been played.
+    fn time(&self) -> Timestamp;
+
+    /// The node that a warning is given for.
+    fn node(&self) -> SmolStr;
+
+    fn unknown_lines(&self) -> usize;
 }
 
-impl Player {
-    pub fn new(name: &str, reader: Reader, start: Start) -> Self {
-        let (node, run, clock) = (start.node.clone(), start.run.clone(), start.clock);
-        let mut engine = Engine::new(start);
-        let (name, now, ready) = (name.into(), clock.moment, engine.records.drain(..).collect());
-        Self { name, node, run, reader, engine, clock, now, ready, stopped_at: None, has_ended: false, damage: None }
-    }
+pub struct Player<S> {
+    pub name: String,
+    pub source: S,
+    pub ready: VecDeque<Record>,
+    pub damage: Option<anyhow::Error>,
+    has_ended: bool,
+}
 
-    /// That of the records that are ready, by the node's own clock.
-    pub fn time(&self) -> Timestamp {
-        self.clock.timestamp(self.now)
+impl<S: Source> Player<S> {
+    pub fn new(name: &str, source: S) -> Self {
+        Self { name: name.into(), source, ready: VecDeque::new(), damage: None, has_ended: false }
     }
 
     /// Reads until there is a record, or nothing more to read.
     pub fn advance(&mut self) {
         while self.ready.is_empty() && !self.has_ended {
-            match self.reader.next() {
-                Ok(Next::Input(input)) => self.feed(input),
-                Ok(Next::End) => self.end(),
-                Ok(Next::Cut) => self.cut(),
+            match self.source.play_line(&mut self.ready) {
+                Ok(Next::Line(())) => {}
+                Ok(Next::End) => self.finish(false),
+                Ok(Next::Cut) => self.finish(true),
                 Err(error) => {
                     self.damage = Some(error.context(format!("cannot replay all of {}", self.name)));
-                    self.cut();
+                    self.finish(true);
                 }
             }
         }
     }
 
-    fn feed(&mut self, input: Input) {
-        match input {
-            Input::Tick(now) => self.now = self.now.max(now),
-            Input::Clock(clock) => self.clock = clock,
-            Input::Stop => self.stopped_at = Some(self.time()),
-            _ => {}
-        }
-        self.engine.feed(input);
-        // Whatever was looked up is in the recording.
-        self.engine.needs.clear();
-        self.ready.extend(self.engine.records.drain(..));
+    pub fn next_record(&mut self) -> Option<Record> {
+        self.advance();
+        self.ready.pop_front()
     }
 
-    pub fn end(&mut self) {
+    /// Reads no further.
+    pub fn stop(&mut self) {
+        if !self.has_ended {
+            self.finish(false);
+        }
+    }
+
+    fn finish(&mut self, is_cut: bool) {
         self.has_ended = true;
-        if self.reader.unknown_facts > 0 {
-            let facts = text::count(self.reader.unknown_facts, "fact");
-            self.warn(format!("{} has {facts} that this kptrace cannot read, so reports may say less", self.name));
+        if is_cut {
+            self.warn(format!("{} is cut short, and is replayed up to {:.3}", self.name, self.source.time()));
         }
-        self.engine.finish();
-        self.ready.extend(self.engine.records.drain(..));
-    }
-
-    /// Half of a packet's story, or of the facts about it, can look like another story, so whatever is not
-    /// yet reported is taken to have lost events. Nobody knows how many, so they are left out of the counts.
-    fn cut(&mut self) {
-        self.warn(format!("{} is cut short, and is replayed up to {:.3}", self.name, self.time()));
-        let loss = Loss { events: 1, ..Loss::default() };
-        self.engine.feed(Input::Lost { loss, from: Moment::default(), to: Moment(u64::MAX) });
-        self.end();
-        self.ready.retain_mut(|record| {
-            let Record::Status(status) = record else { return true };
-            if let StatusEvent::Lost { lost } | StatusEvent::End { lost, .. } = &mut status.event {
-                lost.events = lost.events.saturating_sub(1);
-            }
-            !matches!(status.event, StatusEvent::Lost { lost } if lost == Loss::default())
-        });
+        if self.source.unknown_lines() > 0 {
+            let lines = text::count(self.source.unknown_lines(), "line");
+            self.warn(format!(
+                "{} has {lines} that this kptrace cannot read in full, so reports may say less",
+                self.name
+            ));
+        }
+        self.source.finish(is_cut, &mut self.ready);
     }
 
     fn warn(&mut self, reason: String) {
         let event = StatusEvent::RecordingLost { reason, observations: None };
-        self.ready.push_back(Record::Status(Status { time: self.time(), node: self.node.clone(), event }));
+        self.ready.push_back(Record::Status(Status { time: self.source.time(), node: self.source.node(), event }));
     }
 }

@@ -9,18 +9,24 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use model::report::Record;
-use wire::recording::{lines::Lines, reader::Reader};
+use wire::recording::{cluster, lines::Lines, reader::Reader};
 
-use super::{alignment::Landmarks, cluster, multi_file::MultiFileReplay, player::Player};
+use crate::{
+    alignment::Landmarks,
+    cluster_source::ClusterSource,
+    multi_file::MultiFileReplay,
+    node_source::NodeSource,
+    player::{Player, Source},
+};
 
 #[derive(Default)]
 pub struct Replay {
-    players: Vec<Player>,
+    players: Vec<Player<NodeSource>>,
     /// For each player, its file if that can be read twice.
     paths: Vec<Option<PathBuf>>,
     /// Made once every recording has been added.
     multi_file: Option<MultiFileReplay>,
-    cluster: Option<cluster::Player>,
+    cluster: Option<Player<ClusterSource>>,
     ready: VecDeque<Record>,
 }
 
@@ -45,21 +51,24 @@ impl Replay {
     pub fn add(&mut self, name: &str, source: impl Read + Send + 'static) -> Result<()> {
         let refusal = || format!("cannot replay {name}");
         let lines = Lines::open(source).with_context(refusal)?;
-        let is_of_cluster = cluster::is_header(&lines.line);
+        let is_of_cluster = lines.has_format(cluster::FORMAT);
         if let Some(whole) = self.cluster.as_ref().map(|it| &*it.name).or(is_of_cluster.then_some(name))
             && (self.cluster.is_some() || !self.players.is_empty())
         {
             bail!("{whole} was made with --node or --all-nodes and is merged already, so replay it alone");
         }
         if is_of_cluster {
-            self.cluster = Some(cluster::Player::open(name, lines).with_context(refusal)?);
+            self.cluster =
+                Some(Player::new(name, ClusterSource::new(cluster::Reader::open(lines).with_context(refusal)?)));
             return Ok(());
         }
         let (reader, start) = Reader::open(lines).with_context(refusal)?;
-        if let Some(twin) = self.players.iter().find(|other| (&other.node, &other.run) == (&start.node, &start.run)) {
+        if let Some(twin) =
+            self.players.iter().find(|other| other.source.node() == start.node && other.source.run == start.run)
+        {
             bail!("{} and {name} are the same recording", twin.name);
         }
-        self.players.push(Player::new(name, reader, start));
+        self.players.push(Player::new(name, NodeSource::new(reader, start)));
         self.paths.push(None);
         Ok(())
     }
@@ -70,8 +79,8 @@ impl Replay {
 
     /// Reads no further, so that only the last words on what is open are still to come.
     pub fn stop(&mut self) {
-        self.players.iter_mut().filter(|player| !player.has_ended).for_each(Player::end);
-        self.cluster.iter_mut().for_each(cluster::Player::stop);
+        self.players.iter_mut().for_each(Player::stop);
+        self.cluster.iter_mut().for_each(Player::stop);
     }
 
     /// Fails if a file was damaged. What came before the damage has been replayed.
@@ -85,19 +94,15 @@ impl Iterator for Replay {
     type Item = Record;
 
     fn next(&mut self) -> Option<Record> {
-        if let [only] = &mut self.players[..] {
-            only.advance();
-            return only.ready.pop_front();
-        }
-        if self.ready.is_empty() {
-            self.ready.extend(match &mut self.cluster {
-                Some(cluster) => cluster.next_records(),
-                None => {
-                    let marks = || self.paths.iter().map(|path| landmarks(path.as_deref()).unwrap_or_default());
-                    let make = || MultiFileReplay::new(&mut self.players, &marks().collect::<Vec<_>>());
-                    self.multi_file.get_or_insert_with(make).next_records(&mut self.players)
-                }
-            });
+        match (&mut self.cluster, &mut self.players[..]) {
+            (Some(cluster), _) => return cluster.next_record(),
+            (None, [only]) => return only.next_record(),
+            (None, players) if self.ready.is_empty() => {
+                let marks = || self.paths.iter().map(|path| landmarks(path.as_deref()).unwrap_or_default());
+                let make = || MultiFileReplay::new(players, &marks().collect::<Vec<_>>());
+                self.ready.extend(self.multi_file.get_or_insert_with(make).next_records(players));
+            }
+            (None, _) => {}
         }
         self.ready.pop_front()
     }

@@ -20,8 +20,8 @@ use serde_json::{Value, json};
 use wire::recording::{
     FORMAT,
     encoder::Encoder,
-    lines::Lines,
-    reader::{Next, Reader},
+    lines::{Lines, Next},
+    reader::Reader,
 };
 
 use super::{
@@ -36,8 +36,8 @@ fn inputs() -> (Start, Vec<Input>) {
 
 fn inputs_of(recording: &'static str) -> (Start, Vec<Input>) {
     let (mut reader, start) = Reader::open(Lines::open(recording.as_bytes()).unwrap()).unwrap();
-    let next = || if let Next::Input(input) = reader.next().unwrap() { Some(input) } else { None };
-    (start, std::iter::from_fn(next).collect())
+    let next = || if let Next::Line(input) = reader.read().unwrap() { Some(input) } else { None };
+    (Start { questions: engine::QUESTIONS, ..start }, std::iter::from_fn(next).collect())
 }
 
 fn encode(start: &Start, inputs: &[Input]) -> Vec<u8> {
@@ -85,7 +85,8 @@ fn version_1_replays_whole() {
         let (service, pod) = (report.service.as_ref().map(|it| &it.name.name), report.pod.as_ref().map(|it| &it.node));
         let (cause, rule) = (report.cause.as_ref().map(|it| it.code), report.rule.as_ref().map(ToString::to_string));
         let listener = report.listener.as_ref().map(|it| &it.process);
-        let known = json!([report.outcome, cause, rule, service, pod, listener]);
+        let known =
+            json!([<&str>::from(report.outcome), cause.map(|code| code.to_string()), rule, service, pod, listener]);
         format!("{} {} {} {known}\n", report.time, report.client, report.destination)
     });
     insta::assert_snapshot!(lines.collect::<String>());

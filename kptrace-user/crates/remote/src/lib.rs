@@ -184,6 +184,10 @@ impl Fleet {
     /// Ends the agents that are left. Gives the last records, and whether the recording is whole.
     pub fn finish(mut self) -> (Vec<Record>, bool) {
         self.links.abort_all();
+        for member in self.members.iter().filter(|member| member.unknown > 0).take(ECHOES) {
+            let messages = text::count(member.unknown, "message");
+            log::warn!("{}: passed over {messages} that only a later kptrace can read", member.node);
+        }
         let recorded = self.recorder.take().map_or(Ok(()), |recorder| recorder.finish(host::now()));
         let is_whole = recorded.map_err(|last_word| self.tell_of_recording(last_word)).is_ok();
         self.merge.finish();
@@ -222,6 +226,7 @@ impl Fleet {
         let member = &mut self.members[index];
         match event {
             _ if member.has_ended => {}
+            Event::Unknown => member.unknown += 1,
             Event::Garbled => member.garbled += 1,
             Event::Warning(words) => self.warn(index, words),
             Event::Ended(_) if member.has_finished && self.stopped_at.is_some() => member.has_ended = true,

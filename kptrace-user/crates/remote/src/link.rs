@@ -27,7 +27,9 @@ const EXEC_PATIENCE: Duration = Duration::from_secs(45);
 pub enum Event {
     /// With its text, if a recording needs that.
     Said(Message, Vec<u8>),
-    /// A line that this version cannot read.
+    /// A message that only a later release knows.
+    Unknown,
+    /// A line that is damaged.
     Garbled,
     Warning(String),
     /// The connection has closed. Whether that is trouble depends on what came before.
@@ -75,9 +77,6 @@ impl Link {
         };
         match heard {
             Err(trouble) => trouble,
-            Ok((false, Some(error))) if error.contains("unrecognized subcommand") => {
-                Trouble::new(NodeProblem::Version, "its kptrace is too old to be an agent")
-            }
             Ok((_, Some(error))) => Trouble::new(NodeProblem::Failed, error),
             Ok((has_greeted, None)) => ending(status.await, has_greeted),
         }
@@ -90,9 +89,9 @@ impl Link {
             if line.len() == MAX_MESSAGE {
                 return Err(Trouble::new(NodeProblem::Failed, "its agent sent a line that is too long"));
             }
-            let message = str::from_utf8(&line).ok().and_then(|line| serde_json::from_str(line).ok());
-            match message {
-                Some(Message::Hello { protocol, version }) if protocol != PROTOCOL => {
+            let message = Message::parse(&line);
+            match message.as_ref().ok().and_then(Option::as_ref) {
+                Some(Message::Hello { protocol, version }) if *protocol != PROTOCOL => {
                     let own = env!("CARGO_PKG_VERSION");
                     let reason = format!("it runs kptrace {version:.40}, which cannot work with this one, {own}");
                     return Err(Trouble::new(NodeProblem::Version, reason));
@@ -104,7 +103,12 @@ impl Link {
                 _ => {}
             }
             let text = if self.keeps_text { line.clone() } else { Vec::new() };
-            self.tell(message.map_or(Event::Garbled, |message| Event::Said(message, text))).await;
+            let event = match message {
+                Ok(Some(message)) => Event::Said(message, text),
+                Ok(None) => Event::Unknown,
+                Err(_) => Event::Garbled,
+            };
+            self.tell(event).await;
         }
         Ok(has_greeted)
     }

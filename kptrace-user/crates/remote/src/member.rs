@@ -28,6 +28,8 @@ pub struct Member {
     pub has_ended: bool,
     /// Lines that could not be read, since they were last reported.
     pub garbled: u64,
+    /// Messages that only a later release knows.
+    pub(super) unknown: usize,
     has_greeted: bool,
     has_progressed: bool,
     /// When it will be called slow.
@@ -54,6 +56,7 @@ impl Member {
             has_finished,
             has_ended,
             garbled,
+            unknown: 0,
             has_greeted,
             has_progressed,
             due,

@@ -5,6 +5,7 @@
 
 pub mod cluster;
 mod connect;
+pub mod json;
 mod judge;
 mod outside;
 pub mod plugin;

@@ -1,30 +1,15 @@
 //! Writes a checkup as monitoring plugins do: a summary first, then the details.
 
-use std::{
-    collections::HashSet,
-    io::{self, Write},
-};
+use std::collections::HashSet;
 
 use model::{check::State, report::Certainty, text};
-use output::{story::Look, write_record};
-use serde::Serialize;
+use output::story::Look;
 
 use super::result::{Checkup, PortResult};
 use crate::commands::ports::table::{findings, hanging};
 
 const MAX_FIXES: usize = 3;
 pub(super) const STATES: [State; 4] = [State::Ok, State::Warning, State::Critical, State::Unknown];
-
-pub fn write_lines(checkup: &Checkup, out: &mut dyn Write) -> io::Result<()> {
-    #[derive(Serialize)]
-    #[serde(tag = "type", rename_all = "lowercase")]
-    enum Body<'a> {
-        Summary(&'a Checkup),
-        Check(&'a PortResult),
-    }
-    let mut bodies = [Body::Summary(checkup)].into_iter().chain(checkup.results.iter().map(Body::Check));
-    bodies.try_for_each(|body| write_record(&body, out))
-}
 
 pub fn text(checkup: &Checkup, look: Look) -> String {
     let mut summary = without_bars(&format!("NODEPORTS {} - {}", checkup.state, text::printable(&checkup.summary)));

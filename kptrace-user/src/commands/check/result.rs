@@ -1,4 +1,4 @@
-//! What `check` says. The serialised form is its JSON output, so a field may be added but never changed.
+//! What `check` says.
 
 use kubernetes::Trouble;
 use model::{
@@ -7,25 +7,23 @@ use model::{
     report::{Pod, Service},
     text,
 };
-use serde::Serialize;
 use smol_str::SmolStr;
 
 use crate::commands::ports::{self, Note, Protocol, Survey};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct PortResult {
     pub protocol: Protocol,
     pub port: u16,
     pub service: Option<Service>,
     /// The worst of those of its paths.
-    #[serde(flatten)]
     pub verdict: Verdict,
     pub paths: Vec<Path>,
     pub notes: Vec<Note>,
 }
 
 /// A NodePort on one address.
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Path {
     pub destination: Address,
     pub is_traced: bool,
@@ -37,16 +35,14 @@ pub struct Path {
     pub outside: Option<Verdict>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Checkup {
-    #[serde(rename = "status")]
     pub state: State,
     pub summary: String,
     pub node: SmolStr,
     /// What could not be read or done, and limits the rest.
     pub limits: Vec<String>,
     /// The worst first.
-    #[serde(skip)]
     pub results: Vec<PortResult>,
 }
 

@@ -11,12 +11,11 @@ mod view;
 use anyhow::{Context, Result};
 use kubernetes::Sources;
 use linux::{netlink::Socket, node::links};
-use serde::Serialize;
 
 pub use view::{write_json, write_text};
 
 /// The answer to one question.
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Finding {
     pub check: Check,
     pub state: State,
@@ -24,8 +23,7 @@ pub struct Finding {
     pub fix: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::IntoStaticStr)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Check {
     Kernel,
@@ -46,8 +44,8 @@ pub enum Check {
     Api,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::AsRefStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum State {
     Ok,
     /// `watch` runs, and says less.

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anstyle::{AnsiColor, Style};
 use model::text::{self, printable};
 use output::story::Look;
-use serde::Serialize;
+use wire::json;
 
 use super::{Finding, State};
 
@@ -42,14 +42,10 @@ pub fn write_text(findings: &[Finding], look: Look, out: &mut dyn Write) -> io::
 }
 
 pub fn write_json(findings: &[Finding], out: &mut dyn Write) -> io::Result<()> {
-    #[derive(Serialize)]
-    #[serde(tag = "type", rename = "finding")]
-    struct Line<'a> {
-        schema: u32,
-        node: &'a str,
-        #[serde(flatten)]
-        finding: &'a Finding,
-    }
     let node = &host::name();
-    findings.iter().try_for_each(|finding| wire::line::write_json(&Line { schema: output::SCHEMA, node, finding }, out))
+    findings.iter().try_for_each(|Finding { check, state, summary, fix }| {
+        let record =
+            json::doctor::Finding { node, check: check.into(), state: state.as_ref(), summary, fix: fix.as_deref() };
+        json::write_record(&record, out)
+    })
 }

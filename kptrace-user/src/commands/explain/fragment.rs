@@ -9,9 +9,8 @@ use model::{
     report::Service,
 };
 use rules::kube_proxy::service_in_comment;
-use serde::Serialize;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Fragment {
     pub port: u16,
     pub service: Service,

@@ -10,7 +10,6 @@ use model::{
     text,
 };
 use rules::evaluate::{self, Assumption, Branch, Device, Effect};
-use serde::Serialize;
 use smol_str::{SmolStr, format_smolstr};
 
 use super::{
@@ -18,17 +17,15 @@ use super::{
     outsider::{Assumptions, translation},
 };
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 pub struct PredictedPath {
     /// It has no cause if the node would let the SYN pass, and then its outcome is `unknown`: the rules
     /// do not say whether anything answers. An address or port that is not known is all zeros.
-    #[serde(flatten)]
     pub report: Report,
     /// The share of connections that go this way, if the assumptions hold.
     pub probability: f64,
     pub assumptions: Vec<String>,
     /// For each step of the path, what the rules do there, in words.
-    #[serde(skip)]
     pub happenings: Vec<Vec<String>>,
 }
 

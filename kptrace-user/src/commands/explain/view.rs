@@ -8,9 +8,8 @@ use model::{
     report::{Outcome, Report, StepPlace},
     text::{self, printable},
 };
-use output::{SCHEMA, story::Look};
-use serde::Serialize;
-use wire::line::write_json;
+use output::story::Look;
+use wire::{Frozen, json};
 
 use super::{Doubt, Fragment, PredictedPath, file::HOW_TO_SAVE};
 
@@ -23,23 +22,17 @@ pub struct Explanation<'a> {
     pub next: &'a str,
 }
 
-#[derive(Serialize)]
-struct Line<'a, T> {
-    schema: u32,
-    #[serde(rename = "type")]
-    kind: &'static str,
-    #[serde(flatten)]
-    body: &'a T,
-    /// Why this is no more than a possibility.
-    doubt: Option<String>,
-    limits: &'a [String],
-}
-
 impl Explanation<'_> {
     pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
-        self.paths.iter().try_for_each(|body| {
-            let doubt = self.doubt.map(ToString::to_string);
-            write_json(&Line { schema: SCHEMA, kind: "attempt", body, doubt, limits: self.limits }, out)
+        self.paths.iter().try_for_each(|path| {
+            let record = json::explain::PredictedPath {
+                report: (&path.report).into(),
+                probability: path.probability,
+                assumptions: &path.assumptions,
+                doubt: self.doubt.map(ToString::to_string),
+                limits: self.limits,
+            };
+            json::write_record(&record, out)
         })
     }
 
@@ -127,7 +120,9 @@ impl Fragment {
     }
 
     pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
-        write_json(&Line { schema: SCHEMA, kind: "fragment", body: self, doubt: Some(self.doubt()), limits: &[] }, out)
+        let (service, endpoints) = (Frozen::from_model(&self.service), Frozen::from_model(&self.endpoints));
+        let record = json::explain::Fragment { port: self.port, service, endpoints, doubt: self.doubt(), limits: &[] };
+        json::write_record(&record, out)
     }
 
     pub fn write_text(&self, look: Look, out: &mut dyn Write) -> io::Result<()> {

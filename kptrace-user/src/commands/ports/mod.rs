@@ -5,6 +5,7 @@
 mod ephemeral;
 mod host_ports;
 mod ipvs;
+pub mod json;
 mod node_ports;
 mod notes;
 mod own_sockets;

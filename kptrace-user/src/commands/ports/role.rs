@@ -1,4 +1,4 @@
-//! What `ports` says. The serialised form is its JSON output, so a field may be added but never changed.
+//! What `ports` says.
 
 use std::{net::IpAddr, ops::RangeInclusive};
 
@@ -7,13 +7,12 @@ use model::{
     net::{Address, Family},
     report::Service,
 };
-use serde::Serialize;
 use smol_str::SmolStr;
 
 use super::{Protocol, Serving};
 
 /// One thing that a port number is on this node.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 pub struct Role {
     pub protocol: Protocol,
     pub port: u16,
@@ -39,13 +38,10 @@ pub struct Role {
     pub summary: String,
     pub notes: Vec<Note>,
     /// The summary in a few words, for the table.
-    #[serde(skip)]
     pub brief: String,
     /// Whether the Service's `externalTrafficPolicy` is Local; `None` if it could not be read.
-    #[serde(skip)]
     pub is_policy_local: Option<bool>,
     /// The nodes of the ready endpoints, if each names one.
-    #[serde(skip)]
     pub endpoint_nodes: Option<Vec<SmolStr>>,
 }
 
@@ -88,8 +84,7 @@ impl Role {
 }
 
 /// In the order in which one number's roles are listed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::AsRefStr, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Kind {
     NodePort,
@@ -104,12 +99,11 @@ pub enum Kind {
 }
 
 /// A finding.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Note {
     pub code: NoteCode,
     pub summary: String,
     /// For a shell. kptrace never runs it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
 }
 
@@ -119,8 +113,9 @@ impl Note {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, strum::Display, strum::EnumIter)]
-#[serde(rename_all = "kebab-case")]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::AsRefStr, strum::Display, strum::EnumIter,
+)]
 #[strum(serialize_all = "kebab-case")]
 pub enum NoteCode {
     WrongCluster,

@@ -6,25 +6,22 @@ use model::{
     facts::rules::{ProxyEntry, Treatment},
     net::{Family, Hook},
 };
-use serde::Serialize;
 
 use super::Survey;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 pub struct Serving {
     pub family: Family,
     pub handling: Handling,
     /// The node's addresses on which the rules serve NodePorts, or all of them if no rule says.
     pub addresses: Vec<IpAddr>,
     /// What is wrong, if the rules are missing.
-    #[serde(skip)]
     pub lack: Option<String>,
-    #[serde(skip)]
     pub is_by_ipvs: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Handling {
     Translated,
     /// A rule rejects it.

@@ -1,15 +1,10 @@
-//! Shows roles to people, and to programs.
+//! Shows roles to people.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    io::{self, Write},
-};
+use std::collections::{BTreeMap, HashSet};
 
 use anstyle::{AnsiColor, Style};
 use model::text;
-use output::{SCHEMA, story::Look};
-use serde::Serialize;
-use wire::line::write_json;
+use output::story::Look;
 
 use super::{Kind, Note, Role};
 
@@ -17,18 +12,6 @@ use super::{Kind, Note, Role};
 const NOTES_PER_CODE: usize = 5;
 /// With less room than this beside a row's first columns, its words go below them.
 const MIN_ROOM: usize = 30;
-
-pub fn write_lines(roles: &[Role], node: &str, out: &mut dyn Write) -> io::Result<()> {
-    #[derive(Serialize)]
-    #[serde(tag = "type", rename = "port")]
-    struct Line<'a> {
-        schema: u32,
-        node: &'a str,
-        #[serde(flatten)]
-        role: &'a Role,
-    }
-    roles.iter().try_for_each(|role| write_json(&Line { schema: SCHEMA, node, role }, out))
-}
 
 /// A row for each role. `in_full` gives each its reasons, as for ports that were asked about.
 pub fn rows(roles: &[Role], general: &[Note], in_full: bool, look: Look) -> String {

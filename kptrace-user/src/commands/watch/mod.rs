@@ -24,7 +24,7 @@ use linux::{
 };
 use model::{
     coverage::Coverage,
-    facts::{Fact, FactKinds, Need},
+    facts::{Fact, Need},
     input::{Input, Start},
     report::{Loss, Setup},
 };
@@ -142,7 +142,7 @@ impl Session {
             namespace: tracer.namespace,
             clock: host::clock(),
             setup,
-            facts: FactKinds::all(),
+            questions: engine::QUESTIONS,
         };
         tracer.select(&destinations.all())?;
         let coverage = Coverage {

@@ -9,8 +9,7 @@ use model::{
 };
 use proptest::prelude::*;
 use recording::sample::{self, CLUSTER_1, closed};
-use serde::Deserialize;
-use wire::protocol::Message;
+use wire::recording::cluster::Line;
 
 use super::*;
 
@@ -23,19 +22,11 @@ const DROPPED_ON_MASTER2: u16 = 40004;
 const LOST: u16 = 40005;
 const REPLY_LOST: u16 = 40006;
 
-#[derive(Deserialize)]
-struct Line {
-    at: Moment,
-    #[serde(default)]
-    node: usize,
-    said: Option<Message>,
-}
-
 type Heard = (usize, Moment, Option<Said>);
 
 fn heard() -> Vec<Heard> {
     let lines = CLUSTER_1.lines().skip(1).map(|line| serde_json::from_str::<Line>(line).unwrap());
-    lines.map(|Line { at, node, said }| (node, at, said.and_then(|it| it.tell(&NODES[node].into(), at)))).collect()
+    lines.map(|Line { at, node, said, .. }| (node, at, said.and_then(|it| it.tell(&NODES[node].into(), at)))).collect()
 }
 
 fn merge_of(timing: Timing) -> Merge {

@@ -81,7 +81,7 @@ impl Engine {
             timers: BinaryHeap::new(),
             waiting: BTreeSet::new(),
             has_new_facts: false,
-            store: Store::new(start.facts.clone()),
+            store: Store::default(),
             losses: Losses::default(),
             silence_due: Some(start.clock.moment + SILENCE),
             is_stopping: false,
@@ -132,6 +132,13 @@ impl Engine {
                 self.silence_due = (self.open.is_empty() && self.attempts == 0).then_some(self.now);
             }
         }
+    }
+
+    /// Takes the facts for unreadable, since nobody will look them up.
+    pub fn give_up(&mut self, needs: Vec<Need>) {
+        needs.into_iter().for_each(|need| self.store.give_up(need));
+        self.has_new_facts = true;
+        self.tick(self.now);
     }
 
     /// The rule trace cannot tell a watched reply from any other, so most of its hits are of no use.

@@ -7,7 +7,6 @@ use model::{
     facts::rules::{Action, Backend, ChainId, Rule},
     net::{Address, Family, Hook},
 };
-use serde::Serialize;
 
 use super::Rulebook;
 
@@ -15,8 +14,9 @@ use super::Rulebook;
 const MAX_DEPTH: usize = 16;
 
 /// The protocols that a Service's port may have, numbered as in an IP header.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, strum::Display, strum::EnumString)]
-#[serde(rename_all = "lowercase")]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::AsRefStr, strum::Display, strum::EnumString,
+)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 pub enum Protocol {
     Tcp = 6,

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::ObjectName;
@@ -13,15 +12,14 @@ use crate::{
 };
 
 /// Where knowledge of a Service comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
     Api,
     File,
     Rules,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct ServiceLookup {
     /// `Rules` when there is neither an API server nor a file, and so no matches.
     pub source: Source,
@@ -38,7 +36,7 @@ pub struct ServiceLookup {
 }
 
 /// One TCP port of a Service, and what a destination is to it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct ServicePort {
     pub name: ObjectName,
     pub port_name: Option<SmolStr>,
@@ -64,8 +62,7 @@ impl ServicePort {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     /// The destination needs no translation: it is an endpoint already.
     Endpoint,
@@ -76,7 +73,7 @@ pub enum Role {
     NodePort,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Endpoint {
     pub address: Address,
     /// Ready, or terminating but still serving.
@@ -85,7 +82,7 @@ pub struct Endpoint {
     pub node: Option<SmolStr>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct PortUse {
     pub service: ObjectName,
     pub kind: PortKind,
@@ -93,15 +90,14 @@ pub struct PortUse {
     pub node_port: Option<u16>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PortKind {
     NodePort,
     Port,
     TargetPort,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Pod {
     pub name: ObjectName,
     pub is_ready: bool,

@@ -1,12 +1,10 @@
 //! What a rule's own packet counter says of a drop.
 
-use serde::{Deserialize, Serialize};
-
 use super::rules::ChainId;
 use crate::time::Moment;
 
 /// A rule by its position, which legacy rules have too.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RulePlace {
     pub chain: ChainId,
     /// Counted from 1. `None` for the policy.
@@ -14,7 +12,7 @@ pub struct RulePlace {
 }
 
 /// The readings of one counter, during all of which the same rule stood in its place.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Counter {
     pub since: Moment,
     pub until: Moment,

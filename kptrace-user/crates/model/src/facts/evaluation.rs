@@ -1,13 +1,12 @@
 //! Facts that are worked out from the rules, where no trace shows which of them decided.
 
-use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::rules::{Action, ChainId, Excerpt, Rule};
 use crate::net::Mark;
 
 /// The iptables rules that fit what the kernel was seen to do with a packet.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Evaluation {
     pub findings: Vec<Finding>,
     /// In words, the rules that could not be followed, any of which may have done it too.
@@ -17,7 +16,7 @@ pub struct Evaluation {
 }
 
 /// A rule or policy that decides a packet's fate, or may.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Finding {
     pub excerpt: Excerpt,
     /// The excerpt's rules as iptables prints them, by position. Empty for native nftables rules.
@@ -28,7 +27,7 @@ pub struct Finding {
 }
 
 /// A native nftables rule or policy that can end a packet's way, or change where it goes.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Hazard {
     pub finding: Finding,
     /// What the rule does, or an element of its verdict map.
@@ -48,8 +47,7 @@ impl Hazard {
 }
 
 /// Why KUBE-FORWARD, which exists to accept a Service's packets, did not accept one. `R` is a rule.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Debug, PartialEq)]
 pub enum NearMiss<R> {
     /// It would have accepted the packet. `jump` leads to it, but the packet does not take that;
     /// `None` if no rule leads to it.
@@ -80,9 +78,8 @@ impl<R> NearMiss<R> {
 }
 
 /// An iptables rule, or a chain's policy, with its place.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Quote {
-    #[serde(flatten)]
     pub chain: ChainId,
     /// Counted from 1. `None` for the policy.
     pub position: Option<usize>,

@@ -2,14 +2,13 @@
 
 use std::net::IpAddr;
 
-use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::net::{Family, Hook, Mark};
 
 /// How a packet entered a hook, and what became of it. What differs from one connection to the next
 /// is left out for as long as the answer does not depend on it, so that like attempts share one.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HookQuery {
     pub hook: Hook,
     pub family: Family,
@@ -24,8 +23,7 @@ pub struct HookQuery {
     pub fate: Fate,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     Syn,
     SynAck,
@@ -45,8 +43,7 @@ impl Kind {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Fate {
     Passed,
     /// With no answer seen. A REJECT can do this too, since the kernel limits the rate of its answers.
@@ -55,14 +52,14 @@ pub enum Fate {
 }
 
 /// What rules can change in a packet. `None` stands for unknown, here and in a [`Party`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct State {
     pub source: Party,
     pub destination: Party,
     pub mark: Option<Mark>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Party {
     pub ip: Option<IpAddr>,
     pub port: Option<u16>,
@@ -70,8 +67,7 @@ pub struct Party {
 }
 
 /// A packet's input or output device.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Port {
     Plain(SmolStr),
     /// Which of its ports is not known.
@@ -81,8 +77,7 @@ pub enum Port {
 }
 
 /// What conntrack makes of a packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Entry {
     /// `is_new` says whether this packet creates the entry. Each translation is `None` if not known.
     Tracked {

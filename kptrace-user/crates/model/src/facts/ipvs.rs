@@ -2,8 +2,6 @@
 
 use std::net::IpAddr;
 
-use serde::{Deserialize, Serialize};
-
 use super::node::Link;
 use crate::net::Address;
 
@@ -14,7 +12,7 @@ pub fn is_proxy_mode(links: &[Link]) -> bool {
     links.iter().any(|link| link.name == DEVICE)
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct VirtualService {
     /// As in an IP header.
     pub protocol: u8,
@@ -23,7 +21,7 @@ pub struct VirtualService {
     pub servers: Vec<Server>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Server {
     pub address: Address,
     /// At 0 it keeps its connections and gets no new ones.
@@ -53,7 +51,7 @@ impl VirtualService {
 }
 
 /// What IPVS has for one TCP destination.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Balancing {
     pub service: Option<VirtualService>,
     /// The node's other addresses of that family on which the port has a virtual service.

@@ -16,7 +16,6 @@ mod store;
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use self::{cluster::*, counter::*, evaluation::*, hook_query::HookQuery, ipvs::Balancing, node::*, rules::*};
@@ -26,10 +25,10 @@ use crate::{
     time::Moment,
 };
 
-pub use store::{FactKinds, Facts, Need, Store};
+pub use store::{Facts, Need, Store};
 
 /// An answer as it was at some time.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Fact {
     pub query: Query,
     /// The answer was read at or after this moment.
@@ -42,15 +41,13 @@ pub struct Fact {
 /// serves attempts that went well. A failure is always explained from answers read after it.
 macro_rules! questions {
     ($($(#[$doc:meta])* $method:ident: $name:ident($subject:ty) -> $answer:ty, $seconds:literal s;)*) => {
-        #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::IntoStaticStr, strum::VariantNames)]
-        #[serde(rename_all = "kebab-case")]
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
         #[strum(serialize_all = "kebab-case")]
         pub enum Query {
             $($name($subject),)*
         }
 
-        #[derive(Clone, Debug, Serialize, Deserialize)]
-        #[serde(rename_all = "kebab-case")]
+        #[derive(Clone, Debug)]
         pub enum Answer {
             $($name(Arc<$answer>),)*
         }
@@ -133,7 +130,7 @@ questions! {
 }
 
 /// A Kubernetes object's namespace and name.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ObjectName {
     pub namespace: SmolStr,
     pub name: SmolStr,

@@ -3,12 +3,11 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::net::{Address, Mark, SocketId};
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Link {
     pub index: u32,
     pub name: SmolStr,
@@ -40,7 +39,7 @@ impl Link {
 }
 
 /// Another namespace that a veth or netkit pair joins straight to the node.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Wiring {
     pub addresses: Vec<IpAddr>,
     /// Whether the node's end has a subnet address, as a node's own uplink has when the node is
@@ -51,7 +50,7 @@ pub struct Wiring {
 }
 
 /// A listening TCP socket.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Listener {
     pub socket: SocketId,
     pub address: Address,
@@ -61,7 +60,6 @@ pub struct Listener {
     /// `None` if the kernel could only be asked by loading a module.
     pub backlog: Option<u32>,
     /// Without a backlog, whether any listener of its namespace has ever been full.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_overflows: bool,
 }
 
@@ -78,7 +76,7 @@ impl Listener {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Process {
     pub pid: u32,
     pub process: String,
@@ -90,14 +88,14 @@ impl std::fmt::Display for Process {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Routing {
     /// In the order in which the kernel tries them.
     pub rules: Vec<RoutingRule>,
     pub routes: Vec<Route>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct RoutingRule {
     pub priority: u32,
     pub from: Option<IpNet>,
@@ -113,8 +111,7 @@ pub struct RoutingRule {
     pub action: RuleAction,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum RuleAction {
     Lookup(u32),
     Goto(u32),
@@ -123,7 +120,7 @@ pub enum RuleAction {
     Nothing,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Route {
     pub table: u32,
     pub network: IpNet,
@@ -134,8 +131,7 @@ pub struct Route {
     pub device: Option<u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RouteKind {
     Unicast,
     Local,
@@ -144,23 +140,21 @@ pub enum RouteKind {
     Refuse(Refusal),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Refusal {
     Blackhole,
     Unreachable,
     Prohibit,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum NeighbourState {
     Incomplete,
     Failed,
     Known,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Neighbour {
     /// The device's index.
     pub device: u32,
@@ -169,7 +163,7 @@ pub struct Neighbour {
 }
 
 /// A tc filter or tcx program.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Classifier {
     pub is_ingress: bool,
     /// Such as `bpf`, `u32` or `tcx`.
@@ -179,7 +173,7 @@ pub struct Classifier {
     pub preference: Option<u16>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct KubeProxyHealth {
     /// A process of that name in the node's network namespace.
     pub process: Option<Process>,

@@ -3,14 +3,12 @@
 use std::{fmt, net::IpAddr, ops::RangeInclusive};
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::ObjectName;
 use crate::net::{Address, Family, Hook};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Backend {
     Nftables,
     IptablesNft,
@@ -40,8 +38,7 @@ impl fmt::Display for Backend {
 }
 
 /// An nftables family, numbered as the kernel does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum TableFamily {
     Inet = 1,
     Ip = 2,
@@ -81,7 +78,7 @@ impl fmt::Display for TableFamily {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct TableId {
     pub backend: Backend,
     pub family: TableFamily,
@@ -110,7 +107,7 @@ impl TableId {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ChainId {
     pub table: TableId,
     pub name: SmolStr,
@@ -122,14 +119,14 @@ impl fmt::Display for ChainId {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RuleId {
     pub chain: ChainId,
     /// `None` for the chain's policy, which comes after its last rule.
     pub handle: Option<u64>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chain {
     /// Whether it is a base chain whose policy is to drop.
     pub drops_by_policy: bool,
@@ -145,7 +142,7 @@ impl Chain {
 
 /// The parts of a rule that say what it is for. Its other matches are not kept, so this never
 /// tells whether a packet matches it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rule {
     /// Legacy rules have none.
     pub handle: Option<u64>,
@@ -155,7 +152,6 @@ pub struct Rule {
     pub ports: Vec<RangeInclusive<u16>>,
     pub action: Action,
     /// The map in which it looks up its verdict.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verdict_map: Option<SmolStr>,
 }
 
@@ -175,8 +171,7 @@ impl Rule {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Action {
     Accept,
     Drop,
@@ -195,7 +190,7 @@ pub enum Action {
 }
 
 /// A rule with those around it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Excerpt {
     pub chain: ChainId,
     /// Counted from 1. The policy's is one past the last rule's.
@@ -224,7 +219,7 @@ impl Excerpt {
 }
 
 /// kube-proxy's rules of one family in one backend.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ProxyRules {
     pub backend: Backend,
     /// The hooks whose nat chain leads to the Service rules.
@@ -235,7 +230,7 @@ pub struct ProxyRules {
 }
 
 /// What the rules do for one TCP port of a Service.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ProxyEntry {
     pub service: ObjectName,
     pub port_name: Option<SmolStr>,
@@ -245,8 +240,7 @@ pub struct ProxyEntry {
     pub treatment: Treatment,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Treatment {
     Translate,
     NoEndpoints,

@@ -2,14 +2,10 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::BTreeSet,
     time::Duration,
 };
 
 use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
-use smol_str::SmolStr;
-use strum::VariantNames;
 
 use super::{Answer, Fact, Query, hook_query::Fate};
 use crate::time::Moment;
@@ -17,27 +13,10 @@ use crate::time::Moment;
 /// Past this many answers the older half is forgotten.
 const CAPACITY: usize = 16_384;
 
-/// The kinds of fact that a run can look up. Any other is unreadable at once: a replay must not wait
-/// for a fact that was unknown when its recording was made.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct FactKinds(BTreeSet<SmolStr>);
-
-impl FactKinds {
-    pub fn all() -> Self {
-        Self(Query::VARIANTS.iter().copied().map(SmolStr::new_static).collect())
-    }
-
-    /// Its recordings do not list them.
-    pub fn of_first_release() -> Self {
-        let names = "backends balancing chain classifiers established evaluation function hazards input-rules \
-                     iptables is-udp-only kube-proxy links listeners neighbour owner pod port-uses proxy \
-                     proxy-targets routing rule rule-text selected-pods services sysctl wiring";
-        Self(names.split(' ').map(SmolStr::new_static).collect())
-    }
-}
-
+#[derive(Default)]
 pub struct Store {
-    kinds: FactKinds,
+    /// For each question that will never be answered, up to when that is known.
+    lacking: HashMap<Query, Moment>,
     answers: HashMap<Query, Held>,
     renewals: RefCell<Vec<Need>>,
 }
@@ -49,8 +28,12 @@ struct Held {
 }
 
 impl Store {
-    pub fn new(kinds: FactKinds) -> Self {
-        Self { kinds, answers: HashMap::default(), renewals: RefCell::default() }
+    pub fn give_up(&mut self, need: Need) {
+        if self.lacking.len() >= CAPACITY {
+            self.lacking.clear();
+        }
+        let until = self.lacking.entry(need.query).or_default();
+        *until = need.not_before.max(*until);
     }
 
     pub fn insert(&mut self, fact: Fact) {
@@ -73,6 +56,7 @@ impl Store {
 
     pub fn meets(&self, need: &Need) -> bool {
         self.answers.get(&need.query).is_some_and(|held| held.read_at >= need.not_before)
+            || self.lacking.get(&need.query) >= Some(&need.not_before)
     }
 
     /// Forgets what the cluster said, when its source has changed.
@@ -164,7 +148,7 @@ impl<'a> Facts<'a> {
                 }
                 held.answer.as_ref()
             }
-            _ if !self.store.kinds.0.contains(<&str>::from(&query)) => None,
+            _ if self.store.lacking.get(&query) >= Some(&not_before) => None,
             _ => {
                 let (need, mut needs) = (Need { query, not_before }, self.needs.borrow_mut());
                 if !needs.contains(&need) {

@@ -1,21 +1,16 @@
 //! Why an attempt failed, and how to fix it.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use super::{CauseCode, schema};
+use super::CauseCode;
 use crate::net::Hook;
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug)]
 pub struct Cause {
-    #[schemars(schema_with = "schema::code")]
     pub code: CauseCode,
     pub certainty: Certainty,
     pub direction: Direction,
     /// In an attempt that several nodes saw, the one that the cause and its fix are about.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(with = "Option<String>")]
     pub node: Option<SmolStr>,
     /// The hook inside which the packet was dropped.
     pub hook: Option<Hook>,
@@ -24,21 +19,19 @@ pub struct Cause {
     pub fix: Fix,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Certainty {
     Observed,
     Inferred,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     Request,
     Reply,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default)]
 pub struct Fix {
     pub summary: String,
     /// For a shell. kptrace never runs it.

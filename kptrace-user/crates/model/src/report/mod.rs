@@ -1,17 +1,13 @@
-//! What kptrace says: the one set of types behind every output. Their serialised form is the JSON
-//! output, which scripts depend on, so a field may be added but never changed or removed.
+//! What kptrace says: the one set of types behind every output.
 
 mod cause;
 mod codes;
-mod schema;
 mod status;
 mod step;
 
 use std::{fmt, sync::Arc};
 
 use jiff::Timestamp;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::{
@@ -37,14 +33,11 @@ pub enum Record {
 }
 
 /// One connection attempt.
-#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[derive(Clone, Debug)]
 pub struct Report {
-    #[schemars(with = "String")]
     pub id: SmolStr,
     /// When its first SYN was seen.
-    #[schemars(schema_with = "schema::time")]
     pub time: Timestamp,
-    #[schemars(with = "String")]
     pub node: SmolStr,
     pub protocol: &'static str,
     pub syns: u32,
@@ -60,23 +53,19 @@ pub struct Report {
     pub reply_microseconds: Option<u64>,
     pub service: Option<Service>,
     pub pod: Option<Pod>,
-    #[schemars(schema_with = "schema::process")]
     pub listener: Option<Process>,
     pub cause: Option<Cause>,
     pub rule: Option<Rule>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ipvs: Option<Ipvs>,
     pub notes: Vec<Note>,
     pub path: Vec<Step>,
     /// Where several nodes saw it, what each did, in the order in which the SYN reached them.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub hops: Vec<Hop>,
 }
 
 /// One node's share of an attempt, as that node alone would tell it.
-#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Hop {
-    #[schemars(with = "String")]
     pub node: SmolStr,
     pub client: Address,
     pub destination: Address,
@@ -127,16 +116,14 @@ impl Report {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum HandledBy {
     Dnat,
     Listener,
     None,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum Outcome {
     Answered,
@@ -146,14 +133,10 @@ pub enum Outcome {
     Unknown,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Service {
-    #[serde(flatten)]
-    #[schemars(schema_with = "schema::object_name")]
     pub name: ObjectName,
-    #[schemars(with = "Option<String>")]
     pub port_name: Option<SmolStr>,
-    #[schemars(schema_with = "schema::source")]
     pub source: Source,
 }
 
@@ -166,12 +149,9 @@ impl fmt::Display for Service {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Pod {
-    #[serde(flatten)]
-    #[schemars(schema_with = "schema::object_name")]
     pub name: ObjectName,
-    #[schemars(with = "Option<String>")]
     pub node: Option<SmolStr>,
 }
 
@@ -182,15 +162,11 @@ impl fmt::Display for Pod {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug)]
 pub struct Rule {
-    #[schemars(schema_with = "schema::backend")]
     pub backend: Backend,
-    #[schemars(schema_with = "schema::table_family")]
     pub family: TableFamily,
-    #[schemars(with = "String")]
     pub table: SmolStr,
-    #[schemars(with = "String")]
     pub chain: SmolStr,
     pub policy: bool,
     pub position: Option<usize>,
@@ -198,10 +174,8 @@ pub struct Rule {
     pub comment: Option<String>,
     pub text: Option<String>,
     /// Whether it translated the SYN, as opposed to stopping a packet.
-    #[serde(skip)]
     pub is_translation: bool,
     /// The rules around it, itself included, by position.
-    #[serde(skip)]
     pub neighbours: Vec<(usize, String)>,
 }
 
@@ -225,16 +199,15 @@ impl fmt::Display for Rule {
 }
 
 /// What IPVS did with the SYN, where it translates in place of a rule.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Ipvs {
     pub virtual_service: Address,
     pub scheduler: String,
     pub server: Option<Address>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Note {
-    #[schemars(schema_with = "schema::code")]
     pub code: NoteCode,
     pub summary: String,
 }

@@ -3,25 +3,17 @@
 use std::fmt;
 
 use jiff::Timestamp;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use super::schema;
-
 /// News about the tracing itself.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug)]
 pub struct Status {
-    #[schemars(schema_with = "schema::time")]
     pub time: Timestamp,
-    #[schemars(with = "String")]
     pub node: SmolStr,
-    #[serde(flatten)]
     pub event: StatusEvent,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(tag = "event", rename_all = "kebab-case")]
+#[derive(Clone, Debug)]
 pub enum StatusEvent {
     Start(Setup),
     End {
@@ -58,8 +50,7 @@ pub enum StatusEvent {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum NodeProblem {
     Down,
@@ -71,7 +62,7 @@ pub enum NodeProblem {
 }
 
 /// What is being watched, and with which evidence.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Setup {
     pub version: String,
     pub kernel: String,
@@ -90,7 +81,7 @@ pub struct Setup {
 }
 
 /// The evidence that there is from now on.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug)]
 pub struct EvidenceChange {
     pub hooks: bool,
     pub rule_trace: bool,
@@ -111,7 +102,7 @@ impl Setup {
 }
 
 /// What could not be kept.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Loss {
     /// Packet events that did not fit in the ring buffer, or for which a probe was skipped.
     pub events: u64,
@@ -122,9 +113,6 @@ pub struct Loss {
     /// Records that a slow reader of the output had no room for.
     pub records: u64,
     /// Packets that netfilter's programs saw and a tracepoint missed.
-    #[serde(default)]
-    // The schema must not require what the first release did not write.
-    #[schemars(skip_serializing_if = "schema::is_zero")]
     pub skipped_tracepoints: u64,
 }
 

@@ -170,6 +170,6 @@ impl Subject {
 }
 
 fn with_result(labels: &Labels, (outcome, cause): (Outcome, Option<CauseCode>)) -> Labels {
-    let result = [("outcome", <&str>::from(outcome)), ("cause", cause.map_or("", <&str>::from))];
+    let result = [("outcome", <&str>::from(outcome)), ("cause", cause.as_ref().map_or("", AsRef::as_ref))];
     labels.iter().cloned().chain(result.map(|(key, value)| (key, value.into()))).collect()
 }

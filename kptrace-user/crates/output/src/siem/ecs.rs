@@ -7,10 +7,14 @@ use std::{
 
 use model::report::{Record, Report, Status};
 use serde::Serialize;
-use wire::line::write_json;
+use wire::{
+    Frozen,
+    json::{self, CommunityIds},
+    line::write_json,
+};
 
 use super::{Fate, VERSION, egress, extras, ingress, is_denied, message, rule_name, trouble};
-use crate::{Stream, community_id::CommunityIds};
+use crate::{Stream, community_id};
 
 const ECS_VERSION: &str = "9.4.0";
 
@@ -19,7 +23,7 @@ pub struct Ecs;
 impl Stream for Ecs {
     fn write(&mut self, record: &Record, out: &mut dyn Write) -> io::Result<()> {
         match record {
-            Record::Closed(report) => write_json(&attempt(report, &CommunityIds::of(report)), out),
+            Record::Closed(report) => write_json(&attempt(report, &community_id::of(report)), out),
             Record::Status(news) => status(news).map_or(Ok(()), |event| write_json(&event, out)),
             Record::Attempt(_) => Ok(()),
         }
@@ -46,21 +50,21 @@ fn attempt<'a>(report: &'a Report, ids: &'a CommunityIds) -> impl Serialize {
             kind: "event",
             category: ["network"],
             types as "type": types,
-            action: report.outcome,
+            action: json::Outcome::from_model(&report.outcome),
             outcome: outcome,
             module: "kptrace",
             dataset: "kptrace.attempt",
             id: &report.id;
             duration: report.reply_microseconds.map(|microseconds| microseconds.saturating_mul(1000)),
-            code: report.cause.as_ref().map(|cause| cause.code),
+            code: report.cause.as_ref().map(|cause| cause.code.as_ref()),
             reason: report.cause.as_ref().map(|cause| &cause.summary)
         },
-        source: object! { ip: report.client.ip, port: report.client.port; nat: report.snat },
-        destination: object! { ip: report.destination.ip, port: report.destination.port; nat: report.dnat },
+        source: object! { ip: report.client.ip, port: report.client.port; nat: report.snat.as_ref().map(json::Address::from_model) },
+        destination: object! { ip: report.destination.ip, port: report.destination.port; nat: report.dnat.as_ref().map(json::Address::from_model) },
         network: object! {
             transport: report.protocol,
             iana_number: "6",
-            family as "type": report.client.family(),
+            family as "type": json::Family::from_model(&report.client.family()),
             community_id: &ids.community_id,
         },
         related: object! { ip: ips },
@@ -82,7 +86,7 @@ fn attempt<'a>(report: &'a Report, ids: &'a CommunityIds) -> impl Serialize {
         process: report.listener.as_ref().map(|listener| object! { pid: listener.pid, name: &listener.process }),
         rule: report.rule.as_ref().map(|rule| object! {
             name: rule_name(rule),
-            ruleset: rule.backend;
+            ruleset: json::Backend::from_model(&rule.backend);
             id: rule.handle.map(|handle| handle.to_string()),
             description: rule.text.as_ref().or(rule.comment.as_ref())
         })
@@ -98,6 +102,6 @@ fn status(status: &Status) -> Option<impl Serialize> {
         event: object! { kind: "state", action: name, module: "kptrace", dataset: "kptrace.status" },
         host: object! { name: status.node.to_lowercase() },
         observer: object! { product: "kptrace", kind as "type": "sensor", version: VERSION, hostname: &status.node },
-        kptrace: object! { status: &status.event },
+        kptrace: object! { status: json::StatusEvent::from_model(&status.event) },
     })
 }

@@ -27,6 +27,7 @@ pub use ocsf::Ocsf;
 
 use model::report::{Outcome, Report, Rule, Scope, StatusEvent, Step, StepPacket, StepPlace};
 use serde::Serialize;
+use wire::{Frozen, json};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -51,20 +52,20 @@ impl Fate {
 /// What neither schema has a place for, under the names that it has in the JSON output.
 fn extras<'a>(report: &'a Report, nat_community_id: Option<&'a str>) -> impl Serialize {
     object! {
-        outcome: report.outcome,
-        handled_by: report.handled_by,
+        outcome: json::Outcome::from_model(&report.outcome),
+        handled_by: json::HandledBy::from_model(&report.handled_by),
         syns: report.syns;
         nat_community_id: nat_community_id,
         reply_microseconds: report.reply_microseconds,
-        service: report.service.as_ref(),
-        pod: report.pod.as_ref(),
-        listener: report.listener.as_ref(),
-        cause: report.cause.as_ref(),
-        rule: report.rule.as_ref(),
-        hops: Some(&report.hops).filter(|hops| !hops.is_empty()),
-        notes: Some(&report.notes).filter(|notes| !notes.is_empty()),
+        service: report.service.as_ref().map(json::Service::from_model),
+        pod: report.pod.as_ref().map(json::Pod::from_model),
+        listener: report.listener.as_ref().map(json::Process::from_model),
+        cause: report.cause.as_ref().map(json::Cause::from_model),
+        rule: report.rule.as_ref().map(json::Rule::from_model),
+        hops: Some(&report.hops).filter(|hops| !hops.is_empty()).map(Vec::<json::Hop>::from_model),
+        notes: Some(&report.notes).filter(|notes| !notes.is_empty()).map(Vec::<json::Note>::from_model),
         // The path is most of a record's size, and says little about an attempt that worked.
-        path: report.cause.as_ref().map(|_| &report.path)
+        path: report.cause.as_ref().map(|_| Vec::<json::Step>::from_model(&report.path))
     }
 }
 

@@ -7,10 +7,14 @@ use model::{
     report::{Outcome, Record, Report, Status, StatusEvent},
 };
 use serde::Serialize;
-use wire::line::write_json;
+use wire::{
+    Frozen,
+    json::{self, CommunityIds},
+    line::write_json,
+};
 
 use super::{Fate, VERSION, extras, ingress, is_denied, message, rule_name, trouble};
-use crate::{Stream, community_id::CommunityIds};
+use crate::{Stream, community_id};
 
 const OCSF_VERSION: &str = "1.8.0";
 const NETWORK_ACTIVITY: u32 = 4001;
@@ -23,7 +27,7 @@ pub struct Ocsf;
 impl Stream for Ocsf {
     fn write(&mut self, record: &Record, out: &mut dyn Write) -> io::Result<()> {
         match record {
-            Record::Closed(report) => write_json(&attempt(report, &CommunityIds::of(report)), out),
+            Record::Closed(report) => write_json(&attempt(report, &community_id::of(report)), out),
             Record::Status(news) => status(news).map_or(Ok(()), |event| write_json(&event, out)),
             Record::Attempt(_) => Ok(()),
         }
@@ -87,11 +91,11 @@ fn attempt<'a>(report: &'a Report, ids: &'a CommunityIds) -> impl Serialize {
         unmapped: extras(report, ids.nat_community_id.as_deref());
         disposition_id: disposition.map(|(id, _)| id),
         disposition: disposition.map(|(_, name)| name),
-        status_code: report.cause.as_ref().map(|cause| cause.code),
+        status_code: report.cause.as_ref().map(|cause| cause.code.as_ref()),
         status_detail: report.cause.as_ref().map(|cause| &cause.summary),
         firewall_rule: report.rule.as_ref().map(|rule| object! {
             name: rule_name(rule),
-            kind as "type": rule.backend;
+            kind as "type": json::Backend::from_model(&rule.backend);
             uid: rule.handle.map(|handle| handle.to_string()),
             desc: rule.text.as_ref().or(rule.comment.as_ref())
         })
@@ -114,7 +118,7 @@ fn status(status: &Status) -> Option<impl Serialize> {
         message: words,
         metadata: metadata(&["host"], None),
         device: device(&status.node),
-        unmapped: object! { status: &status.event },
+        unmapped: object! { status: json::StatusEvent::from_model(&status.event) },
     })
 }
 

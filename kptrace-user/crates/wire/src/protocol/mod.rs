@@ -3,6 +3,7 @@
 //! A cluster's recording holds these messages, so one may gain a field with a default, and change in
 //! no other way without a new [`PROTOCOL`].
 
+mod check;
 mod packing;
 mod path;
 
@@ -24,7 +25,12 @@ use model::{
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use crate::line::append_json;
+use crate::{
+    frozen::As,
+    json,
+    line::{Keyed, append_json, is_unknown_value, parse_keyed},
+    net,
+};
 
 pub const PROTOCOL: u32 = 1;
 /// Room for the largest, which lists the NodePorts of a node.
@@ -42,6 +48,7 @@ pub struct Request {
     /// The start of its attempts' ids.
     pub run: SmolStr,
     pub ports: Vec<RangeInclusive<u16>>,
+    #[serde(with = "As::<Vec<net::ObjectName>>")]
     pub services: Vec<ObjectName>,
     pub from: Vec<IpNet>,
     pub not_from: Vec<IpNet>,
@@ -64,15 +71,17 @@ pub struct Request {
 #[serde(rename_all = "kebab-case")]
 pub enum Order {
     /// With the client's time.
-    Ping(Moment),
+    Ping(#[serde(with = "As::<net::Moment>")] Moment),
     Stop {},
     TraceRules(bool),
     Connect {
+        #[serde(with = "As::<Vec<net::Address>>")]
         targets: Vec<Address>,
         timeout: Duration,
     },
     Describe {
         number: usize,
+        #[serde(with = "As::<check::Question>")]
         question: Question,
     },
 }
@@ -86,30 +95,48 @@ pub enum Message {
         protocol: u32,
         version: String,
     },
-    Coverage(Coverage),
+    Coverage(#[serde(with = "As::<net::Coverage>")] Coverage),
     Attempt(Box<Packed>),
     Closed {
         id: SmolStr,
         syns: u32,
     },
-    Status(Status),
+    Status(#[serde(with = "As::<json::Status>")] Status),
     /// The answer to a ping. All that happened up to `lag` before it, when the node's clock read
     /// `clock`, has been judged, and what was then ready has been sent.
     Progress {
+        #[serde(with = "As::<net::Moment>")]
         echo: Moment,
         lag: Duration,
         clock: Timestamp,
     },
     Stopped {},
-    Offers(Offers),
-    Connected(Vec<Probe>),
+    Offers(#[serde(with = "As::<check::Offers>")] Offers),
+    Connected(#[serde(with = "As::<Vec<check::Probe>>")] Vec<Probe>),
     Described {
         number: usize,
+        #[serde(with = "As::<Vec<check::Aspect>>")]
         aspects: Vec<Aspect>,
     },
 }
 
 impl Message {
+    /// `None` for a message that only a later release knows.
+    pub fn parse(line: &[u8]) -> serde_json::Result<Option<Self>> {
+        Self::as_far_as_known(parse_keyed(line)?)
+    }
+
+    pub(crate) fn as_far_as_known(message: Keyed<Self>) -> serde_json::Result<Option<Self>> {
+        match message {
+            Keyed::Known(message) => Ok(Some(message)),
+            Keyed::Unreadable { error, .. } if !is_unknown_value(&error) => Err(error),
+            Keyed::Unreadable { kind, body, .. } if kind == "attempt" => {
+                Packed::without_unknown_parts(body).map(|packed| Some(Self::Attempt(packed.into())))
+            }
+            Keyed::Unreadable { .. } | Keyed::UnknownKind => Ok(None),
+        }
+    }
+
     pub fn to_line(&self) -> Vec<u8> {
         let mut line = Vec::new();
         // No message has a shape that JSON cannot hold.

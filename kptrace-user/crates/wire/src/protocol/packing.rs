@@ -2,9 +2,18 @@
 
 use std::net::SocketAddr;
 
+use crate::{
+    Frozen,
+    json::{Cause, HandledBy, Ipvs, Note, Outcome, Pod, Process, Rule, Service},
+    net::Hook,
+};
 use jiff::Timestamp;
-use model::{facts::node::Process, net::Address, report::*};
+use model::{
+    net::Address,
+    report::{self, Report},
+};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use smol_str::SmolStr;
 
 use super::path::{Path, socket};
@@ -47,14 +56,11 @@ struct PackedRule {
 impl Packed {
     /// Without `is_whole`, what only a close look needs is left out: the headers, and the rule's neighbours.
     pub fn new(report: &Report, is_onward: bool, is_whole: bool) -> Self {
-        let mut rule = report.rule.clone().map(|mut rule| PackedRule {
+        let rule = report.rule.as_ref().map(|rule| PackedRule {
+            rule: Frozen::from_model(rule),
             is_translation: rule.is_translation,
-            neighbours: std::mem::take(&mut rule.neighbours),
-            rule,
+            neighbours: if is_whole { rule.neighbours.clone() } else { Vec::new() },
         });
-        if !is_whole {
-            rule.iter_mut().for_each(|packed| packed.neighbours.clear());
-        }
         Self {
             id: report.id.clone(),
             is_onward,
@@ -65,18 +71,31 @@ impl Packed {
             destination: socket(report.destination),
             dnat: report.dnat.map(socket),
             snat: report.snat.map(socket),
-            handled_by: report.handled_by,
-            outcome: report.outcome,
+            handled_by: Frozen::from_model(&report.handled_by),
+            outcome: Frozen::from_model(&report.outcome),
             reply_microseconds: report.reply_microseconds,
-            service: report.service.clone(),
-            pod: report.pod.clone(),
-            listener: report.listener.clone(),
-            cause: report.cause.clone(),
+            service: Frozen::from_model(&report.service),
+            pod: Frozen::from_model(&report.pod),
+            listener: Frozen::from_model(&report.listener),
+            cause: Frozen::from_model(&report.cause),
             rule,
-            ipvs: report.ipvs.clone(),
-            notes: report.notes.clone(),
+            ipvs: Frozen::from_model(&report.ipvs),
+            notes: Frozen::from_model(&report.notes),
             path: Path::of(report, is_whole),
         }
+    }
+
+    /// Leaves out the parts that hold a value of a later release. The other enums have a value for "other".
+    pub(super) fn without_unknown_parts(mut body: Value) -> serde_json::Result<Self> {
+        fn clear<T: for<'a> Deserialize<'a>>(part: Option<&mut Value>, empty: Value) {
+            if let Some(part) = part.filter(|part| T::deserialize(&**part).is_err()) {
+                *part = empty;
+            }
+        }
+        clear::<Hook>(body.pointer_mut("/cause/hook"), Value::Null);
+        clear::<PackedRule>(body.get_mut("rule"), Value::Null);
+        clear::<Path>(body.get_mut("path"), Value::Array(Vec::new()));
+        Self::deserialize(body)
     }
 
     /// `None` if its path is impossible.
@@ -93,45 +112,22 @@ impl Packed {
             destination: self.destination.into(),
             dnat: self.dnat.map(Address::from),
             snat: self.snat.map(Address::from),
-            handled_by: self.handled_by,
-            outcome: self.outcome,
+            handled_by: self.handled_by.into_model(),
+            outcome: self.outcome.into_model(),
             reply_microseconds: self.reply_microseconds,
-            service: self.service,
-            pod: self.pod,
-            listener: self.listener,
-            cause: self.cause.map(|cause| Cause { node: None, ..cause }),
-            rule: self.rule.map(|it| Rule { is_translation: it.is_translation, neighbours: it.neighbours, ..it.rule }),
-            ipvs: self.ipvs,
-            notes: self.notes,
+            service: self.service.into_model(),
+            pod: self.pod.into_model(),
+            listener: self.listener.into_model(),
+            cause: self.cause.into_model().map(|cause| report::Cause { node: None, ..cause }),
+            rule: self.rule.map(|it| report::Rule {
+                is_translation: it.is_translation,
+                neighbours: it.neighbours,
+                ..it.rule.into_model()
+            }),
+            ipvs: self.ipvs.into_model(),
+            notes: self.notes.into_model(),
             path,
             hops: Vec::new(),
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use recording::sample;
-
-    fn travel(report: &Report, is_whole: bool) -> Report {
-        let text = serde_json::to_string(&Packed::new(report, false, is_whole)).unwrap();
-        serde_json::from_str::<Packed>(&text).unwrap().unpack(&report.node).unwrap()
-    }
-
-    #[test]
-    fn a_whole_report_arrives_unchanged() {
-        for report in sample::reports() {
-            assert_eq!(format!("{:?}", travel(&report, true)), format!("{report:?}"));
-        }
-    }
-
-    #[test]
-    fn a_slim_report_gives_the_same_json() {
-        for report in sample::reports() {
-            let slim = travel(&report, false);
-            assert_eq!(serde_json::to_value(&slim).unwrap(), serde_json::to_value(&report).unwrap());
-            assert!(slim.path.iter().all(|step| step.headers.is_empty()));
-        }
     }
 }

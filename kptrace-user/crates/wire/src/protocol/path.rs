@@ -9,8 +9,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use model::{
-    event::TunnelKind,
-    net::{Address, Hook, Mark},
+    net::{Address, Mark},
     report::{Report, Scope, Step, StepPacket, StepPlace, StepTunnel, StepVerdict},
 };
 use serde::{
@@ -20,7 +19,7 @@ use serde::{
 };
 use smol_str::SmolStr;
 
-use crate::recording::Base64;
+use crate::{Frozen, json, net, recording::Base64};
 
 /// More than any path has, and little enough that a message cannot take much memory.
 const MAX_STEPS: usize = 512;
@@ -34,13 +33,13 @@ const AS_IT_CAME: Address = Address { ip: IpAddr::V4(Ipv4Addr::UNSPECIFIED), por
 pub struct Path(Vec<Step>);
 
 /// `StepPlace`, in a form that is read without backtracking.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Place {
     Received,
     Sent,
     Kernel,
-    Hook(Hook),
+    Hook(net::Hook),
 }
 
 /// A step after the one before it.
@@ -98,21 +97,21 @@ macro_rules! changes {
 }
 
 changes! {
-    scope: Scope = scope, same, same;
+    scope: json::Scope = scope, pack, Frozen::into_model;
     at: Place = place, pack_place, unpack_place;
-    packet: StepPacket = packet, same, same;
-    verdict: StepVerdict = verdict, same, same;
+    packet: json::StepPacket = packet, pack, Frozen::into_model;
+    verdict: json::StepVerdict = verdict, pack, Frozen::into_model;
     input: Option<SmolStr> = in_device, same, same;
     output: Option<SmolStr> = out_device, same, same;
     from: SocketAddr = source, socket, Address::from;
     to: SocketAddr = destination, socket, Address::from;
-    mark: Mark = mark, same, same;
-    tunnel: Option<(TunnelKind, SocketAddr, SocketAddr)> = tunnel,
-        |tunnel| tunnel.map(|it| (it.kind, socket(it.source), socket(it.destination))),
-        |tunnel| tunnel.map(|(kind, from, to)| StepTunnel { kind, source: from.into(), destination: to.into() });
+    mark: net::Mark = mark, pack, Frozen::into_model;
+    tunnel: Option<(net::TunnelKind, SocketAddr, SocketAddr)> = tunnel,
+        |tunnel| tunnel.map(|it| (pack(it.kind), socket(it.source), socket(it.destination))),
+        |tunnel| tunnel.map(|(kind, from, to)| StepTunnel { kind: kind.into_model(), source: from.into(), destination: to.into() });
     icmp: Option<String> = icmp, same, same;
     drop_reason: Option<SmolStr> = drop_reason, same, same;
-    headers: Base64 = headers, Base64::from, Base64::into;
+    headers: Base64 = headers, pack, Frozen::into_model;
 }
 
 impl Path {
@@ -209,6 +208,10 @@ fn before_path() -> Step {
     }
 }
 
+fn pack<F: Frozen>(value: F::Model) -> F {
+    F::from_model(&value)
+}
+
 fn same<T>(value: T) -> T {
     value
 }
@@ -222,7 +225,7 @@ fn pack_place(place: StepPlace) -> Place {
         StepPlace::Received => Place::Received,
         StepPlace::Sent => Place::Sent,
         StepPlace::Kernel => Place::Kernel,
-        StepPlace::Hook(hook) => Place::Hook(hook),
+        StepPlace::Hook(hook) => Place::Hook(pack(hook)),
     }
 }
 
@@ -231,6 +234,6 @@ fn unpack_place(place: Place) -> StepPlace {
         Place::Received => StepPlace::Received,
         Place::Sent => StepPlace::Sent,
         Place::Kernel => StepPlace::Kernel,
-        Place::Hook(hook) => StepPlace::Hook(hook),
+        Place::Hook(hook) => StepPlace::Hook(hook.into_model()),
     }
 }

@@ -4,17 +4,25 @@
 use base64::{display::Base64Display, prelude::*};
 use bytes::Bytes;
 use model::{
-    event::{Conntrack, Device, Packet, PacketEvent, Place, RuleHit, TracedPacket, Tunnel, Verdict},
-    facts::rules::TableId,
-    net::{Address, Mark, Namespace, SocketId, Tuple},
+    event::{PacketEvent, RuleHit},
     time::Moment,
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+use serde_json::Value;
 use smol_str::SmolStr;
 
-/// A field that older recordings lack has a default.
+use super::{
+    events::{Conntrack, Device, Packet, Place, TracedPacket, Tunnel, Verdict},
+    facts::TableId,
+};
+use crate::{
+    Frozen,
+    line::is_unknown_value,
+    net::{Address, Mark, Namespace, SocketId, Tuple},
+};
+
 macro_rules! changes {
-    ($name:ident of $whole:ident { $($field:ident: $type:ty $(= $default:expr)?,)* }) => {
+    ($name:ident of $whole:ident { $($field:ident: $type:ty,)* }) => {
         #[derive(Serialize, Deserialize)]
         pub struct $name {
             /// Nanoseconds since the one before, or the moment itself for the first.
@@ -29,19 +37,40 @@ macro_rules! changes {
             pub fn between(last: Option<&$whole>, next: &$whole) -> Self {
                 Self {
                     ns: next.time.0.wrapping_sub(last.map_or(0, |last| last.time.0)) as i64,
-                    $($field: last.is_none_or(|last| last.$field != next.$field).then(|| next.$field.clone().into()),)*
+                    $($field: last.is_none_or(|last| last.$field != next.$field).then(|| Frozen::from_model(&next.$field)),)*
                 }
             }
 
-            /// Fails with the name of a field that neither has.
-            pub fn apply(self, last: Option<&$whole>) -> Result<$whole, &'static str> {
-                Ok($whole {
-                    time: Moment(last.map_or(0, |last| last.time.0).wrapping_add_signed(self.ns)),
-                    $($field: match self.$field {
-                        Some(changed) => changed.into(),
-                        None => last.map(|last| last.$field.clone())$(.or(Some($default)))?.ok_or(stringify!($field))?,
-                    },)*
-                })
+            /// The sum of no changes: each field that can be null is, and the others are absent.
+            pub fn none() -> Self {
+                Self { ns: 0, $($field: Deserialize::deserialize(Value::Null).ok(),)* }
+            }
+
+            pub fn add(&mut self, next: Self) {
+                self.ns = self.ns.wrapping_add(next.ns);
+                $(if next.$field.is_some() {
+                    self.$field = next.$field;
+                })*
+            }
+
+            /// A field whose value this release does not know is absent until it changes again.
+            pub fn add_known(&mut self, mut next: Value) -> serde_json::Result<()> {
+                $(if let Some(value) = next.get(stringify!($field))
+                    && <$type>::deserialize(value).is_err_and(|error| is_unknown_value(&error))
+                {
+                    self.$field = None;
+                    next.as_object_mut().map(|fields| fields.remove(stringify!($field)));
+                })*
+                Self::deserialize(next).map(|next| self.add(next))
+            }
+
+            pub fn time(&self) -> Moment {
+                Moment(self.ns as u64)
+            }
+
+            /// Fails with the name of a field that is absent.
+            pub fn whole(&self) -> Result<$whole, &'static str> {
+                Ok($whole { time: self.time(), $($field: self.$field.clone().ok_or(stringify!($field))?.into_model(),)* })
             }
         }
     };
@@ -62,7 +91,7 @@ changes!(PacketChanges of PacketEvent {
     mark: Mark,
     selected: bool,
     listener: Option<SocketId>,
-    server: Option<Address> = None,
+    server: Option<Address>,
     mss: Option<u16>,
     headers: Base64,
 });
@@ -81,18 +110,18 @@ fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> R
     T::deserialize(deserializer).map(Some)
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Base64(Bytes);
 
-impl From<Bytes> for Base64 {
-    fn from(bytes: Bytes) -> Self {
-        Self(bytes)
-    }
-}
+impl Frozen for Base64 {
+    type Model = Bytes;
 
-impl From<Base64> for Bytes {
-    fn from(encoded: Base64) -> Self {
-        encoded.0
+    fn from_model(bytes: &Bytes) -> Self {
+        Self(bytes.clone())
+    }
+
+    fn into_model(self) -> Bytes {
+        self.0
     }
 }
 

@@ -13,6 +13,7 @@ use model::{
 use serde::Serialize;
 
 use crate::{
+    Frozen,
     line::append_json,
     recording::{
         FORMAT, Header, Line, MAX_LINE, VERSION,
@@ -41,7 +42,12 @@ impl Encoder {
     pub fn begin(&mut self, start: &Start, coverage: Option<Coverage>) {
         // A reader refuses a first line that is too long.
         let coverage = coverage.filter(|coverage| coverage.addresses.len() + coverage.own.len() <= MAX_COVERED);
-        self.write(&Header { format: FORMAT.into(), version: VERSION, start, coverage });
+        self.write(&Header {
+            format: FORMAT.into(),
+            version: VERSION,
+            start: Frozen::from_model(start),
+            coverage: Frozen::from_model(&coverage),
+        });
     }
 
     pub fn add(&mut self, input: &Input) {
@@ -53,12 +59,16 @@ impl Encoder {
             // What the live output had no room for is not missing from a replay.
             Input::Lost { loss, from, to } => match (Loss { records: 0, ..*loss }) {
                 loss if loss == Loss::default() => return,
-                loss => Line::Lost { loss, from: *from, to: *to },
+                loss => Line::Lost {
+                    loss: Frozen::from_model(&loss),
+                    from: Frozen::from_model(from),
+                    to: Frozen::from_model(to),
+                },
             },
-            Input::Evidence(change) => Line::Evidence(change.clone()),
+            Input::Evidence(change) => Line::Evidence(Frozen::from_model(change)),
             Input::ApiBack => Line::ApiBack {},
             Input::ApiLost(reason) => Line::ApiLost { reason: reason.clone() },
-            Input::Clock(clock) => Line::Clock(*clock),
+            Input::Clock(clock) => Line::Clock(Frozen::from_model(clock)),
             Input::Stop => Line::Stop {},
         };
         self.wake();
@@ -76,7 +86,7 @@ impl Encoder {
             Some((first, last)) if last.since(first) > DORMANT => self.skipped = self.skipped.max(Some(now)),
             ticks => {
                 self.ticks = Some((ticks.map_or(now, |(first, _)| first), now));
-                self.write(&Line::Tick(now));
+                self.write(&Line::Tick(Frozen::from_model(&now)));
             }
         }
     }
@@ -84,7 +94,7 @@ impl Encoder {
     fn wake(&mut self) {
         self.ticks = None;
         if let Some(tick) = self.skipped.take() {
-            self.write(&Line::Tick(tick));
+            self.write(&Line::Tick(Frozen::from_model(&tick)));
         }
     }
 
@@ -92,9 +102,9 @@ impl Encoder {
     fn fact(&mut self, fact: &Fact) {
         self.wake();
         let before = self.bytes.len();
-        if !self.write(&Line::Fact(fact.clone())) || self.bytes.len() - before >= MAX_LINE {
+        if !self.write(&Line::Fact(Frozen::from_model(fact))) || self.bytes.len() - before >= MAX_LINE {
             self.bytes.truncate(before);
-            self.write(&Line::Fact(Fact { answer: None, ..fact.clone() }));
+            self.write(&Line::Fact(Frozen::from_model(&Fact { answer: None, ..fact.clone() })));
         }
     }
 

@@ -1,29 +1,83 @@
-//! The lines of a file that may have been through Windows, each of bounded length.
+//! What the two kinds of recording share: a header, then lines of JSON, each of bounded length.
 
 use std::io::{BufRead, BufReader, Read};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 const MAX_HEADER: usize = 1 << 20;
 
 pub struct Lines {
     source: BufReader<Box<dyn Read + Send>>,
-    pub line: Vec<u8>,
-    pub number: u64,
+    line: Vec<u8>,
+    pub(super) number: u64,
+    /// Null if the first line is no JSON.
+    header: Value,
+}
+
+/// What a reader finds next.
+pub enum Next<T> {
+    Line(T),
+    End,
+    /// The file stops short of its end line.
+    Cut,
 }
 
 impl Lines {
-    /// Reads the first.
+    /// Reads the first. The file may have been saved on Windows.
     pub fn open(source: impl Read + Send + 'static) -> Result<Self> {
         let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
-        let mut lines = Self { source: BufReader::with_capacity(1 << 16, Box::new(text)), line: Vec::new(), number: 0 };
+        let source = BufReader::with_capacity(1 << 16, Box::new(text) as _);
+        let mut lines = Self { source, line: Vec::new(), number: 0, header: Value::Null };
         ensure!(lines.advance(MAX_HEADER).context("it is not a recording")?, "it is empty");
+        lines.header = serde_json::from_slice(&lines.line).unwrap_or_default();
         Ok(lines)
     }
 
+    pub fn has_format(&self, format: &str) -> bool {
+        self.header["format"] == format
+    }
+
+    pub(super) fn header<T: DeserializeOwned>(&self, format: &str, version: u32) -> Result<T> {
+        if !self.has_format(format) {
+            bail!(match &self.line[..] {
+                _ if self.header["schema"].is_number() =>
+                    "it holds JSON reports; a recording is made with `watch --write FILE`",
+                [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] =>
+                    "it is compressed; unpack it, or pipe it to `replay -`",
+                line if line.starts_with(br#"{"format":"kptrace-"#) => "its first line is cut short or damaged",
+                _ => "it is not a recording, which is made with `watch --write FILE`",
+            });
+        }
+        let found = &self.header["version"];
+        if found.as_u64() > Some(version.into()) {
+            bail!("its format is version {found}, and this kptrace reads up to {version}; use a newer kptrace");
+        }
+        ensure!(*found == version, "its first line is damaged: there is no format version {found}");
+        T::deserialize(&self.header).context("its first line is damaged")
+    }
+
+    /// What `parse` makes of the next line. `None` if there is none, or only the start of a last one.
+    pub(super) fn next<T>(
+        &mut self,
+        limit: usize,
+        parse: impl FnOnce(&[u8]) -> serde_json::Result<T>,
+    ) -> Result<Option<T>> {
+        if !self.advance(limit)? {
+            return Ok(None);
+        }
+        let number = self.number;
+        match parse(&self.line) {
+            Ok(line) => Ok(Some(line)),
+            Err(_) if !self.advance(limit)? => Ok(None),
+            Err(error) => bail!("line {number} is damaged: {}", without_position(&error)),
+        }
+    }
+
     /// Reads the next line that is not blank, if there is one.
-    pub fn advance(&mut self, limit: usize) -> Result<bool> {
+    pub(super) fn advance(&mut self, limit: usize) -> Result<bool> {
         loop {
             self.line.clear();
             self.number += 1;
@@ -37,7 +91,7 @@ impl Lines {
 }
 
 /// The parser sees one line at a time, so its "at line 1" would mislead.
-pub fn without_position(error: &serde_json::Error) -> String {
+fn without_position(error: &serde_json::Error) -> String {
     let text = error.to_string();
     text.rsplit_once(" at line ").map_or(text.as_str(), |(words, _)| words).chars().take(200).collect()
 }

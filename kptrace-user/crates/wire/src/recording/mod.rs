@@ -1,43 +1,60 @@
-//! Recordings: all that the engine was told, so that it can be told again anywhere.
-//!
-//! `docs/recordings.md` describes the format. A file made by any release must open in every later
-//! one, so the serialised form of an input may gain a field with a default, and change in no other
-//! way without a new [`VERSION`] and a reader for the old one.
+//! Recordings. A node's holds all that the engine was told, so that it can be told again anywhere.
+//! A cluster's holds what each agent said. `docs/recordings.md` describes both.
 
 mod changes;
+pub mod cluster;
 pub mod encoder;
+mod events;
+mod facts;
 pub mod lines;
 pub mod reader;
+#[cfg(test)]
+mod tests;
 
-pub use changes::Base64;
-
-use model::{
-    coverage::Coverage,
-    facts::Fact,
-    report::{EvidenceChange, Loss},
-    time::{Clock, Moment},
-};
+use model::input;
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 
-use self::changes::{HitChanges, PacketChanges};
+pub(crate) use self::changes::Base64;
+use self::{
+    changes::{HitChanges, PacketChanges},
+    facts::Fact,
+};
+use crate::{
+    json::{EvidenceChange, Loss, Setup},
+    net::{Clock, Coverage, Moment, Namespace},
+};
 
 pub const FORMAT: &str = "kptrace-recording";
 const VERSION: u32 = 1;
+
 /// Room for the largest fact, which is the rules of a node with tens of thousands of endpoints.
 const MAX_LINE: usize = 64 << 20;
 
 /// The first line.
 #[derive(Serialize, Deserialize)]
-struct Header<Start> {
+struct Header {
     format: String,
     version: u32,
     start: Start,
     /// What was looked for at the start, which a merge with other nodes' recordings needs.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     coverage: Option<Coverage>,
 }
 
-/// Every other line: an input, or the end. It is apart from `Input` so that the engine may change.
+frozen! {
+    struct Start = input::Start {
+        node: SmolStr,
+        run: SmolStr,
+        namespace: Namespace,
+        clock: Clock,
+        setup: Setup,
+        #[serde(default)]
+        questions: u32,
+    }
+}
+
+/// Every other line: an input, or the end.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 enum Line {

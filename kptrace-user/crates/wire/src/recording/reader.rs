@@ -1,115 +1,142 @@
-//! Reads a recording's lines back into inputs.
+//! Reads a node's recording back into inputs.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, bail};
 use model::{
     coverage::Coverage,
-    event::{PacketEvent, RuleHit},
-    facts::{Fact, Query},
     input::{Input, Start},
-    time::Moment,
+    report::Loss,
 };
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::recording::{
+use super::{
     FORMAT, Header, Line, MAX_LINE, VERSION,
-    lines::{Lines, without_position},
+    changes::{HitChanges, PacketChanges},
+    facts::Fact,
+    lines::{Lines, Next},
+};
+use crate::{
+    Frozen,
+    line::{Keyed, is_unknown_value, parse_keyed},
 };
 
 pub struct Reader {
     lines: Lines,
     pub coverage: Option<Coverage>,
-    event: Option<PacketEvent>,
-    hit: Option<RuleHit>,
-    /// How many facts had a shape that this release does not know.
-    pub unknown_facts: usize,
+    sums: Sums,
 }
 
-pub enum Next {
+/// What the lines so far add up to.
+struct Sums {
+    packet: PacketChanges,
+    hit: HitChanges,
+    /// How many lines held something that this release does not know.
+    unknown: usize,
+}
+
+/// A line that has been read as far as this release can.
+enum Read {
     Input(Input),
+    /// It lacks this field, and no earlier line has it.
+    Incomplete(&'static str),
+    Skipped,
     End,
-    /// The file stops short of its end line.
-    Cut,
 }
 
 impl Reader {
-    /// `lines` is at the first line.
     pub fn open(lines: Lines) -> Result<(Self, Start)> {
-        let Header { start, coverage, .. } = parse_header(&lines.line)?;
-        Ok((Self { lines, coverage, event: None, hit: None, unknown_facts: 0 }, start))
+        let Header { start, coverage, .. } = lines.header(FORMAT, VERSION)?;
+        let sums = Sums { packet: PacketChanges::none(), hit: HitChanges::none(), unknown: 0 };
+        Ok((Self { lines, coverage: coverage.into_model(), sums }, start.into_model()))
     }
 
-    pub fn next(&mut self) -> Result<Next> {
+    /// How many lines so far held something that this release does not know.
+    pub fn unknown_lines(&self) -> usize {
+        self.sums.unknown
+    }
+
+    pub fn read(&mut self) -> Result<Next<Input>> {
         loop {
-            if !self.lines.advance(MAX_LINE)? {
-                return Ok(Next::Cut);
-            }
-            let number = self.lines.number;
-            let line = match parse(&self.lines.line) {
-                Ok(line) => line,
-                Err(error) => match serde_json::from_slice(&self.lines.line) {
-                    Ok(Unknown::Fact { query, read_at }) => {
-                        self.unknown_facts += 1;
-                        let Ok(query) = Query::deserialize(query) else { continue };
-                        Line::Fact(Fact { query, read_at, answer: None })
-                    }
-                    Err(_) if !self.lines.advance(MAX_LINE)? => return Ok(Next::Cut),
-                    Err(_) => bail!("line {number} is damaged: {}", without_position(&error)),
-                },
-            };
-            let incomplete = |field| anyhow!("line {number} is damaged: it has no `{field}`");
-            return Ok(Next::Input(match line {
-                Line::Seen(changes) => {
-                    let event = changes.apply(self.event.as_ref()).map_err(incomplete)?;
-                    Input::Packet(self.event.insert(event).clone())
-                }
-                Line::Hit(changes) => {
-                    let hit = changes.apply(self.hit.as_ref()).map_err(incomplete)?;
-                    Input::Hit(self.hit.insert(hit).clone())
-                }
-                Line::Fact(fact) => Input::Fact(fact),
-                Line::Lost { loss, from, to } => Input::Lost { loss, from, to },
-                Line::Evidence(change) => Input::Evidence(change),
-                Line::ApiBack {} => Input::ApiBack,
-                Line::ApiLost { reason } => Input::ApiLost(reason),
-                Line::Clock(clock) => Input::Clock(clock),
-                Line::Tick(now) => Input::Tick(now),
-                Line::Stop {} => Input::Stop,
-                Line::End {} if self.lines.advance(MAX_LINE)? => {
+            match self.lines.next(MAX_LINE, |line| self.sums.read(line))? {
+                None => return Ok(Next::Cut),
+                Some(Read::Input(input)) => return Ok(Next::Line(input)),
+                Some(Read::Incomplete(field)) => bail!("line {} is damaged: it has no `{field}`", self.lines.number),
+                Some(Read::Skipped) => {}
+                Some(Read::End) if self.lines.advance(MAX_LINE)? => {
                     bail!("line {} comes after the end; give each recording as a file of its own", self.lines.number)
                 }
-                Line::End {} => return Ok(Next::End),
-            }));
+                Some(Read::End) => return Ok(Next::End),
+            }
         }
     }
 }
 
-/// What must still be readable of a fact whose question or answer is not.
-#[derive(Deserialize)]
-#[serde(rename_all = "kebab-case")]
-enum Unknown {
-    Fact { query: Value, read_at: Moment },
+impl Sums {
+    fn read(&mut self, line: &[u8]) -> serde_json::Result<Read> {
+        let (kind, body, error) = match parse_keyed(line)? {
+            Keyed::Known(line) => return Ok(self.known(line)),
+            Keyed::UnknownKind => {
+                self.unknown += 1;
+                return Ok(Read::Skipped);
+            }
+            Keyed::Unreadable { kind, body, error } => (kind, body, error),
+        };
+        self.unknown += 1;
+        match kind.as_str() {
+            "fact" if body["read_at"].is_u64() => Ok(without_answer(body)),
+            _ if !is_unknown_value(&error) => Err(error),
+            "seen" => self.packet.add_known(body).map(|()| self.packet()),
+            "hit" => self.hit.add_known(body).map(|()| self.hit()),
+            _ => Ok(Read::Skipped),
+        }
+    }
+
+    fn known(&mut self, line: Line) -> Read {
+        Read::Input(match line {
+            Line::Seen(changes) => {
+                self.packet.add(changes);
+                return self.packet();
+            }
+            Line::Hit(changes) => {
+                self.hit.add(changes);
+                return self.hit();
+            }
+            Line::Fact(fact) => Input::Fact(fact.into_model()),
+            Line::Lost { loss, from, to } => {
+                Input::Lost { loss: loss.into_model(), from: from.into_model(), to: to.into_model() }
+            }
+            Line::Evidence(change) => Input::Evidence(change.into_model()),
+            Line::ApiBack {} => Input::ApiBack,
+            Line::ApiLost { reason } => Input::ApiLost(reason),
+            Line::Clock(clock) => Input::Clock(clock.into_model()),
+            Line::Tick(now) => Input::Tick(now.into_model()),
+            Line::Stop {} => Input::Stop,
+            Line::End {} => return Read::End,
+        })
+    }
+
+    /// An event that is not understood counts as lost, so that no attempt is judged by half of its path.
+    fn packet(&self) -> Read {
+        let (loss, time) = (Loss { events: 1, ..Loss::default() }, self.packet.time());
+        self.or_lost(self.packet.whole().map(Input::Packet), Input::Lost { loss, from: time, to: time })
+    }
+
+    fn hit(&self) -> Read {
+        let (loss, time) = (Loss { rule_traces: 1, ..Loss::default() }, self.hit.time());
+        self.or_lost(self.hit.whole().map(Input::Hit), Input::Lost { loss, from: time, to: time })
+    }
+
+    fn or_lost(&self, whole: Result<Input, &'static str>, lost: Input) -> Read {
+        match whole {
+            Ok(input) => Read::Input(input),
+            Err(_) if self.unknown > 0 => Read::Input(lost),
+            Err(field) => Read::Incomplete(field),
+        }
+    }
 }
 
-/// Checking a line's UTF-8 once is quicker than letting the parser check each string.
-fn parse(line: &[u8]) -> serde_json::Result<Line> {
-    str::from_utf8(line).map_or_else(|_| serde_json::from_slice(line), serde_json::from_str)
-}
-
-fn parse_header(line: &[u8]) -> Result<Header<Start>> {
-    let first: Value = serde_json::from_slice(line).unwrap_or_default();
-    if first["format"] != FORMAT {
-        bail!(match line {
-            _ if first["schema"].is_number() => "it holds JSON reports; a recording is made with `watch --write FILE`",
-            [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => "it is compressed; unpack it, or pipe it to `replay -`",
-            _ if String::from_utf8_lossy(line).contains(FORMAT) => "its first line is cut short or damaged",
-            _ => "it is not a recording, which is made with `watch --write FILE`",
-        });
-    }
-    if let Some(version) = first["version"].as_u64().filter(|version| *version > VERSION.into()) {
-        bail!("its format is version {version}, and this kptrace reads up to {VERSION}; use a newer kptrace");
-    }
-    let header = Header::<Start>::deserialize(first).context("its first line is damaged")?;
-    ensure!(header.version == VERSION, "its first line is damaged: there is no format version {}", header.version);
-    Ok(header)
+/// A fact whose answer is not understood is unreadable. One whose question is not will never be asked for.
+fn without_answer(mut fact: Value) -> Read {
+    fact["answer"] = Value::Null;
+    Fact::deserialize(fact).map_or(Read::Skipped, |fact| Read::Input(Input::Fact(fact.into_model())))
 }

@@ -8,7 +8,6 @@ use model::{
     report::{CauseCode, Hop, Report, Step, StepPlace, StepVerdict},
 };
 use output::story::path_lines;
-use serde::Serialize;
 use smol_str::SmolStr;
 
 use super::grid::Cell;
@@ -17,7 +16,6 @@ pub const MAX_DIFFERENCES: usize = 8;
 const MAX_SUBJECTS: usize = 3;
 const MAX_LINES: usize = 50;
 
-#[derive(Serialize)]
 pub struct Difference {
     pub port: u16,
     pub cause: CauseCode,
@@ -27,15 +25,12 @@ pub struct Difference {
     pub working: Side,
     /// `None` if the nodes could not be asked.
     pub differs: Option<Vec<Differs>>,
-    #[serde(skip)]
     pub question: Question,
     /// "filter/FORWARD", if a rule gave the verdict.
-    #[serde(skip)]
     culprit: Option<String>,
 }
 
 /// A node's first step after the shared ones.
-#[derive(Serialize)]
 pub struct Side {
     pub node: SmolStr,
     /// `None` if its path ends there.
@@ -43,7 +38,7 @@ pub struct Side {
     pub what: String,
 }
 
-#[derive(Debug, PartialEq, Serialize)]
+#[derive(Debug, PartialEq)]
 pub struct Differs {
     pub subject: String,
     pub only_on_failing: Vec<String>,

@@ -1,4 +1,4 @@
-//! What `check --all-nodes` says. The serialised form is its JSON output, so a field may be added but never changed.
+//! What `check --all-nodes` says.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -9,28 +9,22 @@ use model::{
     text,
 };
 use remote::{Member, Trouble};
-use serde::Serialize;
 use smol_str::SmolStr;
 
 use super::difference::Difference;
 
-#[derive(Serialize)]
 pub struct Grid {
-    #[serde(rename = "status")]
     pub state: State,
     pub summary: String,
     /// Those that were checked.
     pub nodes: Vec<SmolStr>,
     pub absent: Vec<Absent>,
     pub limits: Vec<String>,
-    #[serde(skip)]
     pub cells: Vec<Cell>,
-    #[serde(skip)]
     pub differences: Vec<Difference>,
 }
 
 /// A node that could not take part.
-#[derive(Serialize)]
 pub struct Absent {
     pub node: SmolStr,
     pub problem: NodeProblem,
@@ -38,30 +32,24 @@ pub struct Absent {
 }
 
 /// One NodePort on one node.
-#[derive(Serialize)]
 pub struct Cell {
     pub node: SmolStr,
     pub port: u16,
     pub service: Option<Service>,
     /// The worst of those of its tries.
-    #[serde(flatten)]
     pub verdict: Verdict,
     pub tries: Vec<Try>,
 }
 
 /// One connection to it.
-#[derive(Serialize)]
 pub struct Try {
     pub from: SmolStr,
     pub destination: Address,
     /// Whether the node reported its part.
     pub is_traced: bool,
-    #[serde(flatten)]
     pub verdict: Verdict,
     /// Whether the SYN is known to have been lost on its way to the node.
-    #[serde(skip)]
     pub never_met_node: bool,
-    #[serde(skip)]
     pub report: Option<Arc<Report>>,
 }
 

@@ -7,6 +7,7 @@ mod agent;
 mod aspects;
 mod difference;
 mod grid;
+pub mod json;
 mod judge;
 pub mod table;
 #[cfg(test)]

@@ -1,9 +1,6 @@
 //! Writes a cluster's checkup: a monitoring plugin's first line, the table of nodes by Service, and the details.
 
-use std::{
-    collections::{BTreeMap, HashMap, HashSet},
-    io::{self, Write},
-};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anstyle::{AnsiColor, Style};
 use model::{
@@ -11,8 +8,7 @@ use model::{
     report::Certainty,
     text::{self, printable},
 };
-use output::{story::Look, write_record};
-use serde::Serialize;
+use output::story::Look;
 use smol_str::SmolStr;
 
 use super::{
@@ -31,18 +27,6 @@ const MAX_LINES: usize = 6;
 const MARGIN: &str = "         ";
 
 type Column = Vec<(String, Style)>;
-
-pub fn write_lines(grid: &Grid, out: &mut dyn Write) -> io::Result<()> {
-    #[derive(Serialize)]
-    #[serde(tag = "type", rename_all = "lowercase")]
-    enum Body<'a> {
-        Summary(&'a Grid),
-        Check(&'a Cell),
-        Difference(&'a Difference),
-    }
-    let details = grid.cells.iter().map(Body::Check).chain(grid.differences.iter().map(Body::Difference));
-    [Body::Summary(grid)].into_iter().chain(details).try_for_each(|body| write_record(&body, out))
-}
 
 pub fn text(grid: &Grid, look: Look) -> String {
     let mut summary = without_bars(&format!("NODEPORTS {} - {}", grid.state, printable(&grid.summary))) + " |";

@@ -1,0 +1,49 @@
+//! What a client and its agents exchange for `check --all-nodes`.
+
+use std::net::IpAddr;
+
+use model::check;
+use smol_str::SmolStr;
+
+use crate::{
+    json::{Service, check::Verdict},
+    net::{Address, Family, Hook},
+};
+
+frozen! {
+    struct Offers = check::Offers {
+        ports: Vec<Offer>,
+        limits: Vec<String>,
+    }
+
+    struct Offer = check::Offer {
+        port: u16,
+        service: Option<Service>,
+        destinations: Vec<Address>,
+        verdict: Option<Verdict>,
+        has_listener: bool,
+    }
+
+    struct Probe = check::Probe {
+        source_port: u16,
+        destination: Address,
+        failure: Option<String>,
+        is_undecided: bool,
+        is_unrouted: bool,
+    }
+
+    struct Question = check::Question {
+        family: Family,
+        hook: Option<Hook>,
+        device: Option<SmolStr>,
+        route_to: Option<IpAddr>,
+    }
+
+    struct Aspect = check::Aspect {
+        kind: Kind,
+        subject: String,
+        lines: Option<Vec<String>>,
+    }
+
+    enum Kind = check::Kind { BaseChain, Chain, Routes, #[serde(other)] Setting, }
+}

@@ -1,0 +1,58 @@
+//! Facts about what Kubernetes intends.
+
+use std::collections::BTreeMap;
+
+use ipnet::IpNet;
+use model::facts::cluster;
+use smol_str::SmolStr;
+
+use crate::net::{Address, Family, Moment, ObjectName, Source};
+
+frozen! {
+    struct ServiceLookup = cluster::ServiceLookup {
+        source: Source,
+        is_live: bool,
+        wrong_cluster: Option<String>,
+        matches: Vec<ServicePort>,
+        node: Option<SmolStr>,
+        deleted_at: Option<Moment>,
+    }
+
+    struct ServicePort = cluster::ServicePort {
+        name: ObjectName,
+        port_name: Option<SmolStr>,
+        role: Role,
+        families: Vec<Family>,
+        selector: BTreeMap<String, String>,
+        is_external_policy_local: bool,
+        is_internal_policy_local: bool,
+        source_ranges: Vec<IpNet>,
+        endpoints: Option<Vec<Endpoint>>,
+        changed_at: Option<Moment>,
+    }
+
+    enum Role = cluster::Role { Endpoint, ClusterIp, ExternalIp, LoadBalancer, NodePort, }
+
+    struct Endpoint = cluster::Endpoint {
+        address: Address,
+        is_usable: bool,
+        pod: Option<ObjectName>,
+        node: Option<SmolStr>,
+    }
+
+    struct PortUse = cluster::PortUse {
+        service: ObjectName,
+        kind: PortKind,
+        protocol: SmolStr,
+        node_port: Option<u16>,
+    }
+
+    enum PortKind = cluster::PortKind { NodePort, Port, TargetPort, }
+
+    struct Pod = cluster::Pod {
+        name: ObjectName,
+        is_ready: bool,
+        state: String,
+        ports: Vec<u16>,
+    }
+}

@@ -1,0 +1,59 @@
+//! Writes a cluster's checkup for programs.
+
+use std::io::{self, Write};
+
+use wire::{
+    Frozen,
+    json::{check, write_record},
+};
+
+use super::{
+    difference::{Difference, Differs, Side},
+    grid::{Absent, Cell, Grid, Try},
+};
+
+pub fn write(grid: &Grid, out: &mut dyn Write) -> io::Result<()> {
+    let Grid { state, summary, nodes, limits, .. } = grid;
+    let (status, absent) = (Frozen::from_model(state), grid.absent.iter().map(absent).collect());
+    write_record(&check::ClusterSummary { status, summary, nodes, absent, limits }, out)?;
+    grid.cells.iter().try_for_each(|it| write_record(&cell(it), out))?;
+    grid.differences.iter().try_for_each(|it| write_record(&difference(it), out))
+}
+
+fn absent(Absent { node, problem, reason }: &Absent) -> check::Absent<'_> {
+    check::Absent { node, problem: Frozen::from_model(problem), reason }
+}
+
+fn cell(cell: &Cell) -> check::Cell<'_> {
+    check::Cell {
+        node: &cell.node,
+        port: cell.port,
+        service: Frozen::from_model(&cell.service),
+        verdict: Frozen::from_model(&cell.verdict),
+        tries: cell.tries.iter().map(one_try).collect(),
+    }
+}
+
+fn one_try(Try { from, destination, is_traced, verdict, .. }: &Try) -> check::Try<'_> {
+    let (destination, verdict) = (Frozen::from_model(destination), Frozen::from_model(verdict));
+    check::Try { from, destination, is_traced: *is_traced, verdict }
+}
+
+fn difference(difference: &Difference) -> check::Difference<'_> {
+    check::Difference {
+        port: difference.port,
+        cause: Frozen::from_model(&difference.cause),
+        shared_steps: difference.shared_steps,
+        failing: side(&difference.failing),
+        working: side(&difference.working),
+        differs: difference.differs.as_ref().map(|all| all.iter().map(differs).collect()),
+    }
+}
+
+fn side(Side { node, place, what }: &Side) -> check::Side<'_> {
+    check::Side { node, place: place.as_deref(), what }
+}
+
+fn differs(Differs { subject, only_on_failing, only_on_working, is_order }: &Differs) -> check::Differs<'_> {
+    check::Differs { subject, only_on_failing, only_on_working, is_order: *is_order }
+}
