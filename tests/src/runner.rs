@@ -15,7 +15,11 @@ pub fn trial(name: String, test: impl FnOnce() -> Result<()> + Send + 'static) -
     Trial::test(name, || test().map_err(|error| format!("{error:#}").into()))
 }
 
-pub fn run(mut arguments: Arguments, trials: Vec<Trial>) -> ExitCode {
+/// A filter may be several words, separated by commas.
+pub fn run(mut arguments: Arguments, mut trials: Vec<Trial>) -> ExitCode {
+    if let Some(filter) = arguments.filter.take_if(|filter| filter.contains(',')) {
+        trials.retain(|trial| filter.split(',').any(|word| trial.name().contains(word)));
+    }
     let processors = thread::available_parallelism().map_or(1, usize::from);
     arguments.test_threads.get_or_insert((processors * LABS_PER_PROCESSOR).min(MOST_LABS));
     libtest_mimic::run(&arguments, trials).exit_code()

@@ -185,6 +185,17 @@ impl Output {
         Ok(attempts[0])
     }
 
+    /// `--count 1` ends at an attempt's first revision, so none may be sure of a cause that a later one takes back.
+    pub fn require_no_cause_taken_back(&self) -> Result<()> {
+        let last_words = self.attempts();
+        for revision in self.records.iter().filter(|record| record["cause"]["certainty"] == "observed") {
+            let is_kept =
+                |last: &&Value| last["id"] == revision["id"] && last["cause"]["code"] == revision["cause"]["code"];
+            ensure!(last_words.iter().any(is_kept), "an earlier revision was sure of another cause: {revision}");
+        }
+        Ok(())
+    }
+
     pub fn status(&self, event: &str) -> Option<&Value> {
         self.records.iter().find(|record| record["type"] == "status" && record["event"] == event)
     }

@@ -19,7 +19,7 @@ static mut CLOSED_UP_TO: u64 = 0;
 static TURNED_AWAY: PerCpuArray<[u64; 2]> = PerCpuArray::with_max_entries(1, 0);
 
 /// Longer than a packet takes through a node, and shorter than any TCP waits to send again.
-const PASSAGE: u64 = 50_000_000;
+const TRANSIT_NS: u64 = 50_000_000;
 
 /// Whether no attempt is open, so that only a place where a SYN can first appear needs to look.
 #[inline(always)]
@@ -37,7 +37,7 @@ pub fn wake(now: u64) {
 /// Whether this is a later packet event of a SYN that has been turned away, and counted.
 #[inline(always)]
 pub fn was_turned_away(syn: u64, now: u64) -> bool {
-    TURNED_AWAY.get(0).is_some_and(|&[last, at]| last == syn && now.wrapping_sub(at) < PASSAGE)
+    TURNED_AWAY.get(0).is_some_and(|&[last, at]| last == syn && now.wrapping_sub(at) < TRANSIT_NS)
 }
 
 #[inline(always)]

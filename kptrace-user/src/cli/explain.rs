@@ -8,11 +8,19 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use engine::predict::{Doubt, Outside, Prediction, Syn};
+use kubernetes::{Snapshot, Sources};
+use linux::{netlink::Socket, node::links};
 use model::net::Family;
 use output::{ignore_closed_pipe, story::Look};
 
 use super::values;
-use crate::commands::explain::{Doubt, Explanation, Outside, Prediction, Saved, Syn, file};
+use crate::commands::explain::{
+    Explanation, Saved, file,
+    sources::{self, Cluster},
+};
+
+const WITHOUT_SERVICES: &str = "Services are known only from kube-proxy's rules, so one whose rules are missing looks like none. --kubeconfig or --services tells more.";
 
 #[derive(clap::Args)]
 pub struct Explain {
@@ -20,7 +28,7 @@ pub struct Explain {
     #[arg(long, value_name = "N", value_parser = values::port)]
     port: u16,
     /// Use the saved output of `iptables-save` (`-` for stdin) in place of this node; needs no root
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["kubeconfig", "context"])]
     rules: Option<PathBuf>,
     /// The client's address [default: any that is not a pod's or the node's]
     #[arg(long, value_name = "ADDRESS")]
@@ -33,6 +41,9 @@ pub struct Explain {
     ipv6: bool,
     #[arg(short, long, value_enum, default_value_t = Format::Text)]
     output: Format,
+
+    #[command(flatten)]
+    sources: Sources,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -45,8 +56,25 @@ enum Format {
 
 impl Explain {
     pub async fn run(self) -> Result<ExitCode> {
-        let (out, look) = (&mut BufWriter::new(io::stdout().lock()), Look::for_stdout());
         let asked = self.family();
+        // A dump may be any node's, so it is not set beside whatever cluster this machine knows.
+        let no_api = self.sources.no_api || self.rules.is_some();
+        let (server, file) = Sources { no_api, ..self.sources.clone() }.find().await?;
+        let addresses = if no_api { Vec::new() } else { links::addresses(&mut Socket::new())? };
+        let addresses: Vec<IpAddr> = addresses.iter().map(|(_, address)| address.addr()).collect();
+        let snapshot = Snapshot::of(server.and_then(Result::ok), file, &addresses).await;
+        let cluster = Cluster::new(&snapshot);
+        let gap = match (snapshot.gap(), &snapshot.catalog) {
+            (Some(gap), _) => Some(format!("kptrace {gap}.")),
+            (None, None) if self.rules.is_none() => Some(WITHOUT_SERVICES.into()),
+            (None, _) => None,
+        };
+        tokio::task::spawn_blocking(move || self.predict(asked, cluster, gap)).await?
+    }
+
+    /// `gap` says what is not known of the Services.
+    fn predict(&self, asked: Option<Family>, cluster: Cluster, gap: Option<String>) -> Result<ExitCode> {
+        let (out, look) = (&mut BufWriter::new(io::stdout().lock()), Look::for_stdout());
         let written = match self.rules.as_deref().map(|path| file::read(path, self.port)).transpose()? {
             Some(Saved::Fragment(fragment)) => match self.output {
                 Format::Text => fragment.write_text(look, out),
@@ -55,12 +83,13 @@ impl Explain {
             Some(Saved::Dump(dump)) => {
                 let has_ipv4 = dump.tables.iter().any(|table| table.may_be(Family::Ipv4));
                 let family = asked.unwrap_or(if has_ipv4 { Family::Ipv4 } else { Family::Ipv6 });
-                self.explain(&Outside::saved(dump), family, look, out)?
+                self.explain(&sources::saved(dump, cluster), family, gap, look, out)?
             }
             None => {
                 linux::node::container::warn_if_inside();
-                let node = Outside::live().context("without --rules FILE, explain reads the node that it runs on")?;
-                self.explain(&node, asked.unwrap_or(Family::Ipv4), look, out)?
+                let node =
+                    sources::live(cluster).context("without --rules FILE, explain reads the node that it runs on")?;
+                self.explain(&node, asked.unwrap_or(Family::Ipv4), gap, look, out)?
             }
         };
         ignore_closed_pipe(written.and_then(|()| out.flush())).map(|()| ExitCode::SUCCESS)
@@ -79,7 +108,14 @@ impl Explain {
     }
 
     /// The outer error is that nothing can be said, and the inner that it cannot be written.
-    fn explain(&self, outside: &Outside, family: Family, look: Look, out: &mut dyn Write) -> Result<io::Result<()>> {
+    fn explain(
+        &self,
+        outside: &Outside,
+        family: Family,
+        gap: Option<String>,
+        look: Look,
+        out: &mut dyn Write,
+    ) -> Result<io::Result<()>> {
         let syn = Syn { port: self.port, family, from: self.from, to: self.to };
         let (paths, doubt) = match outside.predict_syn(syn) {
             Prediction::Judged(paths) => (paths, None),
@@ -103,7 +139,7 @@ impl Explain {
         if let Some(doubt) = doubt.as_ref().filter(|_| paths.is_empty()) {
             bail!("cannot say what becomes of the SYN: {doubt}. {next}");
         }
-        let limits = outside.limits(syn);
+        let limits: Vec<_> = outside.limits(syn).into_iter().chain(gap).collect();
         let explanation = Explanation { paths: &paths, doubt: doubt.as_ref(), limits: &limits, next: &next };
         Ok(match self.output {
             Format::Text => explanation.write_text(look, out),

@@ -1,6 +1,7 @@
 //! A scenario: a fault, what the client sees of it, and what kptrace must say. Each is a file in
 //! `tests/scenarios`, in the format that `docs/lab.md` describes.
 
+mod agreement;
 mod expectation;
 mod file;
 pub mod pattern;
@@ -50,9 +51,12 @@ pub struct Scenario {
     /// Only the kernel's trace gives all of `expect`, as for many a native nftables rule.
     #[serde(default)]
     needs_trace: bool,
-    /// Run the printed command on the watched node, after which the dashboard must answer.
+    /// Run the printed command on the watched node, after which the dashboard must answer. Its undo must bring
+    /// the fault back.
     #[serde(default)]
     apply_fix: bool,
+    /// `explain` must say that it cannot judge, in these words, where it would otherwise have to agree with the watch.
+    explain_doubts: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -165,21 +169,33 @@ impl Scenario {
                 }
                 _ => expectation.check_gist(attempt),
             };
-            other.conclude(|output| check(output.only_attempt()?)).with_context(|| format!("with {evidence}"))?;
+            let output = other.conclude(|output| check(output.only_attempt()?));
+            output
+                .and_then(|output| output.require_no_cause_taken_back())
+                .with_context(|| format!("with {evidence}"))?;
         }
         drop(connection);
+        output.require_no_cause_taken_back()?;
         output.require_schema()?;
         output.require_same_replay(node)?;
         if self.expect.depends_on_a_timer() && self.kernel.is_none() {
             self.check_skipped_timers(node).context("with the timers' tracepoints taken out of the recording")?;
         }
+        agreement::require(self, node, output.only_attempt()?)?;
         if self.apply_fix {
             let attempt = output.only_attempt()?;
-            let fix = &attempt["cause"]["fix"];
-            let command = fix["command"].as_str().with_context(|| format!("the fix has no command: {attempt}"))?;
-            node.sh(command).with_context(|| format!("the fix failed: {attempt}\n"))?;
-            let retry = self.connect.expect(&stage.lab, &Sees::greeting(DASHBOARD));
-            retry.with_context(|| format!("`{command}` did not fix it: {attempt}\n"))?;
+            self.check_fix(&stage.lab, &attempt["cause"]["fix"]).with_context(|| attempt.to_string())?;
+        }
+        Ok(())
+    }
+
+    fn check_fix(&self, lab: &Lab, fix: &Value) -> Result<()> {
+        let (node, command) = (lab.node(self.watch.on), fix["command"].as_str().context("the fix has no command")?);
+        node.sh(command).context("the fix failed")?;
+        self.connect.expect(lab, &Sees::greeting(DASHBOARD)).with_context(|| format!("`{command}` did not fix it"))?;
+        if let Some(undo) = fix["undo"].as_str() {
+            node.sh(undo).context("the undo failed")?;
+            self.connect.run(lab).with_context(|| format!("`{undo}` did not bring the fault back"))?;
         }
         Ok(())
     }

@@ -55,7 +55,7 @@ pub fn test() -> Result<()> {
     ];
     require_each(&joined, &merged(years_late(&fs::read_to_string(master2.file("watch.kpt"))?)?)?)?;
 
-    // A watch of the NodePort does not select the translated SYN, so it is no witness.
+    // A watch of the NodePort does not select the translated SYN, so its silence proves nothing.
     let no_reply = json!({"cause": {"code": "no-reply"}, "hops": null});
     let apart = merged(fs::read_to_string(master2.file("other.kpt"))?)?;
     require_each(&[json!({"outcome": "answered", "hops": null}), no_reply.clone(), no_reply], &apart)?;

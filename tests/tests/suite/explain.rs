@@ -17,6 +17,7 @@ tests![
     silent_master_and_twin_with_nftables,
     a_native_rule_leaves_it_open,
     the_kernels_settings_count_on_a_live_node,
+    the_suggested_accept_opens_nothing_else,
     each_endpoint_is_a_branch,
     an_undecided_match_is_not_guessed,
     one_table_is_not_enough,
@@ -67,7 +68,9 @@ fn mend(lab: &Lab) -> Result<()> {
     let branch = only(live(lab.master1())?)?;
     lab.master1().sh(branch["cause"]["fix"]["command"].as_str().context("the fix has no command")?)?;
     pattern::require(&passes(), &only(live(lab.master1())?)?)?;
-    lab.visit_dashboard().map(drop)
+    lab.visit_dashboard()?;
+    lab.master1().sh(branch["cause"]["fix"]["undo"].as_str().context("the fix has no undo")?)?;
+    pattern::require(&dropped_by_policy(), &only(live(lab.master1())?)?)
 }
 
 fn a_native_rule_leaves_it_open() -> Result<()> {
@@ -89,10 +92,28 @@ fn the_kernels_settings_count_on_a_live_node() -> Result<()> {
         ("ip route add blackhole 10.32.2.2", "no-route"),
         ("echo 0 > /proc/sys/net/ipv4/ip_forward", "forwarding-disabled"),
         ("iptables -t nat -F PREROUTING", "rules-missing"),
-        ("iptables -t nat -F KUBE-NODEPORTS", "no-listener"),
+        ("iptables -t nat -F KUBE-NODEPORTS", "rules-missing"),
     ] {
         lab.master1().sh(fault)?;
         pattern::require(&json!({"cause": {"code": code}}), &only(live(lab.master1())?)?)?;
+    }
+    Ok(())
+}
+
+/// The accept must not open a connection between two pods that only shares the port's number.
+fn the_suggested_accept_opens_nothing_else() -> Result<()> {
+    let mut lab = Lab::start(Mode::IptablesNft)?;
+    lab.freeze(Node::Master1)?;
+    let node = lab.master1();
+    node.sh("iptables -I FORWARD -j REJECT")?;
+    let direct = ["--to", "10.32.2.2", "--from", "10.32.1.9"];
+    for path in [only(live(node)?)?, only(saved(&node.sh("iptables-save")?, &[])?)?] {
+        let command = |name: &str| path["cause"]["fix"][name].as_str().context("the fix has no command");
+        node.sh(command("command")?)?;
+        lab.visit_dashboard()?;
+        let other = only(live_with(node, &direct)?)?;
+        pattern::require(&json!({"cause": {"code": "firewall-reject"}}), &other)?;
+        node.sh(command("undo")?)?;
     }
     Ok(())
 }
@@ -147,7 +168,11 @@ fn with_first(start: &str, rule: &str) -> String {
 }
 
 fn live(node: &Host) -> Result<Vec<Value>> {
-    let mut process = node.spawn(watch::kptrace()?.args(["explain", "--output", "json"]).args(PORT))?;
+    live_with(node, &[])
+}
+
+fn live_with(node: &Host, arguments: &[&str]) -> Result<Vec<Value>> {
+    let mut process = node.spawn(watch::kptrace()?.args(["explain", "--output", "json"]).args(PORT).args(arguments))?;
     ensure!(process.wait()?.success(), "explain failed\n{}", process.log());
     records(&process.stdout_text())
 }

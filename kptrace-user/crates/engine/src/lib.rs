@@ -2,11 +2,15 @@
 //!
 //! This crate is internal to kptrace, and may change in any release.
 
-pub mod attempt;
-pub mod diagnose;
+mod attempt;
+mod diagnose;
 pub mod merge;
+pub mod predict;
 mod scheduler;
+#[cfg(test)]
+mod tests;
 
+pub use diagnose::PATIENCE;
 pub use scheduler::Engine;
 
 /// The edition of the questions that the diagnosis asks. A recording of this edition holds every answer

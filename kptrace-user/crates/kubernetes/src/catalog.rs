@@ -15,7 +15,7 @@ use smol_str::SmolStr;
 
 const MAX_USES: usize = 16;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Catalog {
     pub services: BTreeMap<ObjectName, Service>,
     /// By Service, then by slice. `None` if endpoints cannot be read.

@@ -7,9 +7,12 @@ mod catalog;
 mod convert;
 pub mod credentials;
 mod file;
+mod knowledge;
 mod snapshot;
 mod sources;
 
 pub use catalog::{Catalog, Port, Service};
+pub use knowledge::Knowledge;
+pub use kube::Client;
 pub use snapshot::{Snapshot, Trouble};
 pub use sources::{Server, Sources};

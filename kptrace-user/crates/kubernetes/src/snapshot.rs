@@ -3,12 +3,13 @@
 use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Result, anyhow};
+use kube::Client;
 use model::facts::cluster::Source;
 use smol_str::SmolStr;
 use tokio::time::timeout;
 
 use super::{
-    Catalog, Server, Sources,
+    Catalog, Knowledge, Server, Sources,
     api::{self, Membership},
 };
 
@@ -25,6 +26,8 @@ pub struct Snapshot {
     /// Those that its Node lists.
     pub node_addresses: Vec<IpAddr>,
     pub trouble: Option<Trouble>,
+    /// The API server, if it has answered.
+    pub client: Option<Client>,
 }
 
 /// Why the API server told less than it might have.
@@ -38,7 +41,11 @@ impl Snapshot {
     /// Only a bad file or kubeconfig is an error. `addresses` are this node's.
     pub async fn take(sources: &Sources, addresses: &[IpAddr]) -> Result<Self> {
         let (server, file) = sources.open().await?;
-        let Some(server) = server else { return Ok(Self { catalog: file, ..Self::default() }) };
+        Ok(Self::of(server, file, addresses).await)
+    }
+
+    pub async fn of(server: Option<Server>, file: Option<Catalog>, addresses: &[IpAddr]) -> Self {
+        let Some(server) = server else { return Self { catalog: file, ..Self::default() } };
         let late = |_| Err(anyhow!("it did not answer in {} s", TIME_LIMIT.as_secs()));
         let (listing, membership) = tokio::join!(
             timeout(TIME_LIMIT, api::list(&server.client)),
@@ -46,7 +53,7 @@ impl Snapshot {
         );
         let (url, (membership, node_addresses)) = (server.url, membership.unwrap_or((Membership::Unknown, Vec::new())));
         let without_server = |trouble| Self { catalog: file, trouble: Some(trouble), ..Self::default() };
-        Ok(match (membership, listing.unwrap_or_else(late)) {
+        match (membership, listing.unwrap_or_else(late)) {
             (Membership::Stranger, _) => without_server(Trouble::WrongCluster { url }),
             (_, Err(error)) => without_server(Trouble::Unusable { url, reason: error.to_string() }),
             (membership, Ok((catalog, lack))) => Self {
@@ -54,9 +61,31 @@ impl Snapshot {
                 is_live: true,
                 node: if let Membership::Node(name) = membership { Some(name) } else { None },
                 node_addresses,
+                client: Some(server.client),
                 trouble: lack.map(|reason| Trouble::NoEndpoints { reason }),
             },
-        })
+        }
+    }
+
+    pub fn knowledge(&self) -> Knowledge {
+        let (api, file) = if self.is_live { (self.catalog.clone(), None) } else { (None, self.catalog.clone()) };
+        let wrong_cluster = match &self.trouble {
+            Some(Trouble::WrongCluster { url }) => Some(url.clone()),
+            _ => None,
+        };
+        Knowledge { api, file, is_live: self.is_live, wrong_cluster, node: self.node.clone(), ..Knowledge::default() }
+    }
+
+    /// In words, what the API server could not tell.
+    pub fn gap(&self) -> Option<String> {
+        let fallback = if self.catalog.is_some() { "the --services file" } else { "kube-proxy's rules alone" };
+        match self.trouble.as_ref()? {
+            Trouble::Unusable { url, reason } => {
+                Some(format!("cannot use the API server {url}: {reason}. Services come from {fallback}"))
+            }
+            Trouble::NoEndpoints { reason } => Some(format!("cannot read endpoints from the API server: {reason}")),
+            Trouble::WrongCluster { .. } => None,
+        }
     }
 
     pub fn source(&self) -> Source {

@@ -3,7 +3,7 @@
 use std::{fs, io};
 
 use model::{
-    facts::{Answer, Fact, Query, ipvs::Balancing, node::NeighbourState},
+    facts::{Answer, Fact, Query, Topic, ipvs::Balancing, node::NeighbourState},
     net::Family,
     time::Moment,
 };
@@ -22,66 +22,79 @@ pub struct Reader {
     pub counters: Counters,
 }
 
-impl Reader {
-    pub fn new() -> Self {
-        Self { socket: Socket::new(), rules: Rulebook::new(), printer: Printer::default(), counters: Counters::new() }
+impl Default for Reader {
+    fn default() -> Self {
+        Self {
+            socket: Socket::new(),
+            rules: Rulebook::default(),
+            printer: Printer::default(),
+            counters: Counters::default(),
+        }
     }
+}
 
+impl Reader {
     pub fn read(&mut self, not_before: Moment, query: Query) -> Fact {
-        let read_at = if query.is_about_rules() { self.rules.refresh(not_before) } else { host::now() };
+        let is_own = namespaces::at(namespaces::OWN).is_ok_and(|own| own == query.namespace);
+        let read_at = if is_own && query.topic.is_about_rules() { self.rules.refresh(not_before) } else { host::now() };
+        let answer = match is_own {
+            true => self.answer(&query.topic),
+            false => namespaces::read_in(query.namespace, || Self::default().answer(&query.topic)),
+        };
         let tell = |error: &io::Error| match error.kind() {
             io::ErrorKind::TimedOut => log::warn!("{error}, so reports may lack their rule"),
             _ => log::info!("cannot look up {query:?}: {error}"),
         };
-        let answer = self.answer(&query).inspect_err(tell).ok();
-        Fact { query, read_at, answer }
+        Fact { answer: answer.inspect_err(tell).ok(), query, read_at }
     }
 
-    fn answer(&mut self, query: &Query) -> io::Result<Answer> {
+    /// In the namespace of this thread.
+    fn answer(&mut self, topic: &Topic) -> io::Result<Answer> {
         let (socket, rules) = (&mut self.socket, &mut self.rules);
-        Ok(match query {
-            Query::Links(()) => Answer::Links(links::read(socket)?.into()),
-            Query::Wiring(namespace) => Answer::Wiring(namespaces::wiring(socket, *namespace)?.into()),
-            Query::Listeners(namespace) => {
-                Answer::Listeners(namespaces::read_in(*namespace, sockets::listeners)?.into())
-            }
-            Query::Established(port) => Answer::Established(sockets::established(socket, *port)?.into()),
-            Query::IsUdpOnly(port) => Answer::IsUdpOnly(is_udp_only(socket, *port)?.into()),
-            Query::Owner(id) => Answer::Owner(processes::owner(*id).ok_or(io::ErrorKind::NotFound)?.into()),
-            Query::Sysctl(path) => Answer::Sysctl(node::sysctl(path)?.into()),
-            Query::Routing(ip) => Answer::Routing(routes::covering(socket, *ip)?.into()),
-            Query::Neighbour((device, ip)) => {
+        Ok(match topic {
+            Topic::Links(()) => Answer::Links(links::read(socket)?.into()),
+            Topic::Wiring(namespace) => Answer::Wiring(namespaces::wiring(socket, *namespace)?.into()),
+            Topic::Listeners(()) => Answer::Listeners(sockets::listeners(socket)?.into()),
+            Topic::Established(port) => Answer::Established(sockets::established(socket, *port)?.into()),
+            Topic::IsUdpOnly(port) => Answer::IsUdpOnly(is_udp_only(socket, *port)?.into()),
+            Topic::Owner(id) => Answer::Owner(processes::owner(*id).ok_or(io::ErrorKind::NotFound)?.into()),
+            Topic::Sysctl(path) => match node::sysctl(path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Answer::Sysctl(None.into()),
+                value => Answer::Sysctl(Some(value?).into()),
+            },
+            Topic::Routing(ip) => Answer::Routing(routes::covering(socket, *ip)?.into()),
+            Topic::Neighbour((device, ip)) => {
                 let entry = routes::neighbours(socket, Family::of(*ip))?
                     .into_iter()
                     .find(|it| (it.device, it.ip) == (*device, *ip));
                 Answer::Neighbour(entry.map(|entry| entry.state).into())
             }
-            Query::UnresolvedNeighbours(family) => {
+            Topic::UnresolvedNeighbours(family) => {
                 let mut entries = routes::neighbours(socket, *family)?;
                 entries.retain(|entry| entry.state != NeighbourState::Known);
                 Answer::UnresolvedNeighbours(entries.into())
             }
-            Query::Classifiers(device) => Answer::Classifiers(classifiers::read(socket, *device)?.into()),
-            Query::Function(location) => {
+            Topic::Classifiers(device) => Answer::Classifiers(classifiers::read(socket, *device)?.into()),
+            Topic::Function(location) => {
                 let address = probes::address_of(*location).ok_or(io::ErrorKind::NotFound)?;
                 Answer::Function(symbols::function_at(address)?.into())
             }
-            Query::Balancing(address) => {
+            Topic::Balancing(address) => {
                 Answer::Balancing(Balancing::of(*address, &node::ipvs::read()?, &links::read(socket)?).into())
             }
-            Query::KubeProxy(()) => Answer::KubeProxy(kube_proxy::health(socket).into()),
-            Query::Chain(id) => Answer::Chain(rules.chain(id)?.as_deref().cloned().into()),
-            Query::Rule(id) => Answer::Rule(rules.rule(id)?.into()),
-            Query::RuleText(id) => Answer::RuleText(rules.rule_text(id, &mut self.printer)?.into()),
-            Query::Proxy(address) => Answer::Proxy(rules.proxy(*address)?.into()),
-            Query::ProxyTargets(address) => Answer::ProxyTargets(rules.is_proxy_target(*address)?.into()),
-            Query::InputRules((family, port)) => Answer::InputRules(rules.input_rules(*family, *port)?.into()),
-            Query::Backends(family) => Answer::Backends(rules.backends(*family)?.into()),
-            Query::Evaluation(query) => Answer::Evaluation(rules.evaluate(query)?.into()),
-            Query::Hazards((family, hook)) => Answer::Hazards(rules.hazards(*family, *hook)?.into()),
-            Query::Counter(place) => Answer::Counter(self.counters.of(place)?.into()),
-            Query::Iptables((backend, family)) => Answer::Iptables(tools::iptables(*backend, *family).into()),
-            Query::Services(_) | Query::PortUses(_) | Query::SelectedPods(_) | Query::Pod(_) => {
+            Topic::KubeProxy(()) => Answer::KubeProxy(kube_proxy::health(socket).into()),
+            Topic::Chain(id) => Answer::Chain(rules.chain(id)?.as_deref().cloned().into()),
+            Topic::Rule(id) => Answer::Rule(rules.rule(id)?.into()),
+            Topic::RuleText(id) => Answer::RuleText(rules.rule_text(id, &mut self.printer)?.into()),
+            Topic::Proxy(address) => Answer::Proxy(rules.proxy(*address)?.into()),
+            Topic::ProxyTargets(address) => Answer::ProxyTargets(rules.is_proxy_target(*address)?.into()),
+            Topic::InputRules((family, port)) => Answer::InputRules(rules.input_rules(*family, *port)?.into()),
+            Topic::Backends(family) => Answer::Backends(rules.backends(*family)?.into()),
+            Topic::Evaluation(query) => Answer::Evaluation(rules.evaluate(query)?.into()),
+            Topic::Hazards((family, hook)) => Answer::Hazards(rules.hazards(*family, *hook)?.into()),
+            Topic::Counter(place) => Answer::Counter(self.counters.of(place)?.into()),
+            Topic::Iptables((backend, family)) => Answer::Iptables(tools::iptables(*backend, *family).into()),
+            Topic::Services(_) | Topic::PortUses(_) | Topic::SelectedPods(_) | Topic::Pod(_) => {
                 return Err(io::ErrorKind::Unsupported.into());
             }
         })
@@ -92,7 +105,56 @@ impl Reader {
 fn is_udp_only(socket: &mut Socket, port: u16) -> io::Result<bool> {
     let ending = format!(":{port:04X}");
     let has_port = |line: &str| line.split_whitespace().nth(1).is_some_and(|local| local.ends_with(&ending));
-    let mut tables = ["/proc/net/udp", "/proc/net/udp6"].into_iter().flat_map(fs::read_to_string);
+    let mut tables =
+        ["/proc/thread-self/net/udp", "/proc/thread-self/net/udp6"].into_iter().flat_map(fs::read_to_string);
     Ok(tables.any(|table| table.lines().any(has_port))
         && sockets::listeners(socket)?.iter().all(|listener| listener.address.port != port))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::{BufRead, BufReader},
+        process::{Command, Stdio},
+    };
+
+    use model::{
+        facts::rules::{Backend, TableId},
+        net::Namespace,
+    };
+
+    use super::*;
+
+    #[test]
+    fn another_namespace_answers_with_its_own_facts() {
+        let setup = "ip link set lo up && ip route add blackhole 198.51.100.0/24 && echo 99 > /proc/sys/net/ipv4/ip_default_ttl \
+                     && iptables-nft -P FORWARD DROP && echo ready && cat";
+        let mut command = Command::new("unshare");
+        let mut pod =
+            command.args(["--net", "sh", "-c", setup]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        assert_eq!(
+            BufReader::new(pod.stdout.take().unwrap()).lines().next().expect("this test needs root").unwrap(),
+            "ready"
+        );
+        let [inside, own] =
+            [format!("/proc/{}/ns/net", pod.id()), namespaces::OWN.into()].map(|it| namespaces::at(it).unwrap());
+
+        let ask = |namespace: Namespace, topic| {
+            Reader::default().read(host::now(), Query { namespace, topic }).answer.unwrap()
+        };
+        let ttl = || Topic::Sysctl("net/ipv4/ip_default_ttl".into());
+        assert_eq!(ask(inside, ttl()), Answer::Sysctl(Some(99).into()));
+        assert_ne!(ask(own, ttl()), ask(inside, ttl()));
+        assert_eq!(ask(inside, Topic::Sysctl("net/ipv4/no_such_setting".into())), Answer::Sysctl(None.into()));
+        let Answer::Routing(routing) = ask(inside, Topic::Routing([198, 51, 100, 1].into())) else { panic!() };
+        assert_eq!(
+            routing.routes.iter().map(|route| route.network.to_string()).collect::<Vec<_>>(),
+            ["198.51.100.0/24"]
+        );
+        let forward = TableId::new(Backend::IptablesNft, Family::Ipv4, "filter").chain("FORWARD");
+        let Answer::Chain(chain) = ask(inside, Topic::Chain(forward)) else { panic!() };
+        assert!(chain.as_ref().as_ref().unwrap().drops_by_policy);
+        drop(pod.stdin.take());
+        pod.wait().unwrap();
+    }
 }

@@ -27,7 +27,7 @@ pub fn dump<R: NetlinkRequest, T>(
     Ok(kept)
 }
 
-/// Attributes that the bindings do not describe, read by their numbers.
+/// Attributes that the bindings do not describe. Their numbers come from libc or from named constants.
 #[derive(Clone, Copy, Default)]
 pub struct Attributes<'a>(pub &'a [u8]);
 
@@ -63,7 +63,7 @@ impl<'a> Attributes<'a> {
     }
 }
 
-/// Writes attributes by their numbers.
+/// Writes attributes that the bindings do not describe.
 pub struct Writer<'a>(pub &'a mut Vec<u8>);
 
 impl Writer<'_> {
@@ -88,4 +88,9 @@ impl Writer<'_> {
         utils::finalize_nested_header(self.0, start);
         self
     }
+}
+
+/// A name from the kernel, which need not be UTF-8.
+pub fn name(name: &std::ffi::CStr) -> smol_str::SmolStr {
+    name.to_string_lossy().into()
 }

@@ -6,7 +6,7 @@ use smol_str::SmolStr;
 
 use crate::{
     net::{Address, Family, Hook},
-    report::{Cause, CauseCode, Certainty, Direction, Fix, Outcome, Report, Service},
+    report::{Cause, CauseCode, Certainty, Fix, Outcome, Report, Service},
 };
 
 /// From the best to the worst: a known failure matters more than what could not be judged.
@@ -50,10 +50,8 @@ impl Verdict {
 
     /// A failure whose cause follows from rules and sockets, with no trace to show it.
     pub fn inferred(code: CauseCode, summary: String) -> Self {
-        let (certainty, direction) = (Certainty::Inferred, Direction::Request);
-        let fix =
-            Fix { summary: "As root, `kptrace watch` shows what happens to a client's SYN.".into(), ..Fix::default() };
-        Self::failure(Cause { code, certainty, direction, node: None, hook: None, summary, evidence: Vec::new(), fix })
+        let fix = Fix::new("As root, `kptrace watch` shows what happens to a client's SYN.");
+        Self::failure(Cause::new(code, Certainty::Inferred, summary).fix(fix))
     }
 }
 

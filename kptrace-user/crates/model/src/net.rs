@@ -128,7 +128,7 @@ impl fmt::Display for Mark {
 }
 
 /// A network namespace, by its inode.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Namespace(pub u32);
 
 /// A socket, by its inode.

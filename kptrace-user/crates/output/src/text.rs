@@ -21,7 +21,7 @@ use super::{
 
 /// Repeats are counted for this long before their count is printed.
 const FOLD: SignedDuration = SignedDuration::from_secs(1);
-/// A story is told again after this long, when the first telling has surely scrolled away.
+/// A story is told again after this long, when its first print has surely scrolled away.
 const RETELL: SignedDuration = SignedDuration::from_mins(10);
 const MAX_KINDS: usize = 1024;
 

@@ -1,8 +1,18 @@
-//! The stored recording, as real data for unit tests.
+//! The stored recordings, as real data for unit tests.
 
-use std::sync::Arc;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, LazyLock},
+};
 
-use model::report::{Record, Report};
+use model::{
+    input::{Input, Start},
+    report::{Record, Report},
+};
+use wire::recording::{
+    lines::{Lines, Next},
+    reader::Reader,
+};
 
 use super::Replay;
 
@@ -60,4 +70,22 @@ pub fn damaged(recording: &str, edits: &[(proptest::sample::Index, i32)], number
         }
     }
     lines.join("\n")
+}
+
+/// The first release's recordings and rule dumps of every scenario, by names such as
+/// `silent-master/iptables-nft/watch.kpt`.
+pub static SCENARIOS: LazyLock<BTreeMap<String, String>> = LazyLock::new(|| {
+    let packed = include_bytes!("../../../../tests/released/format-1.tar.zst");
+    let mut archive = tar::Archive::new(ruzstd::decoding::StreamingDecoder::new(&packed[..]).unwrap());
+    let file = |entry: tar::Entry<_>| {
+        let name = entry.path().unwrap().to_str()?.trim_start_matches("./").strip_prefix("scenario/")?.to_owned();
+        (name.ends_with(".kpt") || name.ends_with(".save")).then(|| (name, std::io::read_to_string(entry).unwrap()))
+    };
+    archive.entries().unwrap().map(Result::unwrap).filter_map(file).collect()
+});
+
+pub fn inputs(recording: &str) -> (Start, Vec<Input>) {
+    let (mut reader, start) = Reader::open(Lines::open(std::io::Cursor::new(recording.to_owned())).unwrap()).unwrap();
+    let next = || if let Next::Line(input) = reader.read().unwrap() { Some(input) } else { None };
+    (start, std::iter::from_fn(next).collect())
 }

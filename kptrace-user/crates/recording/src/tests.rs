@@ -6,23 +6,16 @@ use std::{
     time::Duration,
 };
 
-use engine::{Engine, attempt::Assembler};
+use engine::Engine;
 use jiff::SignedDuration;
 use model::{
-    event::Place,
     input::{Input, Start},
-    net::Hook,
     report::{Outcome, Record, StatusEvent},
     time::Clock,
 };
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use wire::recording::{
-    FORMAT,
-    encoder::Encoder,
-    lines::{Lines, Next},
-    reader::Reader,
-};
+use wire::recording::{FORMAT, encoder::Encoder};
 
 use super::{
     sample::{self, NO_ARP, VERSION_1, closed, replay},
@@ -34,10 +27,10 @@ fn inputs() -> (Start, Vec<Input>) {
     inputs_of(VERSION_1)
 }
 
-fn inputs_of(recording: &'static str) -> (Start, Vec<Input>) {
-    let (mut reader, start) = Reader::open(Lines::open(recording.as_bytes()).unwrap()).unwrap();
-    let next = || if let Next::Line(input) = reader.read().unwrap() { Some(input) } else { None };
-    (Start { questions: engine::QUESTIONS, ..start }, std::iter::from_fn(next).collect())
+/// As if this release had made the recording.
+fn inputs_of(recording: &str) -> (Start, Vec<Input>) {
+    let (start, inputs) = sample::inputs(recording);
+    (Start { questions: engine::QUESTIONS, ..start }, inputs)
 }
 
 fn encode(start: &Start, inputs: &[Input]) -> Vec<u8> {
@@ -90,20 +83,6 @@ fn version_1_replays_whole() {
         format!("{} {} {} {known}\n", report.time, report.client, report.destination)
     });
     insta::assert_snapshot!(lines.collect::<String>());
-}
-
-#[test]
-fn a_syn_sent_again_counts_though_its_arrival_was_not_seen() {
-    let (start, inputs) = inputs();
-    let mut events = inputs.into_iter().filter_map(|it| if let Input::Packet(it) = it { Some(it) } else { None });
-    let (arrival, mut in_hook) = (events.next().unwrap(), events.next().unwrap());
-    assert_eq!((&arrival.place, &in_hook.place), (&Place::Received, &Place::Entered(Hook::Prerouting)));
-    let mut assembler = Assembler::new(start.namespace);
-    assembler.add_event(arrival);
-    assembler.add_event(in_hook.clone());
-    in_hook.time = in_hook.time + Duration::from_secs(1);
-    let id = assembler.add_event(in_hook).unwrap();
-    assert_eq!(assembler.get(id).syns, 2);
 }
 
 /// Timers send a SYN again and give up on ARP, in whatever task they interrupt, and a kernel may run no
@@ -194,6 +173,24 @@ fn a_fact_of_an_unknown_shape_is_unanswered() {
     let (reports, whole) = (closed(&records), sample::reports());
     assert!(reports.iter().map(|report| report.outcome).eq(whole.iter().map(|report| report.outcome)));
     assert!(whole.iter().any(|it| it.listener.is_some()) && reports.iter().all(|it| it.listener.is_none()));
+}
+
+/// The attempt is reported as soon as it would be with that fact unreadable, and not when its wait is over.
+#[test]
+fn a_fact_that_an_old_recording_lacks_is_not_waited_for() {
+    let recording = &sample::SCENARIOS["no-listener/iptables-nft/watch.kpt"];
+    let is_sockets = |line: &&str| line.starts_with(r#"{"fact":{"query":{"listeners""#);
+    let lines: Vec<&str> = recording.lines().filter(|line| !is_sockets(line)).collect();
+    let stop = lines.iter().position(|line| line.starts_with(r#"{"stop""#)).unwrap();
+    let marked = [&lines[..stop], &[r#"{"api-back":{}}"#], &lines[stop..]].concat().join("\n");
+    let records = replay(marked).unwrap();
+    let attempt = records.iter().position(|record| matches!(record, Record::Attempt(_))).unwrap();
+    let mark =
+        records.iter().position(|it| matches!(it, Record::Status(it) if matches!(it.event, StatusEvent::ApiBack)));
+    assert!(Some(attempt) < mark);
+    assert!(
+        closed(&records)[0].cause.as_ref().unwrap().evidence.concat().contains("could not read the listening sockets")
+    );
 }
 
 #[test]
@@ -289,7 +286,7 @@ fn recordings_merge_by_time() {
     let (start, inputs) = inputs();
     let clock = Clock { wall: start.clock.wall + SignedDuration::from_millis(1), ..start.clock };
     let mut merged = Replay::default();
-    let later = encode(&Start { node: "later".into(), clock, ..start.clone() }, &inputs);
+    let later = encode(&Start { node: "later".into(), clock, questions: 0, ..start.clone() }, &inputs);
     merged.add("later", io::Cursor::new(later)).unwrap();
     merged.add("earlier", VERSION_1.as_bytes()).unwrap();
     assert!(merged.add("again", VERSION_1.as_bytes()).unwrap_err().to_string().contains("the same recording"));

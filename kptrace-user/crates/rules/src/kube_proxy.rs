@@ -7,11 +7,25 @@ use model::{
         ObjectName,
         rules::{Backend, Chain, ProxyEntry, ProxyRules, Rule, Treatment},
     },
-    net::Hook,
+    net::{Address, Hook},
 };
 use smol_str::SmolStr;
 
 pub const NAT_HOOKS: [Hook; 2] = [Hook::Prerouting, Hook::Output];
+
+/// The rules that serve a destination, with its entries alone.
+pub fn serving(proxies: &[Arc<ProxyRules>], destination: Address) -> Option<ProxyRules> {
+    let is_for_it =
+        |entry: &&ProxyEntry| entry.port == destination.port && entry.ip.is_none_or(|ip| ip == destination.ip);
+    let narrowed = proxies.iter().map(|rules| ProxyRules {
+        backend: rules.backend,
+        hooked: rules.hooked.clone(),
+        node_port_addresses: rules.node_port_addresses.clone(),
+        entries: rules.entries.iter().filter(is_for_it).cloned().collect(),
+    });
+    // A change of mode can leave an old set of rules behind.
+    narrowed.min_by_key(|rules| (rules.entries.is_empty(), rules.hooked.is_empty()))
+}
 
 /// `chain` gives a chain by its table and name, from the kernel or from a dump.
 pub fn from_iptables(

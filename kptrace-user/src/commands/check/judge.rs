@@ -12,7 +12,7 @@ use model::{
 
 use super::{
     connect::{Connection, Ending},
-    destinations,
+    destinations, outside,
     result::{Path, PortResult},
     trace::Trial,
 };
@@ -41,6 +41,7 @@ pub fn port(survey: &Survey, role: &Role, trial: &Trial, predictions: &HashMap<A
     let verdict = worst
         .cloned()
         .unwrap_or_else(|| Verdict::new(State::Unknown, "This node has no address of the Service's IP family."));
+    let verdict = outside::with_predicted_cause(verdict, role, predictions);
     PortResult {
         protocol: role.protocol,
         port: role.port,
@@ -49,6 +50,10 @@ pub fn port(survey: &Survey, role: &Role, trial: &Trial, predictions: &HashMap<A
         paths,
         notes: role.notes.clone(),
     }
+}
+
+pub fn fails_without_connecting(survey: &Survey, role: &Role) -> bool {
+    without_connecting(survey, role).is_some_and(|verdict| verdict.cause.is_some())
 }
 
 /// The verdict on a NodePort that is not meant to answer on this node.

@@ -39,11 +39,11 @@ pub async fn run(options: Options) -> Result<Checkup> {
         .into_iter()
         .partition(|role| role.protocol == Protocol::Tcp);
     let tested = roles.iter().filter(|role| judge::without_connecting(&survey, role).is_none());
+    let failing = roles.iter().filter(|role| judge::fails_without_connecting(&survey, role));
+    let predicted = tested.clone().chain(failing).filter(|_| !options.is_local_only).flat_map(destinations).collect();
     let destinations: Vec<_> = tested.flat_map(destinations).collect();
-    let (trial, predictions) = tokio::join!(
-        trace::connect(&survey, &destinations, &options),
-        outside::predict(if options.is_local_only { Vec::new() } else { destinations.clone() })
-    );
+    let (trial, predictions) =
+        tokio::join!(trace::connect(&survey, &destinations, &options), outside::predict(predicted, &survey.cluster));
     let (trial, predictions) = (trial?, predictions?);
     let results = roles.iter().map(|role| judge::port(&survey, role, &trial, &predictions));
     Ok(Checkup::new(&survey, results.collect::<Vec<PortResult>>(), others.len(), trial.untraced, options.is_local_only))

@@ -3,20 +3,27 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
+use engine::predict::{PredictedPath, Prediction, Syn};
+use kubernetes::Snapshot;
 use model::{
     check::{State, Verdict},
     net::Address,
-    report::HandledBy,
+    report::{CauseCode, HandledBy},
 };
 
-use crate::commands::explain::{Outside, PredictedPath, Prediction, Syn};
+use super::destinations;
+use crate::commands::{
+    explain::sources::{self, Cluster},
+    ports::Role,
+};
 
-pub async fn predict(destinations: Vec<Address>) -> Result<HashMap<Address, Verdict>> {
+pub async fn predict(destinations: Vec<Address>, cluster: &Snapshot) -> Result<HashMap<Address, Verdict>> {
     if destinations.is_empty() {
         return Ok(HashMap::new());
     }
+    let cluster = Cluster::new(cluster);
     let predicting = tokio::task::spawn_blocking(move || {
-        let outside = Outside::live();
+        let outside = sources::live(cluster);
         let judge = |to: Address| match &outside {
             Ok(outside) => {
                 match outside.predict_syn(Syn { port: to.port, family: to.family(), from: None, to: Some(to.ip) }) {
@@ -34,7 +41,11 @@ pub async fn predict(destinations: Vec<Address>) -> Result<HashMap<Address, Verd
 /// Each predicted path is the way of some share of the clients, so one that fails is a failure.
 fn verdict(paths: &[PredictedPath]) -> Verdict {
     let failing: Vec<_> = paths.iter().filter_map(|predicted| predicted.report.cause.as_ref()).collect();
-    match failing.first() {
+    match failing.iter().min_by_key(|cause| cause.code == CauseCode::StaleRule) {
+        // One look cannot tell rules that stay behind from those that kube-proxy is about to write.
+        Some(&cause) if cause.code == CauseCode::StaleRule => {
+            Verdict { state: State::Warning, ..Verdict::failure(cause.clone()) }
+        }
         Some(&cause) => {
             let who = if failing.len() == paths.len() { "Outside clients" } else { "Some outside clients" };
             Verdict { summary: format!("{who} fail. {}", cause.summary), ..Verdict::failure(cause.clone()) }
@@ -48,4 +59,13 @@ fn verdict(paths: &[PredictedPath]) -> Verdict {
 
 fn cannot_judge(reason: &dyn std::fmt::Display) -> Verdict {
     Verdict::new(State::Unknown, format!("The outside path cannot be judged: {reason}. --local-only leaves it out."))
+}
+
+/// A verdict that rests on the survey alone has no evidence and no fix. A prediction with its cause has both.
+pub fn with_predicted_cause(verdict: Verdict, role: &Role, predictions: &HashMap<Address, Verdict>) -> Verdict {
+    let Some(code) = verdict.cause.as_ref().filter(|cause| cause.evidence.is_empty()).map(|cause| cause.code) else {
+        return verdict;
+    };
+    let mut predicted = destinations(role).filter_map(|destination| predictions.get(&destination)?.cause.as_ref());
+    Verdict { cause: predicted.find(|cause| cause.code == code).cloned().or(verdict.cause), ..verdict }
 }

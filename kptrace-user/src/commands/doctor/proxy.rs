@@ -16,7 +16,7 @@ use model::{
 use super::{Check, Finding};
 
 pub fn examine(links: &[Link]) -> Vec<Finding> {
-    let mut rules = Rulebook::new();
+    let mut rules = Rulebook::default();
     if let Err(error) = rules.check_access() {
         let unread = |check: Check| check.unknown(format!("the rules cannot be read: {}", error.kind()));
         return [Check::Backends, Check::RuleText, Check::Proxy].map(unread).into();

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
+use engine::predict::{Doubt, PredictedPath};
 use model::{
     net::{Address, Hook},
     report::{Outcome, Report, StepPlace},
@@ -11,7 +12,7 @@ use model::{
 use output::story::Look;
 use wire::{Frozen, json};
 
-use super::{Doubt, Fragment, PredictedPath, file::HOW_TO_SAVE};
+use super::{Fragment, file::HOW_TO_SAVE};
 
 /// All that `explain` has to say about whole rules.
 pub struct Explanation<'a> {
@@ -93,7 +94,10 @@ fn ends(Report { client, destination, .. }: &Report) -> String {
 
 fn write_path(look: Look, predicted: &PredictedPath, out: &mut dyn Write) -> io::Result<()> {
     for (step, happenings) in predicted.report.path.iter().zip(&predicted.happenings) {
-        let StepPlace::Hook(hook) = step.place else { continue };
+        let StepPlace::Hook(hook) = step.place else {
+            writeln!(out, "  {:13}dropped", "routing")?;
+            continue;
+        };
         let way =
             step.in_device.as_ref().zip(step.out_device.as_ref()).map(|(input, output)| format!("{input} → {output}"));
         let mut lines: Vec<&str> = way.iter().chain(happenings).map(String::as_str).collect();

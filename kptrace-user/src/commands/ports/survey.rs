@@ -3,7 +3,7 @@
 use std::{collections::HashMap, io, net::IpAddr};
 
 use anyhow::{Context, Result};
-use kubernetes::{Snapshot, Sources, Trouble};
+use kubernetes::{Snapshot, Sources};
 use linux::{
     netlink::Socket,
     node::{
@@ -73,17 +73,7 @@ impl Survey {
         let cluster = Snapshot::take(sources, &all).await?;
         let mut survey = Self { cluster, ..on_node.await?? };
         survey.addresses.sort_by_key(|ip| !survey.cluster.node_addresses.contains(ip));
-        let fallback =
-            if survey.cluster.catalog.is_some() { "the --services file" } else { "kube-proxy's rules alone" };
-        survey.gaps.extend(match &survey.cluster.trouble {
-            Some(Trouble::Unusable { url, reason }) => {
-                Some(format!("cannot use the API server {url}: {reason}. Services come from {fallback}"))
-            }
-            Some(Trouble::NoEndpoints { reason }) => {
-                Some(format!("cannot read endpoints from the API server: {reason}"))
-            }
-            Some(Trouble::WrongCluster { .. }) | None => None,
-        });
+        survey.gaps.extend(survey.cluster.gap());
         Ok(survey)
     }
 
@@ -176,7 +166,7 @@ fn reachable_addresses(links: &[Link]) -> Vec<IpAddr> {
 
 fn read_rules() -> io::Result<Rules> {
     let read = |family| -> io::Result<_> {
-        let mut book = Rulebook::new();
+        let mut book = Rulebook::default();
         book.check_access()?;
         Ok((book.service_ports(family)?, book.published(family)?, book.backends(family)?))
     };

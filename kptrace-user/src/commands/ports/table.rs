@@ -49,7 +49,7 @@ pub fn findings<'a>(notes: impl Iterator<Item = &'a Note>, look: Look) -> String
         by_code.entry(note.code).or_default().push(note);
     }
     for (code, notes) in by_code {
-        words += &format!("\n{}\n", look.paint(AnsiColor::Yellow.on_default().bold(), &code.to_string()));
+        words += &format!("\n{}\n", look.paint(AnsiColor::Yellow.on_default().bold(), code.as_ref()));
         for note in notes.iter().take(NOTES_PER_CODE) {
             words += &hanging("  ", &note.summary, look.width);
             // A command is never wrapped, so that it can be pasted.

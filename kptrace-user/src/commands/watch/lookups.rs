@@ -13,7 +13,7 @@ use linux::{
     rulebook::{legacy, pace},
 };
 use model::{
-    facts::{Need, Query},
+    facts::{Need, Topic},
     net::Family,
 };
 use tokio::sync::oneshot;
@@ -60,13 +60,13 @@ impl Lookups {
     }
 
     pub fn ask(&self, need: Need) {
-        let worker = match &need.query {
-            Query::Owner(_) | Query::Function(_) | Query::KubeProxy(_) | Query::Established(_) => &self.slow,
-            Query::RuleText(_) | Query::Iptables(_) | Query::ProxyTargets(_) => &self.printing,
-            query if query.is_about_translation() => &self.translations,
-            Query::Counter(_) => &self.counters,
-            Query::Evaluation(_) => &self.verdicts,
-            _ if need.query.is_about_rules() => &self.rules,
+        let worker = match &need.query.topic {
+            Topic::Owner(_) | Topic::Function(_) | Topic::KubeProxy(_) | Topic::Established(_) => &self.slow,
+            Topic::RuleText(_) | Topic::Iptables(_) | Topic::ProxyTargets(_) => &self.printing,
+            topic if topic.is_about_translation() => &self.translations,
+            Topic::Counter(_) => &self.counters,
+            Topic::Evaluation(_) => &self.verdicts,
+            topic if topic.is_about_rules() => &self.rules,
             _ => &self.quick,
         };
         let _ = worker.try_send(need);
@@ -75,7 +75,7 @@ impl Lookups {
 
 /// The one thread that is given `has_counted` also keeps reading the counters.
 fn serve(needs: &Receiver<Need>, events: &Events, mut has_counted: Option<oneshot::Sender<()>>) {
-    let (mut backlog, mut reader, is_counting) = (Backlog::default(), Reader::new(), has_counted.is_some());
+    let (mut backlog, mut reader, is_counting) = (Backlog::default(), Reader::default(), has_counted.is_some());
     loop {
         let next_sweep = if is_counting { reader.counters.sweep() } else { host::now() + Duration::from_hours(1) };
         has_counted.take();

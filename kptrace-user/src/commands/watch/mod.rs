@@ -2,7 +2,6 @@
 
 mod backlog;
 pub mod cluster;
-mod knowledge;
 mod lookups;
 mod selection;
 mod services;
@@ -13,7 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use engine::{Engine, diagnose::PATIENCE};
+use engine::{Engine, PATIENCE};
 use kubernetes::Sources;
 use linux::{
     evidence::Evidence,
@@ -133,7 +132,7 @@ impl Session {
             services,
             hooks: tracer.has_hooks(),
             rule_trace: tracer.has_rule_trace(),
-            proxy_mode: Rulebook::new().proxy_mode(),
+            proxy_mode: Rulebook::default().proxy_mode(),
         };
         let run = format_smolstr!("{:06x}", RandomState::new().hash_one(()) >> 40);
         let start = Start {
@@ -253,7 +252,7 @@ impl Session {
 
     fn ask(&self, needs: impl Iterator<Item = Need>) {
         for need in needs {
-            if need.query.is_about_cluster() {
+            if need.query.topic.is_about_cluster() {
                 let _ = self.cluster.try_send(need);
             } else {
                 self.lookups.ask(need);

@@ -5,12 +5,12 @@ use std::{cell::RefCell, io, net::IpAddr, thread, time::Duration};
 
 use anyhow::Result;
 use kubernetes::{
-    Catalog, Server, Sources,
+    Catalog, Knowledge, Server, Sources,
     api::{self, Membership, News},
 };
 use linux::{netlink::Socket, node, rulebook::Rulebook};
 use model::{
-    facts::{Answer, Fact, Need, Query, rules::ProxyEntry},
+    facts::{Fact, Need, rules::ProxyEntry},
     input::Input,
     net::Family,
 };
@@ -22,14 +22,12 @@ use tokio::{
 use super::{
     Event, Events,
     backlog::Backlog,
-    knowledge::Knowledge,
     selection::{Known, Selected, Selection},
 };
 
 /// How long a server may say nothing before it is called slow, and how long its listing may take.
 const FIRST_WORD: Duration = Duration::from_millis(800);
 const LISTING: Duration = Duration::from_secs(5);
-const POD_TIMEOUT: Duration = Duration::from_millis(1500);
 const RESELECT: Duration = Duration::from_millis(50);
 const REREAD_RULES: Duration = Duration::from_secs(5);
 const MAX_BACKOFF: Duration = Duration::from_secs(8);
@@ -220,7 +218,7 @@ impl Follower<'_> {
                     backlog().take(&query, now);
                     let mut fact = Fact { query, read_at: now, answer: None };
                     backlog().rest(&fact, host::now().since(now));
-                    fact.answer = self.answer_from_memory(&fact.query);
+                    fact.answer = self.knowledge.borrow().answer(&fact.query.topic);
                     self.complete(fact).await;
                 }
                 next => match timeout(next.map_or(REREAD_RULES, |(_, due)| due.since(now)), needs.recv()).await {
@@ -232,46 +230,16 @@ impl Follower<'_> {
         }
     }
 
-    fn answer_from_memory(&self, query: &Query) -> Option<Answer> {
-        let knowledge = self.knowledge.borrow();
-        let catalog = || knowledge.catalog().map(|(catalog, _)| catalog);
-        match query {
-            Query::Services(destination) => Some(Answer::Services(knowledge.lookup(*destination).into())),
-            Query::PortUses(port) => Some(Answer::PortUses(catalog()?.port_uses(*port).into())),
-            Query::SelectedPods(service) => Some(Answer::SelectedPods(catalog()?.selected_pods(service)?.into())),
-            Query::Pod(name) => {
-                Some(Answer::Pod(catalog()?.pods.iter().find(|(pod, _)| pod.name == *name)?.0.clone().into()))
-            }
-            _ => None,
-        }
-    }
-
-    /// Pods are too many to watch, so they are asked for when a diagnosis needs them.
+    /// Asks the API server for what is not in memory.
     async fn complete(&self, mut fact: Fact) {
         let server = self.server.as_ref().filter(|_| fact.answer.is_none() && self.knowledge.borrow().is_live);
         let Some(client) = server.map(|server| server.client.clone()) else {
             return self.send(Event::Fact(fact)).await;
         };
-        let selector = match &fact.query {
-            Query::SelectedPods(name) => self
-                .knowledge
-                .borrow()
-                .catalog()
-                .and_then(|(catalog, _)| Some(model::text::selector(&catalog.services.get(name)?.selector))),
-            _ => None,
-        };
-        let events = self.events.clone();
+        let (events, asking) =
+            (self.events.clone(), self.knowledge.borrow().ask_server(client, fact.query.topic.clone()));
         tokio::spawn(async move {
-            let ask = async {
-                match (&fact.query, selector) {
-                    (Query::Pod(name), _) => Some(Answer::Pod(api::pod(client, name).await.ok()?.into())),
-                    (Query::SelectedPods(name), Some(selector)) => {
-                        Some(Answer::SelectedPods(api::pods(client, &name.namespace, &selector).await.ok()?.into()))
-                    }
-                    _ => None,
-                }
-            };
-            fact.answer = timeout(POD_TIMEOUT, ask).await.ok().flatten();
+            fact.answer = asking.await;
             let _ = events.send(Event::Fact(fact)).await;
         });
     }
@@ -292,7 +260,7 @@ async fn membership(server: &Server) -> Membership {
 }
 
 fn proxy_entries() -> Vec<ProxyEntry> {
-    let mut rules = Rulebook::new();
+    let mut rules = Rulebook::default();
     let proxies = Family::BOTH
         .into_iter()
         .flat_map(|family| rules.proxies(family).inspect_err(|error| log::info!("{error}")).unwrap_or_default());

@@ -144,11 +144,8 @@ impl Assembler {
     fn open(&mut self, first: &PacketEvent, tuple: Tuple) -> AttemptId {
         self.opened += 1;
         let id = AttemptId(self.opened);
-        let transmissions = vec![TransmissionEvents { started: first.time, ..TransmissionEvents::default() }];
-        self.attempts.insert(
-            id,
-            (Attempt { sequence: first.sequence, tuple, syns: 1, transmissions, forgotten_skips: 0 }, Vec::new()),
-        );
+        let events = TransmissionEvents { started: first.time, ..TransmissionEvents::default() };
+        self.attempts.insert(id, (Attempt::new(first.sequence, tuple, events), Vec::new()));
         self.learn(id, Key::Syn(first.sequence, tuple));
         id
     }

@@ -36,6 +36,10 @@ pub struct TransmissionEvents {
 }
 
 impl Attempt {
+    pub fn new(sequence: u32, tuple: Tuple, first: TransmissionEvents) -> Self {
+        Self { sequence, tuple, syns: 1, transmissions: vec![first], forgotten_skips: 0 }
+    }
+
     pub fn started(&self) -> Moment {
         self.transmissions[0].started
     }

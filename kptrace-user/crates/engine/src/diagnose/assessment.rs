@@ -116,6 +116,19 @@ impl<'a> Assessment<'a> {
         })
     }
 
+    /// Rules do not say whether anything answers, so the outcome of a SYN that is not dropped is unknown.
+    pub fn predicted(transmission: Transmission<'a>) -> Self {
+        Self {
+            outcome: if transmission.packet_drop().is_some() { Outcome::Dropped } else { Outcome::Unknown },
+            decided_at: transmission.started,
+            transmissions: vec![transmission],
+            chosen: 0,
+            came_again: false,
+            is_lossy: false,
+            skips: 0,
+        }
+    }
+
     pub fn transmission(&self) -> &Transmission<'a> {
         &self.transmissions[self.chosen]
     }
@@ -141,7 +154,7 @@ impl<'a> Assessment<'a> {
 
 /// Kernels before 5.17 give no reason, but a few functions drop for one reason only.
 fn reason<'a>(drop: &'a Drop, facts: Facts) -> Option<&'a str> {
-    drop.reason.as_deref().or_else(|| match facts.function(drop.location)?.as_str() {
+    drop.reason.as_deref().or_else(|| match facts.function(drop.location).known()?.as_str() {
         "nf_hook_slow" | "nf_hook_slow_list" => Some("NETFILTER_DROP"),
         // The last is their caller, which shows where the compiler ends them with a jump.
         "arp_error_report" | "ndisc_error_report" | "neigh_invalidate" => Some("NEIGH_FAILED"),
@@ -175,7 +188,7 @@ fn scopes(attempt: &Attempt, node: Namespace, facts: Facts) -> Vec<(Namespace, O
         if scopes.iter().any(|(known, _)| *known == namespace) {
             continue;
         }
-        let wiring = facts.wiring(namespace).and_then(Option::as_ref);
+        let wiring = facts.wiring(namespace).known().and_then(Option::as_ref);
         let scope = wiring.and_then(|wiring| {
             if wiring.addresses.iter().copied().any(is_target) {
                 Some(Scope::Pod)

@@ -8,23 +8,55 @@ use model::{
         Facts,
         counter::Count,
         ebpf_proxy::EbpfProxy,
+        evaluation::Finding,
         node::{Link, Listener},
-        rules::{Action, Backend, ProxyEntry, ProxyRules},
+        rules::{Action, Backend, ProxyEntry, ProxyRules, TableId},
     },
     input::Start,
     net::{Address, Family, Hook, Namespace, SocketId},
     report::{Outcome, Pod, Scope},
 };
+use smol_str::SmolStr;
 
 use super::{
     assessment::Assessment,
     decision::Decision,
     inference::Suspects,
     intent::{self, Intent},
+    words,
 };
-use crate::attempt::{Attempt, PacketDrop, Transmission};
+use crate::{
+    attempt::{Attempt, PacketDrop, Transmission},
+    diagnose::{counted, inference, unseen},
+};
+
+/// How the path is known.
+#[derive(Clone, Copy)]
+pub enum Evidence<'a> {
+    /// It was seen at each device, at each drop, and on both sides of each netfilter hook.
+    Hooks,
+    /// It was seen only at devices and drops.
+    Tracepoints,
+    /// No packet was sent. The rules predict each step, hooks included.
+    Rules(&'a MatchedRules),
+}
+
+/// What a predicted SYN meets in the rules. For one that was seen, the trace or the evaluator tells.
+pub struct MatchedRules {
+    pub verdict: Option<Finding>,
+    pub translation: Option<Finding>,
+    /// Those that exempt it from conntrack, or end a nat chain without translating it.
+    pub exemptions: Vec<Finding>,
+    /// The chains that it enters, by table.
+    pub chains: Vec<(SmolStr, SmolStr)>,
+    /// Whether it is for an address of the node. A dump does not list those.
+    pub is_for_node: bool,
+    /// Whether IPVS sends it to another node without SNAT, under traffic policy Local.
+    pub is_sent_astray: bool,
+}
 
 pub struct Case<'a> {
+    pub evidence: Evidence<'a>,
     pub attempt: &'a Attempt,
     pub assessment: &'a Assessment<'a>,
     pub transmission: &'a Transmission<'a>,
@@ -44,8 +76,49 @@ pub struct Case<'a> {
 }
 
 impl<'a> Case<'a> {
-    pub fn new(attempt: &'a Attempt, assessment: &'a Assessment<'a>, start: &'a Start, facts: Facts<'a>) -> Self {
-        let transmission = assessment.transmission();
+    pub fn new(
+        attempt: &'a Attempt,
+        assessment: &'a Assessment<'a>,
+        start: &'a Start,
+        facts: Facts<'a>,
+        evidence: Evidence<'a>,
+    ) -> Self {
+        let mut case = Self {
+            evidence,
+            attempt,
+            assessment,
+            transmission: assessment.transmission(),
+            start,
+            facts,
+            intent: None,
+            verdict: None,
+            suspects: Suspects::default(),
+            count: None,
+            hook: None,
+            translation: None,
+        };
+        if let Evidence::Rules(rules) = evidence {
+            case.verdict = rules.verdict.as_ref().map(Decision::predicted);
+            case.translation = rules.translation.as_ref().map(Decision::predicted);
+        } else {
+            case.translation = case.traced_translation();
+            case.find_verdict();
+        }
+        case.intent = Intent::find(case.destination(), case.is_for_node(), case.transmission.dnat.is_some(), facts);
+        // This reads the whole nat table, so it waits its turn, and is needless where another rule is to blame.
+        let is_to_endpoint = case.intent.as_ref().and_then(|intent| intent.has_endpoint(case.target())) == Some(true);
+        let is_needless = case.translation.is_some() || case.is_predicted() || is_to_endpoint && case.verdict.is_some();
+        if !is_needless && !facts.is_waiting() {
+            // Without it, a finder asks whether the target is one of kube-proxy's.
+            case.facts = facts.for_detail();
+            case.translation = inference::infer_translation(&case);
+            case.facts = facts;
+        }
+        case
+    }
+
+    fn traced_translation(&self) -> Option<Decision<'a>> {
+        let Self { attempt, transmission, assessment, .. } = *self;
         let is_nat_verdict = |hit: &RuleHit| {
             hit.verdict == Verdict::Accept
                 && hit.packet == TracedPacket::Syn { sequence: attempt.sequence, tuple: attempt.tuple }
@@ -54,39 +127,57 @@ impl<'a> Case<'a> {
         // The nat chains run only for the transmission that makes the conntrack entry.
         let mut translated =
             assessment.transmissions.iter().filter(|other| other.dnat.is_some() && other.dnat == transmission.dnat);
-        let translation = translated.find_map(|other| {
-            Decision::for_syn(other.hits, facts, is_nat_verdict, |action| matches!(action, Action::Dnat(_)))
-        });
-        let verdict =
-            transmission.packet_drop().and_then(|dropped| Decision::for_drop(dropped, transmission.hits, facts));
-        let suspects = Suspects::default();
-        let mut case = Self {
-            attempt,
-            assessment,
-            transmission,
-            start,
-            facts,
-            intent: None,
-            verdict,
-            suspects,
-            count: None,
-            hook: None,
-            translation,
+        translated.find_map(|other| {
+            Decision::for_syn(other.hits, self.facts.for_detail(), is_nat_verdict, |action| {
+                matches!(action, Action::Dnat(_))
+            })
+        })
+    }
+
+    fn find_verdict(&mut self) {
+        self.verdict =
+            self.packet_drop().and_then(|dropped| Decision::for_drop(dropped, self.transmission.hits, self.facts));
+        let Some(dropped) = self.netfilter_drop().filter(|dropped| dropped.is_on_node()) else { return };
+        if self.verdict.is_none() {
+            self.suspects = inference::find_suspects(self, dropped);
+            counted::settle_verdict(self, dropped);
+        }
+        if !self.sees_hooks() {
+            self.hook = unseen::work_out_hook(self, dropped);
+        }
+    }
+
+    pub fn sees_hooks(&self) -> bool {
+        !matches!(self.evidence, Evidence::Tracepoints)
+    }
+
+    pub fn is_predicted(&self) -> bool {
+        matches!(self.evidence, Evidence::Rules(_))
+    }
+
+    /// The first rule with a wanted action that the SYN is known to have matched, by its table and base chain.
+    pub fn matched_rule(
+        &self,
+        is_candidate: impl Fn(&TableId, &str) -> bool,
+        is_wanted: impl Fn(&Action) -> bool,
+    ) -> Option<Decision<'a>> {
+        let Evidence::Rules(rules) = self.evidence else {
+            let is_hit = |hit: &RuleHit| hit.verdict != Verdict::Drop && is_candidate(&hit.table, &hit.base_chain);
+            return Decision::for_syn(self.transmission.hits, self.facts, is_hit, is_wanted);
         };
-        if let Some(dropped) = case.netfilter_drop().filter(|dropped| dropped.is_on_node() && case.verdict.is_none()) {
-            case.suspects = case.find_suspects(dropped);
-            case.settle_verdict(dropped);
+        rules.exemptions.iter().map(Decision::predicted).find(|rule| {
+            is_candidate(&rule.id.chain.table, rule.base_chain())
+                && rule.summary().is_some_and(|it| is_wanted(&it.action))
+        })
+    }
+
+    /// Whether the SYN is known to have been in a nat chain whose name starts so.
+    pub fn has_met_nat_chain(&self, start: &str) -> bool {
+        let is_it = |table: &str, chain: &str| table == "nat" && chain.starts_with(start);
+        match self.evidence {
+            Evidence::Rules(rules) => rules.chains.iter().any(|(table, chain)| is_it(table, chain)),
+            _ => self.transmission.hits.iter().any(|hit| is_it(&hit.table.name, &hit.chain)),
         }
-        if let Some(dropped) = case.netfilter_drop().filter(|dropped| dropped.is_on_node() && !start.setup.hooks) {
-            case.hook = case.work_out_hook(dropped);
-        }
-        case.intent = Intent::find(case.destination(), case.is_for_node(), transmission.dnat.is_some(), facts);
-        // This reads the whole nat table, so it waits its turn, and is needless where another rule is to blame.
-        let is_to_endpoint = case.intent.as_ref().and_then(|intent| intent.has_endpoint(case.target())) == Some(true);
-        if case.translation.is_none() && !facts.is_waiting() && !(is_to_endpoint && case.verdict.is_some()) {
-            case.translation = case.infer_translation();
-        }
-        case
     }
 
     /// Whether a trace showed the rule that dropped or rejected.
@@ -134,21 +225,30 @@ impl<'a> Case<'a> {
         self.packet_drop().filter(|dropped| dropped.is_on_node() && self.netfilter_drop().is_none())
     }
 
-    pub fn links(&self) -> &'a [Link] {
-        self.facts.links(()).map_or(&[], Vec::as_slice)
+    /// `None` if the devices are not known.
+    pub fn links(&self) -> Option<&'a [Link]> {
+        self.facts.links(()).known().map(Vec::as_slice)
     }
 
     pub fn link(&self, index: u32) -> Option<&'a Link> {
-        self.links().iter().find(|link| link.index == index)
+        self.links()?.iter().find(|link| link.index == index)
     }
 
-    pub fn is_local(&self, ip: IpAddr) -> bool {
-        ip.is_loopback() || self.links().iter().flat_map(|link| &link.addresses).any(|address| address.addr() == ip)
+    /// `None` if the node's addresses are not known.
+    pub fn is_local(&self, ip: IpAddr) -> Option<bool> {
+        Some(
+            ip.is_loopback()
+                || self.links()?.iter().flat_map(|link| &link.addresses).any(|address| address.addr() == ip),
+        )
     }
 
-    /// Whether the client asked for one of the node's own addresses.
+    /// Whether the client is known to have asked for one of the node's own addresses.
     pub fn is_for_node(&self) -> bool {
-        self.is_local(self.destination().ip) || self.transmission.dnat.is_none() && self.has_passed(Hook::Input)
+        if let Evidence::Rules(rules) = self.evidence {
+            return rules.is_for_node;
+        }
+        self.is_local(self.destination().ip) == Some(true)
+            || self.transmission.dnat.is_none() && self.has_passed(Hook::Input)
     }
 
     pub fn has_passed(&self, hook: Hook) -> bool {
@@ -163,7 +263,7 @@ impl<'a> Case<'a> {
     /// The Service whose rules had their turn and did not translate the SYN.
     pub fn untranslated(&self) -> Option<&Intent<'a>> {
         let has_had_its_turn =
-            if self.start.setup.hooks { self.has_passed(self.nat_hook()) } else { self.is_past_nat() };
+            if self.sees_hooks() { self.has_passed(self.nat_hook()) } else { unseen::is_past_nat(self) };
         self.intent
             .as_ref()
             .filter(|intent| intent.wants_translation() && self.transmission.dnat.is_none() && has_had_its_turn)
@@ -179,19 +279,20 @@ impl<'a> Case<'a> {
                 .map(|seen| seen.conntrack)
         };
         // Without hooks, the first packet event with an entry may come after the SYN's own was confirmed.
-        if !self.start.setup.hooks {
-            return self.has_skipped_nat();
+        if !self.sees_hooks() {
+            return unseen::has_skipped_nat(self);
         }
         states().any(|state| state == Conntrack::Confirmed) && !states().any(|state| state == Conntrack::New)
     }
 
     pub fn proxy(&self) -> Option<&'a ProxyRules> {
-        self.facts.proxy(self.destination())?.as_ref()
+        self.facts.proxy(self.destination()).known()?.as_ref()
     }
 
     /// What serves Services with eBPF, on a node where kube-proxy has no rules.
     pub fn ebpf_proxy(&self) -> Option<EbpfProxy> {
-        EbpfProxy::among(self.links()).filter(|_| self.facts.proxy(self.destination()).is_some_and(Option::is_none))
+        EbpfProxy::among(self.links()?)
+            .filter(|_| self.facts.proxy(self.destination()).known().is_some_and(Option::is_none))
     }
 
     pub fn entry(&self) -> Option<&'a ProxyEntry> {
@@ -207,7 +308,7 @@ impl<'a> Case<'a> {
     pub fn target_name(&self) -> String {
         match self.pod() {
             Some(pod) => format!("{} ({pod})", self.target()),
-            None => self.target().to_string(),
+            None => words::address(self.target()),
         }
     }
 
@@ -220,27 +321,30 @@ impl<'a> Case<'a> {
             .packet_drop()
             .is_some_and(|dropped| dropped.is_on_the_way_in() || self.netfilter_drop().is_some());
         let has_arrived = match last.scope {
-            Scope::Node if self.start.setup.hooks => {
+            Scope::Node if self.sees_hooks() => {
                 self.has_passed(Hook::Input) && last.tunnel.is_none() && last.place != Place::Sent
             }
             // A SYN that waits for its next hop's address has vanished too.
-            Scope::Node if self.has_vanished() && self.transmission.reply.is_empty() && self.intent.is_some() => {
+            Scope::Node
+                if unseen::has_vanished(self) && self.transmission.reply.is_empty() && self.intent.is_some() =>
+            {
                 last.tunnel.is_none()
                     && self.listener(self.start.namespace, self.target()).is_some_and(Listener::is_full)
             }
-            Scope::Node => last.tunnel.is_none() && last.place != Place::Sent && self.is_local(self.target().ip),
+            Scope::Node => last.tunnel.is_none() && last.place != Place::Sent && self.is_local(self.target().ip)?,
             _ => true,
         };
         (has_arrived && !is_stopped).then_some((last.scope, last.namespace?))
     }
 
-    pub fn listeners(&self, namespace: Namespace) -> &'a [Listener] {
-        self.facts.listeners(namespace).map_or(&[], Vec::as_slice)
+    /// `None` if the sockets are not known.
+    pub fn listeners(&self, namespace: Namespace) -> Option<&'a [Listener]> {
+        self.facts.inside(namespace).listeners(()).known().map(Vec::as_slice)
     }
 
     /// The socket that TCP would give a SYN for this address: a bound one before a wildcard.
     pub fn listener(&self, namespace: Namespace, address: Address) -> Option<&'a Listener> {
-        let takers = self.listeners(namespace).iter().filter(|listener| listener.takes(address));
+        let takers = self.listeners(namespace)?.iter().filter(|listener| listener.takes(address));
         takers.min_by_key(|listener| (listener.address.ip.is_unspecified(), !listener.is_full()))
     }
 
@@ -262,7 +366,12 @@ impl<'a> Case<'a> {
 
     /// "nginx (pid 7)", or "a process".
     pub fn owner_name(&self, socket: SocketId) -> String {
-        self.facts.owner(socket).map_or_else(|| "a process".into(), ToString::to_string)
+        self.facts.owner(socket).known().map_or_else(|| "a process".into(), ToString::to_string)
+    }
+
+    /// The endpoint that the SYN was translated to. A prediction may know that there is one, and not which.
+    pub fn known_dnat(&self) -> Option<Address> {
+        self.transmission.dnat.filter(|target| !target.ip.is_unspecified())
     }
 
     /// The command that follows this attempt on another node.

@@ -36,6 +36,8 @@ pub enum Basis {
     Text,
     /// Nothing else is known to have dropped, and this policy's counter rose. The rules have no text.
     PolicyCounter,
+    /// No packet was sent, and the rules lead there.
+    Prediction,
 }
 
 impl<'a> Decision<'a> {
@@ -74,7 +76,7 @@ impl<'a> Decision<'a> {
         trail.reverse();
         trail.dedup();
         let id = RuleId { chain: hit.table.chain(&hit.chain), handle: hit.handle };
-        let excerpt = facts.rule(id.clone()).and_then(Option::as_ref);
+        let excerpt = facts.rule(id.clone()).known().and_then(Option::as_ref);
         Self { id, trail, excerpt, texts: &[], near_miss: None, basis: Basis::Trace }
     }
 
@@ -89,6 +91,10 @@ impl<'a> Decision<'a> {
             near_miss: near_miss.as_ref(),
             basis: Basis::Text,
         }
+    }
+
+    pub fn predicted(finding: &'a Finding) -> Self {
+        Self { basis: Basis::Prediction, ..Self::inferred(finding) }
     }
 
     pub fn confirmed_by_counter(self) -> Self {
@@ -106,7 +112,7 @@ impl<'a> Decision<'a> {
     /// A base chain's policy, where the rules have no text to evaluate.
     pub fn policy(chain: ChainId, facts: Facts<'a>) -> Self {
         let (trail, id) = (vec![chain.name.clone()], RuleId { chain, handle: None });
-        let excerpt = facts.rule(id.clone()).and_then(Option::as_ref);
+        let excerpt = facts.rule(id.clone()).known().and_then(Option::as_ref);
         Self { id, trail, excerpt, texts: &[], near_miss: None, basis: Basis::PolicyCounter }
     }
 
@@ -216,16 +222,9 @@ impl<'a> Decision<'a> {
     }
 
     pub fn rule(&self, is_translation: bool, facts: Facts) -> report::Rule {
-        let printed = self.excerpt.filter(|_| self.texts.is_empty()).and_then(|_| facts.rule_text(self.id.clone()));
-        self.with_texts(is_translation, printed.map_or(self.texts, Vec::as_slice).to_vec())
-    }
-
-    /// The same, with no more text than an evaluation has read.
-    pub fn as_read(&self, is_translation: bool) -> report::Rule {
-        self.with_texts(is_translation, self.texts.to_vec())
-    }
-
-    fn with_texts(&self, is_translation: bool, neighbours: Vec<(usize, String)>) -> report::Rule {
+        let printed =
+            self.excerpt.filter(|_| self.texts.is_empty()).and_then(|_| facts.rule_text(self.id.clone()).known());
+        let neighbours = printed.map_or(self.texts, Vec::as_slice).to_vec();
         let (table, is_policy) = (&self.id.chain.table, self.is_policy());
         let position = self.excerpt.map(|excerpt| excerpt.position);
         report::Rule {

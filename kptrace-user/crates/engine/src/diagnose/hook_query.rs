@@ -14,7 +14,10 @@ use super::{
     case::Case,
     routing::{Choice, Question},
 };
-use crate::attempt::PacketDrop;
+use crate::{
+    attempt::PacketDrop,
+    diagnose::{ipvs, routing},
+};
 
 /// How much a question tells of the client, whose address and port differ from one attempt to the next.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -24,141 +27,139 @@ enum Detail {
     Port,
 }
 
-impl<'a> Case<'a> {
-    /// The iptables rules that can have stopped the packet on `hook`. `None` while that is not known.
-    pub fn evaluate_drop(&self, dropped: PacketDrop, hook: Hook) -> Option<&'a Evaluation> {
-        let (seen, kind) = (dropped.seen.event, kind(dropped.seen.event)?);
-        let is_first_hook = matches!(hook, Hook::Prerouting | Hook::Output);
-        // Without hooks, the drop itself is the best view of a packet that was routed.
-        let entering = dropped.before.filter(|_| dropped.hook().is_some() || hook == Hook::Prerouting).unwrap_or(seen);
-        let input = match hook {
-            Hook::Output => Port::Absent,
-            // Whether POSTROUTING sees the input device depends on the kernel's version.
-            Hook::Postrouting => Port::Unknown,
-            _ => self.port(dropped.before.and_then(|before| before.input.as_ref())),
-        };
-        let output = match (hook, dropped.hook()) {
-            (Hook::Prerouting | Hook::Input, _) => Port::Absent,
-            (_, Some(_)) => self.port(entering.output.as_ref()),
-            (_, None) => self.routed_port(dropped),
-        };
-        let is_rejected = dropped.direction() == Direction::Request && self.transmission.reply_packet().is_some();
-        self.evaluate(|detail| {
-            let entered = self.state(entering, detail);
-            let (is_new, is_reply) = (seen.conntrack == Conntrack::New, kind == Kind::SynAck);
-            let entry = match seen.conntrack {
-                Conntrack::New | Conntrack::Confirmed if seen.tunnel.is_some() => {
-                    let (client, server) = (entered.source, entered.destination);
-                    Entry::Tracked { is_new, client, server, has_dnat: None, has_snat: None }
-                }
-                // An entry that a SYN-ACK creates is not of this connection's direction.
-                Conntrack::New if is_reply => Entry::Unknown,
-                Conntrack::New | Conntrack::Confirmed => Entry::Tracked {
-                    is_new,
-                    client: self.party(self.client(), detail),
-                    server: self.party(self.destination(), Detail::Port),
-                    // IPVS translates without telling conntrack's NAT.
-                    has_dnat: self.balancer().is_none().then_some(self.transmission.dnat.is_some()),
-                    has_snat: is_reply.then_some(self.transmission.snat.is_some()),
-                },
-                Conntrack::Untracked => Entry::Untracked,
-                Conntrack::None if !is_first_hook => Entry::Invalid,
-                Conntrack::None | Conntrack::Opaque => Entry::Unknown,
-            };
-            HookQuery {
-                hook,
-                family: seen.outermost().source.family(),
-                kind,
-                entered,
-                ended: self.state(seen, detail),
-                input: input.clone(),
-                output: output.clone(),
-                entry,
-                may_be_from_ipvs: self.start.setup.proxy_mode.as_deref() == Some("ipvs") || self.balancer().is_some(),
-                fate: if is_rejected { Fate::Rejected } else { Fate::Dropped },
+/// The iptables rules that can have stopped the packet on `hook`. `None` while that is not known.
+pub fn evaluate_drop<'a>(case: &Case<'a>, dropped: PacketDrop, hook: Hook) -> Option<&'a Evaluation> {
+    let (seen, kind) = (dropped.seen.event, kind(dropped.seen.event)?);
+    let is_first_hook = matches!(hook, Hook::Prerouting | Hook::Output);
+    // Without hooks, the drop itself is the best view of a packet that was routed.
+    let entering = dropped.before.filter(|_| dropped.hook().is_some() || hook == Hook::Prerouting).unwrap_or(seen);
+    let input = match hook {
+        Hook::Output => Port::Absent,
+        // Whether POSTROUTING sees the input device depends on the kernel's version.
+        Hook::Postrouting => Port::Unknown,
+        _ => port(case, dropped.before.and_then(|before| before.input.as_ref())),
+    };
+    let output = match (hook, dropped.hook()) {
+        (Hook::Prerouting | Hook::Input, _) => Port::Absent,
+        (_, Some(_)) => port(case, entering.output.as_ref()),
+        (_, None) => routed_port(case, dropped),
+    };
+    let is_rejected = dropped.direction() == Direction::Request && case.transmission.reply_packet().is_some();
+    evaluate(case, |detail| {
+        let entered = state(case, entering, detail);
+        let (is_new, is_reply) = (seen.conntrack == Conntrack::New, kind == Kind::SynAck);
+        let entry = match seen.conntrack {
+            Conntrack::New | Conntrack::Confirmed if seen.tunnel.is_some() => {
+                let (client, server) = (entered.source, entered.destination);
+                Entry::Tracked { is_new, client, server, has_dnat: None, has_snat: None }
             }
-        })
-    }
-
-    /// The iptables rules that can have translated the SYN to `target`.
-    pub fn evaluate_dnat(&self, target: Address) -> Option<&'a Evaluation> {
-        let hook = self.nat_hook();
-        let entering = self.transmission.request.bare().find(|seen| seen.place == Place::Entered(hook));
-        let (input, output) = match hook {
-            Hook::Output => (Port::Absent, self.port(entering.and_then(|seen| seen.output.as_ref()))),
-            _ => (self.port(entering.and_then(|seen| seen.input.as_ref())), Port::Absent),
+            // An entry that a SYN-ACK creates is not of this connection's direction.
+            Conntrack::New if is_reply => Entry::Unknown,
+            Conntrack::New | Conntrack::Confirmed => Entry::Tracked {
+                is_new,
+                client: party(case, case.client(), detail),
+                server: party(case, case.destination(), Detail::Port),
+                // IPVS translates without telling conntrack's NAT.
+                has_dnat: ipvs::balancer(case).is_none().then_some(case.transmission.dnat.is_some()),
+                has_snat: is_reply.then_some(case.transmission.snat.is_some()),
+            },
+            Conntrack::Untracked => Entry::Untracked,
+            Conntrack::None if !is_first_hook => Entry::Invalid,
+            Conntrack::None | Conntrack::Opaque => Entry::Unknown,
         };
-        self.evaluate(|detail| {
-            let (client, server) = (self.party(self.client(), detail), self.party(self.destination(), Detail::Port));
-            HookQuery {
-                hook,
-                family: self.family(),
-                kind: Kind::Syn,
-                entered: State { source: client, destination: server, mark: entering.map(|seen| seen.mark) },
-                ended: State { source: client, destination: self.party(target, Detail::Port), mark: None },
-                input: input.clone(),
-                output: output.clone(),
-                entry: Entry::Tracked { is_new: true, client, server, has_dnat: None, has_snat: None },
-                may_be_from_ipvs: false,
-                fate: Fate::Passed,
-            }
-        })
-    }
-
-    /// Tells more of the client only while that could change the answer.
-    fn evaluate(&self, hook_query: impl Fn(Detail) -> HookQuery) -> Option<&'a Evaluation> {
-        // Without the node's addresses the question would be another one, and soon be asked again.
-        self.facts.links(())?;
-        for detail in [Detail::Nothing, Detail::Address] {
-            let evaluation = self.facts.evaluation(hook_query(detail).into())?;
-            if !evaluation.turns_on_client {
-                return Some(evaluation);
-            }
+        HookQuery {
+            hook,
+            family: seen.outermost().source.family(),
+            kind,
+            entered,
+            ended: state(case, seen, detail),
+            input: input.clone(),
+            output: output.clone(),
+            entry,
+            may_be_from_ipvs: case.start.setup.proxy_mode.as_deref() == Some("ipvs") || ipvs::balancer(case).is_some(),
+            fate: if is_rejected { Fate::Rejected } else { Fate::Dropped },
         }
-        self.facts.evaluation(hook_query(Detail::Port).into())
-    }
+    })
+}
 
-    fn state(&self, event: &PacketEvent, detail: Detail) -> State {
-        let Tuple { source, destination } = event.outermost();
-        let (of_source, of_destination) = match (event.tunnel, event.packet) {
-            // A tunnel's ends are few, but its source port is a hash of the connection's.
-            (Some(_), _) => (if detail == Detail::Port { detail } else { Detail::Address }, Detail::Port),
-            (None, Packet::Syn) => (detail, Detail::Port),
-            (None, _) => (Detail::Port, detail),
-        };
-        let (source, destination) = (self.party(source, of_source), self.party(destination, of_destination));
-        State { source, destination, mark: Some(event.mark) }
-    }
-
-    fn party(&self, address: Address, detail: Detail) -> Party {
-        Party {
-            ip: (detail >= Detail::Address).then_some(address.ip),
-            port: (detail == Detail::Port).then_some(address.port),
-            is_local: Some(self.is_local(address.ip)),
+/// The iptables rules that can have translated the SYN to `target`.
+pub fn evaluate_dnat<'a>(case: &Case<'a>, target: Address) -> Option<&'a Evaluation> {
+    let hook = case.nat_hook();
+    let entering = case.transmission.request.bare().find(|seen| seen.place == Place::Entered(hook));
+    let (input, output) = match hook {
+        Hook::Output => (Port::Absent, port(case, entering.and_then(|seen| seen.output.as_ref()))),
+        _ => (port(case, entering.and_then(|seen| seen.input.as_ref())), Port::Absent),
+    };
+    evaluate(case, |detail| {
+        let (client, server) = (party(case, case.client(), detail), party(case, case.destination(), Detail::Port));
+        HookQuery {
+            hook,
+            family: case.family(),
+            kind: Kind::Syn,
+            entered: State { source: client, destination: server, mark: entering.map(|seen| seen.mark) },
+            ended: State { source: client, destination: party(case, target, Detail::Port), mark: None },
+            input: input.clone(),
+            output: output.clone(),
+            entry: Entry::Tracked { is_new: true, client, server, has_dnat: None, has_snat: None },
+            may_be_from_ipvs: false,
+            fate: Fate::Passed,
         }
-    }
+    })
+}
 
-    fn port(&self, device: Option<&Device>) -> Port {
-        device.map_or(Port::Unknown, |device| self.port_by_index(device.index))
-    }
-
-    /// With no hook to see it on, a bridge's port is taken for the device although rules see the bridge.
-    fn port_by_index(&self, index: u32) -> Port {
-        let link = self.link(index);
-        match link.and_then(|link| self.link(link.master?)).filter(|master| master.is_kind("bridge")).or(link) {
-            Some(link) if link.is_kind("bridge") => Port::Bridge(link.name.clone()),
-            Some(link) if link.master.is_none() => Port::Plain(link.name.clone()),
-            _ => Port::Unknown,
+/// Tells more of the client only while that could change the answer.
+fn evaluate<'a>(case: &Case<'a>, hook_query: impl Fn(Detail) -> HookQuery) -> Option<&'a Evaluation> {
+    // Without the node's addresses the question would be another one, and soon be asked again.
+    case.facts.links(()).known()?;
+    for detail in [Detail::Nothing, Detail::Address] {
+        let evaluation = case.facts.evaluation(hook_query(detail).into()).known()?;
+        if !evaluation.turns_on_client {
+            return Some(evaluation);
         }
     }
+    case.facts.evaluation(hook_query(Detail::Port).into()).known()
+}
 
-    pub fn routed_port(&self, dropped: PacketDrop) -> Port {
-        let arrival = dropped.before.filter(|before| before.place == Place::Received).and_then(|it| it.input.as_ref());
-        let input = arrival.map_or("lo", |device| &device.name);
-        match self.choose_route(&Question { input, ..Question::about(dropped.seen.event) }) {
-            Some(Choice::Route(_, route)) => route.device.map_or(Port::Unknown, |index| self.port_by_index(index)),
-            _ => Port::Unknown,
-        }
+fn state(case: &Case, event: &PacketEvent, detail: Detail) -> State {
+    let Tuple { source, destination } = event.outermost();
+    let (of_source, of_destination) = match (event.tunnel, event.packet) {
+        // A tunnel's ends are few, but its source port is a hash of the connection's.
+        (Some(_), _) => (if detail == Detail::Port { detail } else { Detail::Address }, Detail::Port),
+        (None, Packet::Syn) => (detail, Detail::Port),
+        (None, _) => (Detail::Port, detail),
+    };
+    let (source, destination) = (party(case, source, of_source), party(case, destination, of_destination));
+    State { source, destination, mark: Some(event.mark) }
+}
+
+fn party(case: &Case, address: Address, detail: Detail) -> Party {
+    Party {
+        ip: (detail >= Detail::Address).then_some(address.ip),
+        port: (detail == Detail::Port).then_some(address.port),
+        is_local: case.is_local(address.ip),
+    }
+}
+
+fn port(case: &Case, device: Option<&Device>) -> Port {
+    device.map_or(Port::Unknown, |device| port_by_index(case, device.index))
+}
+
+/// With no hook to see it on, a bridge's port is taken for the device although rules see the bridge.
+fn port_by_index(case: &Case, index: u32) -> Port {
+    let link = case.link(index);
+    match link.and_then(|link| case.link(link.master?)).filter(|master| master.is_kind("bridge")).or(link) {
+        Some(link) if link.is_kind("bridge") => Port::Bridge(link.name.clone()),
+        Some(link) if link.master.is_none() => Port::Plain(link.name.clone()),
+        _ => Port::Unknown,
+    }
+}
+
+pub fn routed_port(case: &Case, dropped: PacketDrop) -> Port {
+    let arrival = dropped.before.filter(|before| before.place == Place::Received).and_then(|it| it.input.as_ref());
+    let input = arrival.map_or("lo", |device| &device.name);
+    match routing::choose_route(case, &Question { input, ..Question::about(dropped.seen.event) }) {
+        Some(Choice::Route(_, route)) => route.device.map_or(Port::Unknown, |index| port_by_index(case, index)),
+        _ => Port::Unknown,
     }
 }
 

@@ -4,19 +4,15 @@
 use model::{
     event::{Conntrack, Place},
     facts::{
-        evaluation::{Finding, Hazard, NearMiss, Quote},
+        evaluation::{Finding, Hazard},
         rules::{Action, Backend, Treatment},
     },
     net::Hook,
     report::Direction,
 };
 
-use super::{
-    case::Case,
-    decision::{Basis, Decision},
-    hook_query,
-};
-use crate::attempt::PacketDrop;
+use super::{case::Case, decision::Decision, hook_query};
+use crate::{attempt::PacketDrop, diagnose::ipvs};
 
 /// All that can have stopped a packet.
 #[derive(Default)]
@@ -54,124 +50,84 @@ impl<'a> Suspects<'a> {
     }
 }
 
-impl<'a> Case<'a> {
-    pub fn find_suspects(&self, dropped: PacketDrop) -> Suspects<'a> {
-        let mut suspects = Suspects::default();
-        let (Some(kind), outer) = (hook_query::kind(&dropped.seen), dropped.seen.outermost()) else { return suspects };
-        let is_rejected = dropped.direction() == Direction::Request && self.transmission.reply_packet().is_some();
-        let ports = dropped.before.iter().map(|before| before.outermost()).chain([outer]).map(|it| it.destination.port);
-        let ports: Vec<u16> = ports.collect();
-        for place in self.places(dropped) {
-            if let Some(hook) = place {
-                match self.evaluate_drop(dropped, hook) {
-                    Some(evaluation) => {
-                        suspects.findings.extend(&evaluation.findings);
-                        suspects.gaps.extend(evaluation.gaps.clone());
-                    }
-                    None => suspects.is_blind = true,
+pub fn find_suspects<'a>(case: &Case<'a>, dropped: PacketDrop) -> Suspects<'a> {
+    let mut suspects = Suspects::default();
+    let (Some(kind), outer) = (hook_query::kind(&dropped.seen), dropped.seen.outermost()) else { return suspects };
+    let is_rejected = dropped.direction() == Direction::Request && case.transmission.reply_packet().is_some();
+    let ports = dropped.before.iter().map(|before| before.outermost()).chain([outer]).map(|it| it.destination.port);
+    let ports: Vec<u16> = ports.collect();
+    for place in places(case, dropped) {
+        if let Some(hook) = place {
+            match hook_query::evaluate_drop(case, dropped, hook) {
+                Some(evaluation) => {
+                    suspects.findings.extend(&evaluation.findings);
+                    suspects.gaps.extend(evaluation.gaps.clone());
                 }
-            }
-            let Some(hazards) = self.facts.hazards((outer.source.family(), place)) else {
-                suspects.gaps.push("a native nftables rule that could not be read".into());
-                continue;
-            };
-            for hazard in hazards.iter().filter(|hazard| hazard.may_apply(kind.protocol(), &ports)) {
-                suspects.add_native(hazard, is_rejected);
+                None => suspects.is_blind = true,
             }
         }
-        suspects
-            .gaps
-            .extend(self.may_be_stopped_by_proxy(dropped).then(|| "a rule of kube-proxy's nftables table".into()));
-        suspects.gaps.dedup();
-        suspects
-    }
-
-    /// The hooks on which the packet can have been dropped; `None` stands for a device's ingress.
-    pub fn places(&self, dropped: PacketDrop) -> Vec<Option<Hook>> {
-        let arrival = dropped.before.filter(|before| before.place == Place::Received);
-        if self.start.setup.hooks {
-            return Vec::from_iter(dropped.hook().map(Some).or(arrival.map(|_| None)));
-        }
-        let Some(arrival) = arrival else { return vec![Some(Hook::Output), Some(Hook::Postrouting)] };
-        let to = dropped.seen.outermost().destination;
-        if dropped.direction() == Direction::Request && !self.is_local(to.ip) && self.balancer().is_some() {
-            return vec![Some(Hook::Output), Some(Hook::Postrouting)];
-        }
-        // A reply's SNAT is undone at the end of PREROUTING, where a SYN gets its DNAT.
-        let is_unchanged = arrival.outermost().destination == to;
-        let early = [None, Some(Hook::Prerouting)].into_iter().filter(|_| is_unchanged);
-        let late: &[Hook] = if self.is_local(to.ip) { &[Hook::Input] } else { &[Hook::Forward, Hook::Postrouting] };
-        early.chain(late.iter().copied().map(Some)).collect()
-    }
-
-    /// Its table stops invalid packets, and SYNs to a Service that it does not translate.
-    fn may_be_stopped_by_proxy(&self, dropped: PacketDrop) -> bool {
-        let is_before_hooks = self.start.setup.hooks && dropped.hook().is_none();
-        if is_before_hooks || self.start.setup.proxy_mode != Some(Backend::Nftables.to_string()) {
-            return false;
-        }
-        let is_untranslated = self.transmission.dnat.is_none()
-            && dropped.seen.tunnel.is_none()
-            && dropped.direction() == Direction::Request;
-        dropped.seen.conntrack == Conntrack::None && dropped.hook().is_none_or(|hook| hook == Hook::Forward)
-            || is_untranslated
-                && self.facts.proxy(self.destination()).is_none_or(|rules| {
-                    let mut entries = rules.iter().flat_map(|rules| &rules.entries);
-                    entries.any(|entry| entry.ip.is_some() || entry.treatment != Treatment::Translate)
-                })
-    }
-
-    pub fn infer_translation(&self) -> Option<Decision<'a>> {
-        let evaluation = self
-            .evaluate_dnat(self.transmission.dnat.filter(|_| !self.start.setup.hooks || !self.has_met_old_entry())?)?;
-        let [only] = &evaluation.findings[..] else { return None };
-        let decision = Decision::inferred(only);
-        // A change of mode can leave behind rules that lead to the same endpoints.
-        let is_left_over =
-            decision.is_kube_proxys() && self.start.setup.proxy_mode == Some(Backend::Nftables.to_string());
-        (evaluation.gaps.is_empty() && !is_left_over).then_some(decision)
-    }
-
-    fn may_have_been_marked(&self) -> bool {
-        let port = self.intent.as_ref().and_then(|intent| intent.port);
-        self.transmission.dnat.is_some() && !port.is_some_and(|port| port.is_external_policy_local)
-    }
-
-    /// A trace shows only the rules that matched, so this asks the evaluator even about a traced verdict.
-    /// The outer `None` means that the evaluator could not say.
-    pub fn near_miss(&self, dropped: PacketDrop, verdict: &Decision<'a>) -> Option<Option<NearMiss<Quote>>> {
-        let is_in_forward = verdict.base_chain() == Hook::Forward.name() && verdict.id.chain.table.name == "filter";
-        let is_for_service = self.intent.is_some() || self.transmission.dnat.is_some();
-        if !is_in_forward || verdict.backend() == Backend::Nftables || !is_for_service || dropped.seen.tunnel.is_some()
-        {
-            return Some(None);
-        }
-        let miss = match verdict.basis {
-            Basis::Text | Basis::Counter => verdict.near_miss,
-            Basis::Trace | Basis::PolicyCounter => {
-                let mut findings = self.evaluate_drop(dropped, Hook::Forward)?.findings.iter();
-                let place = verdict.excerpt.map(|excerpt| (&excerpt.chain, excerpt.position));
-                let same = findings.find(|finding| Some((&finding.excerpt.chain, finding.excerpt.position)) == place);
-                same.and_then(|finding| finding.near_miss.as_ref())
-            }
+        let Some(hazards) = case.facts.hazards((outer.source.family(), place)).known() else {
+            suspects.gaps.push("a native nftables rule that could not be read".into());
+            continue;
         };
-        Some(miss.and_then(|miss| match miss {
-            // kube-proxy never marks a reply.
-            NearMiss::MarkNeverSet { .. } if dropped.direction() == Direction::Reply => None,
-            // The evaluator sees one hook and only iptables, but the probes saw the mark all along the way.
-            &NearMiss::MarkNeverSet { mark, .. }
-                if self.transmission.request.bare().any(|seen| seen.mark.0 & mark.0 != 0) =>
-            {
-                Some(NearMiss::MarkOverwritten { mark, by: None })
-            }
-            NearMiss::MarkNeverSet { accept, mark } if !self.start.setup.hooks && self.may_have_been_marked() => {
-                let was_marked = self.transmission.hits.iter().any(|hit| hit.chain == "KUBE-MARK-MASQ");
-                Some(match was_marked {
-                    true => NearMiss::MarkOverwritten { mark: *mark, by: None },
-                    false => NearMiss::MarkMissing { accept: accept.clone(), mark: *mark },
-                })
-            }
-            miss => Some(miss.clone()),
-        }))
+        for hazard in hazards.iter().filter(|hazard| hazard.may_apply(kind.protocol(), &ports)) {
+            suspects.add_native(hazard, is_rejected);
+        }
     }
+    suspects
+        .gaps
+        .extend(may_be_stopped_by_proxy(case, dropped).then(|| "a rule of kube-proxy's nftables table".into()));
+    suspects.gaps.dedup();
+    suspects
+}
+
+/// The hooks on which the packet can have been dropped; `None` stands for a device's ingress.
+pub fn places(case: &Case, dropped: PacketDrop) -> Vec<Option<Hook>> {
+    let arrival = dropped.before.filter(|before| before.place == Place::Received);
+    if case.sees_hooks() {
+        return Vec::from_iter(dropped.hook().map(Some).or(arrival.map(|_| None)));
+    }
+    let Some(arrival) = arrival else { return vec![Some(Hook::Output), Some(Hook::Postrouting)] };
+    let to = dropped.seen.outermost().destination;
+    if dropped.direction() == Direction::Request && case.is_local(to.ip) != Some(true) && ipvs::balancer(case).is_some()
+    {
+        return vec![Some(Hook::Output), Some(Hook::Postrouting)];
+    }
+    // A reply's SNAT is undone at the end of PREROUTING, where a SYN gets its DNAT.
+    let is_unchanged = arrival.outermost().destination == to;
+    let early = [None, Some(Hook::Prerouting)].into_iter().filter(|_| is_unchanged);
+    let late: &[Hook] = match case.is_local(to.ip) {
+        Some(true) => &[Hook::Input],
+        Some(false) => &[Hook::Forward, Hook::Postrouting],
+        None => &[Hook::Input, Hook::Forward, Hook::Postrouting],
+    };
+    early.chain(late.iter().copied().map(Some)).collect()
+}
+
+/// Its table stops invalid packets, and SYNs to a Service that it does not translate.
+fn may_be_stopped_by_proxy(case: &Case, dropped: PacketDrop) -> bool {
+    let is_before_hooks = case.sees_hooks() && dropped.hook().is_none();
+    if is_before_hooks || case.start.setup.proxy_mode != Some(Backend::Nftables.to_string()) {
+        return false;
+    }
+    let is_untranslated =
+        case.transmission.dnat.is_none() && dropped.seen.tunnel.is_none() && dropped.direction() == Direction::Request;
+    dropped.seen.conntrack == Conntrack::None && dropped.hook().is_none_or(|hook| hook == Hook::Forward)
+        || is_untranslated
+            && case.facts.proxy(case.destination()).known().is_none_or(|rules| {
+                let mut entries = rules.iter().flat_map(|rules| &rules.entries);
+                entries.any(|entry| entry.ip.is_some() || entry.treatment != Treatment::Translate)
+            })
+}
+
+pub fn infer_translation<'a>(case: &Case<'a>) -> Option<Decision<'a>> {
+    let evaluation = hook_query::evaluate_dnat(
+        case,
+        case.transmission.dnat.filter(|_| !case.sees_hooks() || !case.has_met_old_entry())?,
+    )?;
+    let [only] = &evaluation.findings[..] else { return None };
+    let decision = Decision::inferred(only);
+    // A change of mode can leave behind rules that lead to the same endpoints.
+    let is_left_over = decision.is_kube_proxys() && case.start.setup.proxy_mode == Some(Backend::Nftables.to_string());
+    (evaluation.gaps.is_empty() && !is_left_over).then_some(decision)
 }

@@ -20,7 +20,7 @@ pub struct Intent<'a> {
 impl<'a> Intent<'a> {
     /// `is_local` says whether the destination's address is the node's, which a NodePort needs.
     pub fn find(destination: Address, is_local: bool, is_translated: bool, facts: Facts<'a>) -> Option<Self> {
-        let lookup = facts.services(destination);
+        let lookup = facts.services(destination).known();
         let mut ports =
             lookup.iter().flat_map(|lookup| &lookup.matches).filter(|port| port.role != Role::NodePort || is_local);
         // An endpoint on the node's own address may share its number with a NodePort, which wins.
@@ -33,7 +33,7 @@ impl<'a> Intent<'a> {
         if !is_translated && lookup.is_some_and(|lookup| lookup.is_live) {
             return None;
         }
-        let entry = entry(facts.proxy(destination)?.as_ref()?, is_local)?;
+        let entry = entry(facts.proxy(destination).known()?.as_ref()?, is_local)?;
         Some(Self {
             service: Service { name: entry.service.clone(), port_name: entry.port_name.clone(), source: Source::Rules },
             role: if entry.ip.is_some() { Role::ClusterIp } else { Role::NodePort },

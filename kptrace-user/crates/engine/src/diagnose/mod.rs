@@ -1,7 +1,7 @@
 //! Says what happened to an attempt and why. Pure: it knows no aya, kube or terminal type, and
 //! learns about the node only by asking [`Facts`].
 
-pub mod allow;
+mod allow;
 mod assessment;
 mod case;
 mod causes;
@@ -11,12 +11,14 @@ mod hook_query;
 mod inference;
 mod intent;
 mod ipvs;
-pub mod near_miss;
+mod near_miss;
 mod notes;
 mod path;
+mod ranking;
 pub mod routing;
 mod silence;
 mod unseen;
+mod words;
 
 use std::time::Duration;
 
@@ -26,13 +28,14 @@ use model::{
     report::{HandledBy, Outcome, Report},
     time::Moment,
 };
-use smol_str::format_smolstr;
+use smol_str::{SmolStr, format_smolstr};
 
-use self::{assessment::Assessment, case::Case};
-use crate::attempt::{Attempt, AttemptId};
+use self::{assessment::Assessment, case::Case, ranking::Diagnosis};
+use crate::attempt::{Attempt, AttemptId, Transmission};
 
 pub use assessment::Fingerprint;
-pub use causes::{forwarding_fix, forwarding_switch, restore_service_jump};
+pub use case::{Evidence, MatchedRules};
+pub use causes::forwarding_switch;
 pub use decision::Decision;
 pub use silence::silence;
 
@@ -68,30 +71,49 @@ pub fn judge(attempt: &Attempt, circumstances: &Circumstances, facts: Facts) -> 
     if circumstances.reported == Some(&fingerprint) {
         return Judgement::Unchanged;
     }
-    let facts = facts.at(assessment.decided_at);
+    let (facts, unknown) = (facts.at(assessment.decided_at), facts.unknown());
     let mut from = |facts| {
-        let case = Case::new(attempt, &assessment, circumstances.start, facts);
+        let evidence = if circumstances.start.setup.hooks { Evidence::Hooks } else { Evidence::Tracepoints };
+        let case = Case::new(attempt, &assessment, circumstances.start, facts, evidence);
         fingerprint.is_unconfirmed = case.count == Some(Count::NotCovered);
-        report(&case, circumstances.id)
+        report(&case, format_smolstr!("{}-{}", case.start.run, circumstances.id.0))
     };
-    // Recent facts can show that all is well, but only facts read after a failure may explain it.
+    // Recent facts can show that all is well, but a failure is explained only by facts that are known to have held.
     let hopeful = (assessment.outcome == Outcome::Answered || assessment.is_lossy || circumstances.is_last_chance)
         .then(|| from(facts));
     let is_enough = |report: &Report| {
         let is_rule_outdated = report.rule.as_ref().is_some_and(|rule| rule.position.is_none() && !facts.is_waiting());
         report.cause.is_none() && !is_rule_outdated || facts.is_waiting() || circumstances.is_last_chance
     };
-    let report = hopeful.filter(is_enough).unwrap_or_else(|| from(facts.fresh()));
+    let report = hopeful.filter(is_enough).unwrap_or_else(|| from(facts.confirmed().anew(unknown)));
     Judgement::Report(report.into(), fingerprint)
 }
 
-fn report(case: &Case, id: AttemptId) -> Report {
+/// The report that a trace would give of a predicted transmission.
+pub fn judge_prediction(
+    attempt: &Attempt,
+    transmission: Transmission,
+    rules: &MatchedRules,
+    start: &Start,
+    facts: Facts,
+) -> Report {
+    let assessment = Assessment::predicted(transmission);
+    let case = Case::new(attempt, &assessment, start, facts, Evidence::Rules(rules));
+    Report {
+        syns: 0,
+        sequence: None,
+        ..report(&case, format_smolstr!("{}-{}", start.run, attempt.tuple.destination.port))
+    }
+}
+
+fn report(case: &Case, id: SmolStr) -> Report {
     let (attempt, transmission) = (case.attempt, case.transmission);
+    let diagnosis =
+        if case.assessment.is_lossy { Diagnosis::default() } else { ranking::choose(case, &causes::ALL_FINDERS) };
     let listener = case.taker();
-    let cause = if case.assessment.is_lossy { None } else { causes::find(case) };
     let reply_time = transmission.reply.on_node().next_back().filter(|_| transmission.is_replied);
     Report {
-        id: format_smolstr!("{}-{}", case.start.run, id.0),
+        id,
         time: case.start.clock.timestamp(attempt.started()),
         node: case.start.node.clone(),
         protocol: "tcp",
@@ -110,16 +132,16 @@ fn report(case: &Case, id: AttemptId) -> Report {
         reply_microseconds: reply_time.map(|reply| reply.time.since(transmission.started).as_micros() as u64),
         service: case.intent.as_ref().map(|intent| intent.service.clone()),
         pod: case.pod(),
-        listener: listener.and_then(|socket| case.facts.owner(socket)).cloned(),
+        listener: listener.and_then(|socket| case.facts.owner(socket).known()).cloned(),
         rule: case
             .verdict
             .as_ref()
             .or(case.translation.as_ref())
             .map(|decision| decision.rule(case.verdict.is_none(), case.facts)),
-        notes: notes::find(case, cause.as_ref()),
-        cause,
+        notes: notes::find(case, &diagnosis),
+        cause: diagnosis.cause,
         path: path::steps(transmission, case.start.clock),
         hops: Vec::new(),
-        ipvs: case.ipvs(),
+        ipvs: ipvs::for_report(case),
     }
 }

@@ -1,22 +1,97 @@
-//! Words and fixes for a packet that KUBE-FORWARD exists to accept, and did not.
+//! Says why KUBE-FORWARD, which exists to accept a Service's packets, did not accept one.
 
 use model::{
     facts::{
         evaluation::{NearMiss, Quote},
-        rules::ChainId,
+        rules::{Action, Backend, ChainId},
     },
-    report::{Cause, Fix},
+    net::{Hook, Mark},
+    report::{Cause, Direction, Fix},
 };
 
-use super::allow::insert_iptables;
+use super::{
+    allow::insert_iptables,
+    case::Case,
+    decision::{Basis, Decision},
+    hook_query,
+};
+use crate::attempt::PacketDrop;
 
-/// Adds the near miss to a cause whose fix so far accepts this one kind of traffic. `program` is the
-/// node's `iptables`, and `is_policy` says whether FORWARD's policy stopped the packet, or a rule did.
-pub fn add(mut cause: Cause, miss: &NearMiss<Quote>, forward: &ChainId, is_policy: bool, program: &str) -> Cause {
+/// Adds any near miss to a cause whose fix so far accepts this one kind of traffic at the head of `chain`.
+/// Without a verdict, the policy of that chain is taken to have dropped the packet.
+pub fn add(case: &Case, dropped: PacketDrop, chain: &ChainId, cause: Cause) -> Cause {
+    let is_policy = case.verdict.as_ref().is_none_or(Decision::is_policy);
+    let evaluated = case.verdict.as_ref().and_then(|verdict| by_evaluator(case, dropped, verdict));
+    match evaluated.unwrap_or_else(|| is_policy.then(|| missing_jump(case, dropped, chain))?) {
+        Some(miss) => tell(case, cause, &miss, chain, is_policy),
+        None => cause,
+    }
+}
+
+fn may_have_been_marked(case: &Case) -> bool {
+    let port = case.intent.as_ref().and_then(|intent| intent.port);
+    case.transmission.dnat.is_some() && !port.is_some_and(|port| port.is_external_policy_local)
+}
+
+/// A trace shows only the rules that matched, so this asks the evaluator even about a traced verdict.
+/// The outer `None` means that the evaluator could not say.
+fn by_evaluator<'a>(case: &Case<'a>, dropped: PacketDrop, verdict: &Decision<'a>) -> Option<Option<NearMiss<Quote>>> {
+    let is_in_forward = verdict.base_chain() == Hook::Forward.name() && verdict.id.chain.table.name == "filter";
+    let is_for_service = case.intent.is_some() || case.transmission.dnat.is_some();
+    if !is_in_forward || verdict.backend() == Backend::Nftables || !is_for_service || dropped.seen.tunnel.is_some() {
+        return Some(None);
+    }
+    let miss = match verdict.basis {
+        Basis::Text | Basis::Counter | Basis::Prediction => verdict.near_miss,
+        Basis::Trace | Basis::PolicyCounter => {
+            let mut findings = hook_query::evaluate_drop(case, dropped, Hook::Forward)?.findings.iter();
+            let place = verdict.excerpt.map(|excerpt| (&excerpt.chain, excerpt.position));
+            let same = findings.find(|finding| Some((&finding.excerpt.chain, finding.excerpt.position)) == place);
+            same.and_then(|finding| finding.near_miss.as_ref())
+        }
+    };
+    Some(miss.and_then(|miss| match miss {
+        // kube-proxy never marks a reply.
+        NearMiss::MarkNeverSet { .. } if dropped.direction() == Direction::Reply => None,
+        // The evaluator sees one hook and only iptables, but the probes saw the mark all along the way.
+        &NearMiss::MarkNeverSet { mark, .. }
+            if case.transmission.request.bare().any(|seen| seen.mark.0 & mark.0 != 0) =>
+        {
+            Some(NearMiss::MarkOverwritten { mark, by: None })
+        }
+        NearMiss::MarkNeverSet { accept, mark } if !case.sees_hooks() && may_have_been_marked(case) => {
+            let was_marked = case.has_met_nat_chain("KUBE-MARK-MASQ");
+            Some(match was_marked {
+                true => NearMiss::MarkOverwritten { mark: *mark, by: None },
+                false => NearMiss::MarkMissing { accept: accept.clone(), mark: *mark },
+            })
+        }
+        miss => Some(miss.clone()),
+    }))
+}
+
+/// The one near miss that shows without the rules' text: kube-proxy accepts what it has marked for
+/// masquerading, but only if FORWARD jumps to its chain.
+fn missing_jump(case: &Case, dropped: PacketDrop, chain: &ChainId) -> Option<NearMiss<Quote>> {
+    let is_marked = dropped.seen.mark != Mark(0) && case.transmission.dnat.is_some();
+    if chain.name != "FORWARD"
+        || chain.table.backend == Backend::Nftables
+        || !is_marked
+        || dropped.seen.tunnel.is_some()
+    {
+        return None;
+    }
+    let forward = case.facts.chain(chain.clone()).known()?.as_ref()?;
+    let kube_forward = case.facts.chain(chain.table.chain("KUBE-FORWARD")).known()?.as_ref()?;
+    let accepts = kube_forward.rules.iter().any(|rule| rule.action == Action::Accept);
+    (accepts && forward.jump_to("KUBE-FORWARD").is_none()).then_some(NearMiss::NotReached { jump: None })
+}
+
+fn tell(case: &Case, mut cause: Cause, miss: &NearMiss<Quote>, forward: &ChainId, is_policy: bool) -> Cause {
     let (why, advice) = match miss {
         NearMiss::NotReached { jump: None } => {
             if is_policy {
-                cause.fix = restore_jump(forward, program);
+                cause.fix = restore_jump(case, forward);
             }
             ("The jump to KUBE-FORWARD, which would accept it, is missing.".into(), None)
         }
@@ -75,8 +150,8 @@ pub fn add(mut cause: Cause, miss: &NearMiss<Quote>, forward: &ChainId, is_polic
     cause
 }
 
-fn restore_jump(forward: &ChainId, program: &str) -> Fix {
+fn restore_jump(case: &Case, forward: &ChainId) -> Fix {
     let fix = Fix::new("Restore the jump, or restart kube-proxy on this node, and find what flushed FORWARD.");
-    insert_iptables(fix, program, forward, "-m comment --comment 'kubernetes forwarding rules' -j KUBE-FORWARD")
+    insert_iptables(case, fix, forward, "-m comment --comment 'kubernetes forwarding rules' -j KUBE-FORWARD")
         .lasting("kube-proxy writes this jump itself when it starts, so it survives a reboot, but not the next flush.")
 }

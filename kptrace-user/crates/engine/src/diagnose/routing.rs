@@ -73,51 +73,48 @@ pub fn choose<'a>(routing: &'a Routing, question: &Question) -> Option<Choice<'a
     Some(Choice::Nothing)
 }
 
-impl<'a> Case<'a> {
-    pub fn choose_route(&self, question: &Question) -> Option<Choice<'a>> {
-        choose(self.facts.routing(question.to)?, question)
-    }
+pub fn choose_route<'a>(case: &Case<'a>, question: &Question) -> Option<Choice<'a>> {
+    choose(case.facts.routing(question.to).known()?, question)
+}
 
-    /// The route as `ip route` takes it.
-    pub fn route_words(&self, route: &Route) -> String {
-        let mut words = match route.kind {
-            RouteKind::Refuse(refusal) => format!("{} {}", refusal.name(), route.network),
-            _ => route.network.to_string(),
-        };
-        if let Some(gateway) = route.gateway {
-            words += &format!(" via {gateway}");
-        }
-        if let Some(link) = route.device.filter(|_| route.kind == RouteKind::Unicast).and_then(|index| self.link(index))
+/// The route as `ip route` takes it.
+pub fn route_words(case: &Case, route: &Route) -> String {
+    let mut words = match route.kind {
+        RouteKind::Refuse(refusal) => format!("{} {}", refusal.name(), route.network),
+        _ => route.network.to_string(),
+    };
+    if let Some(gateway) = route.gateway {
+        words += &format!(" via {gateway}");
+    }
+    if let Some(link) = route.device.filter(|_| route.kind == RouteKind::Unicast).and_then(|index| case.link(index)) {
+        words += &format!(" dev {}", text::word(&link.name));
+    }
+    if route.table != MAIN_TABLE {
+        words += &format!(" table {}", route.table);
+    }
+    if route.metric != 0 {
+        words += &format!(" metric {}", route.metric);
+    }
+    words
+}
+
+pub fn delete_route(case: &Case, route: &Route, summary: String) -> Fix {
+    let (ip, words) = (Family::of(route.network.addr()).ip_command(), route_words(case, route));
+    Fix::new(summary)
+        .command(format!("{ip} route del {words}"), format!("{ip} route add {words}"))
+        .lasting("Whatever added the route may add it again, at the latest after a reboot.")
+}
+
+/// The route to `peer`, if it leads away from `arrival` although the peer is on that very link.
+pub fn route_off_link<'a>(case: &Case<'a>, peer: IpAddr, own: IpAddr, arrival: &Device) -> Option<&'a Route> {
+    let subnet = case.link(arrival.index)?.addresses.iter().find(|subnet| subnet.contains(&peer))?;
+    match choose_route(case, &Question { from: own, to: peer, mark: Mark(0), input: "lo" })? {
+        Choice::Route(_, route)
+            if route.device != Some(arrival.index) && route.network.prefix_len() > subnet.prefix_len() =>
         {
-            words += &format!(" dev {}", text::word(&link.name));
+            Some(route)
         }
-        if route.table != MAIN_TABLE {
-            words += &format!(" table {}", route.table);
-        }
-        if route.metric != 0 {
-            words += &format!(" metric {}", route.metric);
-        }
-        words
-    }
-
-    pub fn delete_route(&self, route: &Route, summary: String) -> Fix {
-        let (ip, words) = (Family::of(route.network.addr()).ip_command(), self.route_words(route));
-        Fix::new(summary)
-            .command(format!("{ip} route del {words}"), format!("{ip} route add {words}"))
-            .lasting("Whatever added the route may add it again, at the latest after a reboot.")
-    }
-
-    /// The route to `peer`, if it leads away from `arrival` although the peer is on that very link.
-    pub fn route_off_link(&self, peer: IpAddr, own: IpAddr, arrival: &Device) -> Option<&'a Route> {
-        let subnet = self.link(arrival.index)?.addresses.iter().find(|subnet| subnet.contains(&peer))?;
-        match self.choose_route(&Question { from: own, to: peer, mark: Mark(0), input: "lo" })? {
-            Choice::Route(_, route)
-                if route.device != Some(arrival.index) && route.network.prefix_len() > subnet.prefix_len() =>
-            {
-                Some(route)
-            }
-            _ => None,
-        }
+        _ => None,
     }
 }
 

@@ -13,24 +13,24 @@ const MAX_PORTS: usize = 8;
 pub fn silence(setup: &Setup, waited: Duration, facts: Facts) -> StatusEvent {
     let mut hints = Vec::new();
     for &port in setup.ports.iter().take(MAX_PORTS) {
-        let uses = facts.port_uses(port).map_or(&[][..], Vec::as_slice);
+        let uses = facts.port_uses(port).known().map_or(&[][..], Vec::as_slice);
         let node_ports = || uses.iter().filter(|used| used.kind == PortKind::NodePort);
         if let Some(other) = node_ports().next().filter(|_| node_ports().all(|used| used.protocol != "TCP")) {
             hints.push(format!(
                 "Port {port} is a {} NodePort of {}, and kptrace follows only TCP.",
                 other.protocol, other.service
             ));
-        } else if node_ports().next().is_none() && facts.is_udp_only(port) == Some(&true) {
+        } else if node_ports().next().is_none() && facts.is_udp_only(port).known() == Some(&true) {
             hints.push(format!("Only a UDP socket has port {port} on this node, and kptrace follows only TCP."));
         }
-        if let Some(&count) = facts.established(port).filter(|count| **count > 0) {
+        if let Some(&count) = facts.established(port).known().filter(|count| **count > 0) {
             hints.push(format!(
                 "Port {port} has {} and no new ones. Only a new connection has a SYN: make one.",
                 text::count(count, "established connection")
             ));
         }
     }
-    for link in facts.links(()).into_iter().flatten() {
+    for link in facts.links(()).known().into_iter().flatten() {
         if let Some(program) = &link.xdp_program {
             hints.push(format!(
                 "{} has an XDP program ({program}), which can drop a SYN before any probe sees it.",

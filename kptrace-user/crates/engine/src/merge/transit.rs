@@ -2,7 +2,7 @@
 
 use model::{
     event::TunnelKind,
-    report::{Cause, CauseCode, Fix, Step},
+    report::{Cause, CauseCode, Certainty, Fix, Step},
 };
 
 use super::{
@@ -92,21 +92,28 @@ pub fn cause(sender: &Part, receiver: NodeId, is_reply: bool, nodes: &Nodes) -> 
     let is_measured = sender.timing.min(receiver.timing) == Timing::Measured;
     let summary =
         format!("{lead}{subject} left {from} and never reached {to}: look at what lies between them for {carrier}.");
-    let cause = Cause::new(CauseCode::LostInTransit, summary)
-        .observed_if(is_measured && step.tunnel.is_some())
-        .because(format!("{from} handed the {packet} to {device}{way}."))
-        .because(format!("{to} was looking for it and lost no events, yet saw it on no device."))
-        .also(stranger.map(|ip| {
+    let cause = Cause::new(
+        CauseCode::LostInTransit,
+        Certainty::observed_if(is_measured && step.tunnel.is_some()),
+        summary,
+    )
+    .because(format!("{from} handed the {packet} to {device}{way}."))
+    .because(format!("{to} was looking for it and lost no events, yet saw it on no device."))
+    .also(
+        stranger.map(|ip| {
             format!("{ip} is not an address of {to}. Unless a NAT leads there, the tunnel has the wrong peer.")
-        }))
-        .also((!is_measured).then(|| {
+        }),
+    )
+    .also(
+        (!is_measured).then(|| {
             "The recordings share no attempt, so only their clocks say that they are of the same time.".into()
-        }))
-        .also(step.tunnel.is_none().then(|| {
-            format!(
-                "If WireGuard or IPsec carries it, the outer packet cannot be followed, and {to} may have dropped that."
-            )
-        }));
+        }),
+    )
+    .also(step.tunnel.is_none().then(|| {
+        format!(
+            "If WireGuard or IPsec carries it, the outer packet cannot be followed, and {to} may have dropped that."
+        )
+    }));
     let routing = if step.tunnel.is_none() { ", a missing route or a check of source addresses" } else { "" };
     let fix = Fix::new(format!(
         "Let {carrier} pass from {from} to {to}. Look for a security group, a network firewall, a hypervisor's filter{routing}; \

@@ -5,7 +5,6 @@
 mod losses;
 
 use std::{
-    cell::RefCell,
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet, BinaryHeap},
     sync::Arc,
@@ -13,7 +12,7 @@ use std::{
 };
 
 use model::{
-    facts::{Facts, Need, Store},
+    facts::{Facts, Gaps, Need, Store},
     input::{Input, Start},
     report::{Loss, NoteCode, Record, Report, Status, StatusEvent},
     time::Moment,
@@ -81,7 +80,7 @@ impl Engine {
             timers: BinaryHeap::new(),
             waiting: BTreeSet::new(),
             has_new_facts: false,
-            store: Store::default(),
+            store: Store::new(start.namespace),
             losses: Losses::default(),
             silence_due: Some(start.clock.moment + SILENCE),
             is_stopping: false,
@@ -233,7 +232,7 @@ impl Engine {
 
     fn judge(&mut self, id: AttemptId, is_last_chance: bool) {
         let Some(progress) = self.open.get_mut(&id) else { return };
-        let (attempt, needs) = (self.assembler.get(id), RefCell::default());
+        let (attempt, gaps) = (self.assembler.get(id), Gaps::default());
         let circumstances = Circumstances {
             start: &self.start,
             id,
@@ -242,15 +241,15 @@ impl Engine {
             was_lossy: &|from, to| self.losses.any_between(from, to),
             reported: progress.fingerprint.as_ref(),
         };
-        let judgement = diagnose::judge(attempt, &circumstances, Facts::new(&self.store, &needs, attempt.started()));
-        progress.missing = needs.into_inner();
+        let judgement = diagnose::judge(attempt, &circumstances, Facts::new(&self.store, &gaps, attempt.started()));
+        progress.missing = gaps.into_needs();
         progress.due = None;
         if progress.missing.is_empty() {
             progress.waiting_since = None;
         } else if !is_last_chance {
             self.needs.extend(progress.missing.iter().cloned());
             self.waiting.insert(id);
-            let wait = if progress.missing.iter().all(|need| need.query.is_about_translation()) {
+            let wait = if progress.missing.iter().all(|need| need.query.topic.is_about_translation()) {
                 TRANSLATION_WAIT
             } else {
                 FACT_WAIT
@@ -317,11 +316,11 @@ impl Engine {
     }
 
     fn explain_silence(&mut self, due: Moment) {
-        let needs = RefCell::default();
-        let facts = Facts::new(&self.store, &needs, due);
+        let gaps = Gaps::default();
+        let facts = Facts::new(&self.store, &gaps, due);
         let event = diagnose::silence(&self.start.setup, due.since(self.start.clock.moment), facts);
         if facts.is_waiting() && self.now < due + FACT_WAIT / 4 {
-            self.needs.extend(needs.into_inner());
+            self.needs.extend(gaps.into_needs());
         } else {
             self.silence_due = None;
             // The SYNs may be among what was lost.

@@ -24,7 +24,7 @@ table inet kptrace-test {
     chain first { type filter hook prerouting priority -500; meta nftrace set 1; }
     chain mute { type filter hook output priority -500; policy drop; }
 }
-table inet witness {
+table inet observer {
     chain delivered { type filter hook input priority 1000; policy drop; ct state new; }
     chain forwarded { type filter hook postrouting priority 1000; }
 }";
@@ -157,7 +157,7 @@ impl Node {
     /// True at the packet's last verdict.
     fn note(&self, hit: &RuleHit, trace: &mut Trace) -> bool {
         let table = hit.table.name.to_string();
-        if table == "witness" {
+        if table == "observer" {
             let tuple = match hit.packet {
                 TracedPacket::Syn { tuple, .. } => tuple,
                 TracedPacket::Reply { tuple, .. } => tuple.reversed(),

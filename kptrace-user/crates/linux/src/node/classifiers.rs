@@ -4,15 +4,13 @@ use std::io;
 
 use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType};
 use model::facts::node::Classifier;
-use netlink_bindings::tc::{Request, Tcmsg};
+use netlink_bindings::tc::{OptionsMsg, Request, Tcmsg};
 
 use super::links;
-use crate::netlink::{self, Attributes, Socket};
+use crate::netlink::{self, Socket};
 
 const INGRESS: u32 = 0xffff_fff2;
 const EGRESS: u32 = 0xffff_fff3;
-const BPF_NAME: u16 = 7;
-const BPF_ID: u16 = 11;
 
 pub fn read(socket: &mut Socket, device: u32) -> io::Result<Vec<Classifier>> {
     let link = links::read(socket)?.into_iter().find(|link| link.index == device).ok_or(io::ErrorKind::NotFound)?;
@@ -30,13 +28,13 @@ pub fn read(socket: &mut Socket, device: u32) -> io::Result<Vec<Classifier>> {
         let request =
             Request::new().op_gettfilter_dump(&Tcmsg { ifindex: device as i32, parent, ..Default::default() });
         let filters = netlink::dump(socket, &request, |(header, attributes)| {
-            let attributes = Attributes(attributes.get_buf());
-            let (kind, options) = (attributes.text(1)?.into_owned(), attributes.nested(2));
-            let program = options
-                .u32(BPF_ID)
-                .map(program_name)
-                .or(options.text(BPF_NAME).map(Into::into))
-                .filter(|_| kind == "bpf");
+            let kind = netlink::name(attributes.get_kind().ok()?).into();
+            let program = match attributes.get_options() {
+                Ok(OptionsMsg::Bpf(bpf)) => {
+                    bpf.get_id().map(program_name).or(bpf.get_name().map(|name| netlink::name(name).into())).ok()
+                }
+                _ => None,
+            };
             Some(Classifier { is_ingress, kind, program, preference: Some((header.info >> 16) as u16) })
         })?;
         // One filter is listed in several messages, of which a later one names its program.

@@ -14,7 +14,7 @@ use crate::rulebook::published::Protocol;
 
 /// Empty if IPVS is not loaded.
 pub fn read() -> io::Result<Vec<VirtualService>> {
-    match fs::read_to_string("/proc/net/ip_vs") {
+    match fs::read_to_string("/proc/thread-self/net/ip_vs") {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         table => Ok(parse(&table?)),
     }

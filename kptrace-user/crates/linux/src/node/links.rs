@@ -1,9 +1,9 @@
-//! The node's devices and their addresses. The numbers are those of `if_link.h`.
+//! The node's devices and their addresses.
 
 use std::io;
 
 use ipnet::IpNet;
-use model::{facts::node::Link, net::Family};
+use model::facts::node::Link;
 use netlink_bindings::{rt_addr, rt_link};
 
 use super::classifiers::program_name;
@@ -12,16 +12,12 @@ use crate::{
     probes::TunnelPorts,
 };
 
-const NAME: u16 = 3;
-const MASTER: u16 = 10;
-const LINK_INFO: u16 = 18;
-const PEER_NAMESPACE: u16 = 37;
-const XDP: u16 = 43;
+/// The bindings do not describe a VXLAN device's data.
+const IFLA_VXLAN_PORT: u16 = 15;
 
 pub fn read(socket: &mut Socket) -> io::Result<Vec<Link>> {
     let request = rt_link::Request::new().op_getlink_dump(&rt_link::Ifinfomsg::new());
-    let mut links =
-        netlink::dump(socket, &request, |(header, attributes)| link(header, Attributes(attributes.get_buf())))?;
+    let mut links = netlink::dump(socket, &request, |(header, attributes)| link(header, attributes))?;
     for (index, address) in addresses(socket)? {
         if let Some(link) = links.iter_mut().find(|link| link.index == index) {
             link.addresses.push(address);
@@ -34,37 +30,43 @@ pub fn read(socket: &mut Socket) -> io::Result<Vec<Link>> {
 pub fn addresses(socket: &mut Socket) -> io::Result<Vec<(u32, IpNet)>> {
     let request = rt_addr::Request::new().op_getaddr_dump(&rt_addr::Ifaddrmsg::new());
     netlink::dump(socket, &request, |(header, attributes)| {
-        let attributes = Attributes(attributes.get_buf());
-        // On a point-to-point link the first attribute is the peer's, and the second the node's.
-        let ip = Family::from_number(header.ifa_family)?.ip(attributes.bytes(2).or(attributes.bytes(1))?)?;
+        // On a point-to-point link, `address` is the peer's.
+        let ip = attributes.get_local().or(attributes.get_address()).ok()?;
         Some((header.ifa_index, IpNet::new(ip, header.ifa_prefixlen).ok()?))
     })
 }
 
-fn link(header: rt_link::Ifinfomsg, attributes: Attributes) -> Option<Link> {
-    let info = attributes.nested(LINK_INFO);
-    let (kind, data) = (info.text(1), info.nested(2));
-    let port = |number| Some(u16::from_be_bytes(*data.bytes(number)?.first_chunk()?));
-    let as_bridge_port = info.text(4).filter(|master| master == "bridge").map(|_| info.nested(5));
+fn link(header: rt_link::Ifinfomsg, attributes: rt_link::IterableLinkAttrs) -> Option<Link> {
+    use rt_link::{LinkinfoDataMsg as Data, LinkinfoMemberDataMsg as MemberData};
+    let info = attributes.get_linkinfo().ok();
+    let kind = info.and_then(|info| info.get_kind().ok()).map(netlink::name);
+    let data = info.and_then(|info| info.get_data().ok());
+    let vxlan_port = || {
+        let port = Attributes(info?.get_buf()).nested(libc::IFLA_INFO_DATA).bytes(IFLA_VXLAN_PORT)?;
+        Some(u16::from_be_bytes(*port.first_chunk()?))
+    };
     Some(Link {
         index: header.ifi_index as u32,
-        name: attributes.text(NAME)?.into(),
+        name: netlink::name(attributes.get_ifname().ok()?),
         is_up: header.ifi_flags & libc::IFF_UP as u32 != 0,
         addresses: Vec::new(),
-        master: attributes.u32(MASTER),
-        hairpin: as_bridge_port.and_then(|port| Some(port.bytes(4)? != [0])),
-        calls_iptables: kind.as_deref() == Some("bridge") && data.bytes(36).is_some_and(|flag| flag != [0]),
-        tunnel_port: match kind.as_deref() {
-            Some("vxlan") => port(15),
-            Some("geneve") => port(5),
+        master: attributes.get_master().ok(),
+        hairpin: match info.and_then(|info| info.get_slave_data().ok()) {
+            Some(MemberData::Bridge(port)) => port.get_mode().ok().map(|mode| mode != 0),
+            _ => None,
+        },
+        calls_iptables: matches!(&data, Some(Data::Bridge(bridge)) if bridge.get_nf_call_iptables().is_ok_and(|it| it != 0)),
+        tunnel_port: match &data {
+            Some(Data::Geneve(geneve)) => geneve.get_port().ok(),
+            _ if kind.as_deref() == Some("vxlan") => vxlan_port(),
             _ => None,
         },
         peer_namespace: attributes
-            .u32(PEER_NAMESPACE)
-            .filter(|_| matches!(kind.as_deref(), Some("veth" | "netkit")))
-            .map(|id| id as i32),
-        xdp_program: attributes.nested(XDP).u32(4).map(program_name),
-        kind: kind.map(Into::into),
+            .get_link_netnsid()
+            .ok()
+            .filter(|_| matches!(kind.as_deref(), Some("veth" | "netkit"))),
+        xdp_program: attributes.get_xdp().and_then(|xdp| xdp.get_prog_id()).ok().map(program_name),
+        kind,
     })
 }
 

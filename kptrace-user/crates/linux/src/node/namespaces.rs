@@ -36,19 +36,16 @@ fn open(namespace: Namespace) -> Option<(String, File)> {
     File::open(&path).ok().map(|file| (path, file))
 }
 
-/// Reads something with a netlink socket of that namespace.
-pub fn read_in<T: Send>(namespace: Namespace, read: impl FnOnce(&mut Socket) -> io::Result<T> + Send) -> io::Result<T> {
-    if at(OWN)? == namespace {
-        return read(&mut Socket::new());
-    }
+/// Runs `read` inside another namespace.
+pub fn read_in<T: Send>(namespace: Namespace, read: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     enter(&open(namespace).ok_or(io::ErrorKind::NotFound)?.1, read)
 }
 
 /// A namespace belongs to a thread, so a short-lived one leaves the rest of kptrace where it is.
-fn enter<T: Send>(namespace: &File, read: impl FnOnce(&mut Socket) -> io::Result<T> + Send) -> io::Result<T> {
+fn enter<T: Send>(namespace: &File, read: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     let inside = || {
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
-        read(&mut Socket::new())
+        read()
     };
     std::thread::scope(|scope| scope.spawn(inside).join())
         .unwrap_or_else(|_| Err(io::Error::other("the reader crashed")))
@@ -58,10 +55,15 @@ pub fn wiring(socket: &mut Socket, namespace: Namespace) -> io::Result<Option<Wi
     let Some((path, file)) = open(namespace) else { return Ok(None) };
     // Listing the devices makes the kernel give each peer's namespace an id.
     let links = links::read(socket)?;
-    let id = netlink::dump(socket, &IdRequest::new(&file), |reply| reply.u32(1))?.first().map(|id| *id as i32);
+    let id = netlink::dump(socket, &IdRequest::new(&file), |reply| reply.u32(IdRequest::NETNSA_NSID))?
+        .first()
+        .map(|id| *id as i32);
     let Some(link) = links.iter().find(|link| id.is_some() && link.peer_namespace == id) else { return Ok(None) };
     Ok(Some(Wiring {
-        addresses: enter(&file, links::addresses)?.into_iter().map(|(_, address)| address.addr()).collect(),
+        addresses: enter(&file, || links::addresses(&mut Socket::new()))?
+            .into_iter()
+            .map(|(_, address)| address.addr())
+            .collect(),
         is_uplink: link
             .addresses
             .iter()
@@ -79,10 +81,12 @@ struct IdRequest(Vec<u8>);
 
 impl IdRequest {
     const HEADER: usize = 4;
+    const NETNSA_NSID: u16 = 1;
+    const NETNSA_FD: u16 = 3;
 
     fn new(namespace: &File) -> Self {
         let mut payload = vec![0; Self::HEADER];
-        Writer(&mut payload).bytes(3, &namespace.as_raw_fd().to_ne_bytes());
+        Writer(&mut payload).bytes(Self::NETNSA_FD, &namespace.as_raw_fd().to_ne_bytes());
         Self(payload)
     }
 }

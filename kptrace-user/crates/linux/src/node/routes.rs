@@ -1,4 +1,4 @@
-//! Routes, routing rules and neighbours. The numbers are those of `rtnetlink.h` and `fib_rules.h`.
+//! Routes, routing rules and neighbours.
 
 use std::{io, net::IpAddr};
 
@@ -15,10 +15,8 @@ pub fn covering(socket: &mut Socket, ip: IpAddr) -> io::Result<Routing> {
     let family = Family::of(ip);
     let request =
         rt_rule::Request::new().op_getrule_dump(&rt_rule::FibRuleHdr { family: family.number(), ..Default::default() });
-    let mut rules = netlink::dump(socket, &request, |(header, attributes)| {
-        Some(rule(family, header, Attributes(attributes.get_buf())))
-    })
-    .unwrap_or_default();
+    let mut rules =
+        netlink::dump(socket, &request, |(header, attributes)| Some(rule(header, attributes))).unwrap_or_default();
     if rules.is_empty() {
         // A kernel without policy routing has these two tables and no rules.
         rules = [(0, 255), (32766, 254)]
@@ -58,24 +56,36 @@ fn route(family: Family, header: rt_route::Rtmsg, attributes: Attributes) -> Opt
     })
 }
 
-fn rule(family: Family, header: rt_rule::FibRuleHdr, attributes: Attributes) -> RoutingRule {
-    /// The tunnel id, output device, VRF, user, protocol, ports, DSCP and flow label.
-    const OTHER_SELECTORS: [u16; 9] = [12, 17, 19, 20, 22, 23, 24, 25, 26];
-    const INVERTED: u32 = 2;
-    let network = |kind, length| IpNet::new(family.ip(attributes.bytes(kind)?)?, length).ok();
+fn rule(header: rt_rule::FibRuleHdr, attributes: rt_rule::IterableFibRuleAttrs) -> RoutingRule {
+    use rt_rule::{FibRuleAttrs::*, FrAct};
+    const FIB_RULE_INVERT: u32 = 2;
+    let is_other_selector = |attribute| {
+        matches!(
+            attribute,
+            TunId(_)
+                | Oifname(_)
+                | L3mdev(_)
+                | UidRange(_)
+                | IpProto(_)
+                | SportRange(_)
+                | DportRange(_)
+                | Dscp(_)
+                | Flowlabel(_)
+        )
+    };
     RoutingRule {
-        priority: attributes.u32(6).unwrap_or(0),
-        from: network(2, header.src_len),
-        to: network(1, header.dst_len),
-        mark: attributes.u32(16).map(|mask| (Mark(attributes.u32(10).unwrap_or(0)), Mark(mask))),
-        input: attributes.text(3).map(Into::into),
-        is_inverted: header.flags & INVERTED != 0,
-        suppress_prefix: attributes.u32(14).and_then(|length| length.try_into().ok()),
-        has_other_selectors: header.tos != 0 || OTHER_SELECTORS.iter().any(|kind| attributes.bytes(*kind).is_some()),
-        action: match header.action {
-            1 => RuleAction::Lookup(attributes.u32(15).unwrap_or(header.table.into())),
-            2 => RuleAction::Goto(attributes.u32(4).unwrap_or(0)),
-            other => refusal(other).map_or(RuleAction::Nothing, RuleAction::Refuse),
+        priority: attributes.get_priority().unwrap_or(0),
+        from: attributes.get_src().ok().and_then(|ip| IpNet::new(ip, header.src_len).ok()),
+        to: attributes.get_dst().ok().and_then(|ip| IpNet::new(ip, header.dst_len).ok()),
+        mark: attributes.get_fwmask().ok().map(|mask| (Mark(attributes.get_fwmark().unwrap_or(0)), Mark(mask))),
+        input: attributes.get_iifname().ok().map(netlink::name),
+        is_inverted: header.flags & FIB_RULE_INVERT != 0,
+        suppress_prefix: attributes.get_suppress_prefixlen().ok().and_then(|length| length.try_into().ok()),
+        has_other_selectors: header.tos != 0 || attributes.flatten().any(is_other_selector),
+        action: match FrAct::from_value(header.action.into()) {
+            Some(FrAct::ToTbl) => RuleAction::Lookup(attributes.get_table().unwrap_or(header.table.into())),
+            Some(FrAct::Goto) => RuleAction::Goto(attributes.get_goto().unwrap_or(0)),
+            _ => refusal(header.action).map_or(RuleAction::Nothing, RuleAction::Refuse),
         },
     }
 }
@@ -89,7 +99,7 @@ pub fn neighbours(socket: &mut Socket, family: Family) -> io::Result<Vec<Neighbo
             libc::NUD_FAILED => NeighbourState::Failed,
             _ => NeighbourState::Known,
         };
-        let ip = family.ip(Attributes(attributes.get_buf()).bytes(libc::NDA_DST)?)?;
+        let ip = attributes.get_dst().ok()?;
         Some(Neighbour { device: header.ndm_ifindex as u32, ip, state })
     })
 }

@@ -24,7 +24,8 @@ const CLOSED: u32 = 1 << 7;
 const LISTEN: u32 = 1 << 10;
 /// From ESTABLISHED to NEW_SYN_RECV, less the two that have no peer.
 const WITH_PEER: u32 = 0x1ffe & !(CLOSED | LISTEN);
-const IPV6_ONLY: u16 = 11;
+/// The bindings take this byte for a flag without a value.
+const INET_DIAG_SKV6ONLY: u16 = 11;
 
 /// A TCP socket that has a peer.
 #[derive(Clone, Copy, Debug)]
@@ -69,7 +70,7 @@ fn listener(address: Address, message: &Msg, attributes: Attributes) -> Option<L
     Some(Listener {
         socket: SocketId(message.inode.into()),
         address,
-        is_ipv6_only: attributes.bytes(IPV6_ONLY).is_some_and(|flag| flag != [0]),
+        is_ipv6_only: attributes.bytes(INET_DIAG_SKV6ONLY).is_some_and(|flag| flag != [0]),
         queued: message.rqueue,
         backlog: Some(message.wqueue),
         has_overflows: false,
@@ -102,7 +103,7 @@ pub fn established(socket: &mut Socket, port: u16) -> io::Result<usize> {
     let is_to_port = |line: &String| {
         line.contains(" ESTABLISHED ") && line.split(' ').find(|word| word.starts_with("dport=")) == Some(&original)
     };
-    let tracked = File::open("/proc/net/nf_conntrack")
+    let tracked = File::open("/proc/thread-self/net/nf_conntrack")
         .map(|file| BufReader::new(file).lines().map_while(Result::ok).filter(is_to_port).count());
     Ok(own.max(tracked.unwrap_or(0)))
 }

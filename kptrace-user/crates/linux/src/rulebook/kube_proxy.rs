@@ -22,19 +22,7 @@ const BACKENDS: [Backend; 3] = [Backend::Nftables, Backend::IptablesNft, Backend
 impl Rulebook {
     /// The rules that serve a destination, with its entries alone.
     pub fn proxy(&mut self, destination: Address) -> io::Result<Option<ProxyRules>> {
-        let narrowed = self.proxies(destination.family())?.into_iter().map(|rules| {
-            let is_for_it =
-                |entry: &&ProxyEntry| entry.port == destination.port && entry.ip.is_none_or(|ip| ip == destination.ip);
-            let entries = rules.entries.iter().filter(is_for_it).cloned().collect();
-            ProxyRules {
-                backend: rules.backend,
-                hooked: rules.hooked.clone(),
-                node_port_addresses: rules.node_port_addresses.clone(),
-                entries,
-            }
-        });
-        // A change of mode can leave an old set of rules behind.
-        Ok(narrowed.min_by_key(|rules| (rules.entries.is_empty(), rules.hooked.is_empty())))
+        Ok(rules::kube_proxy::serving(&self.proxies(destination.family())?, destination))
     }
 
     /// One for each backend that has any.
@@ -61,7 +49,8 @@ impl Rulebook {
         let mut has = |backend, table, chain| {
             self.nft.chain(&TableId::new(backend, Family::Ipv4, table).chain(chain)).is_ok_and(|found| found.is_some())
         };
-        let has_ipvs_services = std::fs::read_to_string("/proc/net/ip_vs").is_ok_and(|table| table.contains("\nTCP "));
+        let has_ipvs_services =
+            std::fs::read_to_string("/proc/thread-self/net/ip_vs").is_ok_and(|table| table.contains("\nTCP "));
         // Others use IPVS too, as kube-vip does beside a kube-proxy in another mode.
         let has_ipvs_device = || links::read(&mut Socket::new()).is_ok_and(|links| ipvs::is_proxy_mode(&links));
         if has_ipvs_services && has_ipvs_device() {

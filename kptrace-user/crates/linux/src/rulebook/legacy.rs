@@ -20,7 +20,7 @@ pub fn table_list(family: Family) -> &'static str {
 }
 
 pub fn tables(family: Family) -> Vec<String> {
-    let list = fs::read_to_string(format!("/proc/{}", table_list(family))).unwrap_or_default();
+    let list = fs::read_to_string(format!("/proc/thread-self/{}", table_list(family))).unwrap_or_default();
     list.lines().map(String::from).collect()
 }
 

@@ -34,6 +34,7 @@ pub use printer::Printer;
 const MAX_CACHED_CHAINS: usize = 512;
 
 /// The rules, read as they are asked for and kept until they change.
+#[derive(Default)]
 pub struct Rulebook {
     nft: nft::Reader,
     legacy: legacy::Reader,
@@ -47,21 +48,6 @@ pub struct Rulebook {
 }
 
 impl Rulebook {
-    pub fn new() -> Self {
-        let (legacy, chains, proxies, targets, nft_dumps, native_chains, pace) = Default::default();
-        Self {
-            nft: nft::Reader::new(),
-            legacy,
-            generation: None,
-            chains,
-            proxies,
-            targets,
-            nft_dumps,
-            native_chains,
-            pace,
-        }
-    }
-
     /// Fails if this process may not read rules.
     pub fn check_access(&mut self) -> io::Result<()> {
         self.nft.generation()?;

@@ -1,4 +1,4 @@
-//! Native nftables rules are not evaluated. This lists those that could stop or translate a packet,
+//! Native nftables rules are not evaluated. This lists those that could stop, translate or mark a packet,
 //! so that no iptables rule is blamed, or cleared, in their place.
 
 use std::{collections::HashSet, io};
@@ -62,7 +62,12 @@ impl Rulebook {
                 for action in self.actions(&id, rule)? {
                     match action {
                         Action::Jump(target) => queue.push(([&trail[..], &[target]].concat(), conditions())),
-                        Action::Drop | Action::Reject | Action::Divert | Action::Dnat(_) | Action::NoTrack => {
+                        Action::Drop
+                        | Action::Reject
+                        | Action::Divert
+                        | Action::Dnat(_)
+                        | Action::NoTrack
+                        | Action::SetMark => {
                             let finding = finding(&id, &chain, index, &trail);
                             hazards.push(Hazard { finding, action, conditions: conditions() });
                         }

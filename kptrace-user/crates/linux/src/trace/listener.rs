@@ -22,6 +22,7 @@ const SOCKET_BUFFER: usize = 8 << 20;
 const BATCH: usize = 20_000;
 const MAX_RUNS: usize = 4096;
 
+/// `NFTA_TRACE_*`, which the bindings lack.
 mod attribute {
     pub const TABLE: u16 = 1;
     pub const CHAIN: u16 = 2;
@@ -32,6 +33,8 @@ mod attribute {
     pub const NETWORK_HEADER: u16 = 8;
     pub const TRANSPORT_HEADER: u16 = 9;
     pub const POLICY: u16 = 16;
+    /// Inside `VERDICT`.
+    pub const CODE: u16 = 1;
 }
 
 pub struct Listener {
@@ -103,9 +106,10 @@ impl Runs {
         let run = self.0.get(&id).filter(|run| *run.table.name == *table)?;
         let (handle, code) = match attributes.be32(attribute::KIND)? as i32 {
             libc::NFT_TRACETYPE_POLICY => (None, attributes.be32(attribute::POLICY)?),
-            libc::NFT_TRACETYPE_RULE | libc::NFT_TRACETYPE_RETURN => {
-                (Some(attributes.be64(attribute::HANDLE)?), attributes.nested(attribute::VERDICT).be32(1)?)
-            }
+            libc::NFT_TRACETYPE_RULE | libc::NFT_TRACETYPE_RETURN => (
+                Some(attributes.be64(attribute::HANDLE)?),
+                attributes.nested(attribute::VERDICT).be32(attribute::CODE)?,
+            ),
             _ => return None,
         };
         let hit = RuleHit {
@@ -176,7 +180,7 @@ mod tests {
         let mut message = Writer(&mut bytes);
         message.be32(attribute::ID, 7).text(attribute::TABLE, "filter").text(attribute::CHAIN, chain);
         message.be32(attribute::KIND, libc::NFT_TRACETYPE_RULE as u32).bytes(attribute::HANDLE, &9u64.to_be_bytes());
-        message.nested(attribute::VERDICT, |verdict| verdict.be32(1, code as u32));
+        message.nested(attribute::VERDICT, |verdict| verdict.be32(attribute::CODE, code as u32));
         if has_headers {
             message.bytes(
                 attribute::NETWORK_HEADER,

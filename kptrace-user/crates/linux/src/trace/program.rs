@@ -8,6 +8,10 @@ use std::ops::RangeInclusive;
 use Comparison::*;
 use Expression::*;
 use Header::*;
+use netlink_bindings::{
+    nftables::{PushExprAttrs, PushExprListAttrs},
+    traits::Pusher,
+};
 
 use crate::{netlink::Writer, probes::TunnelPorts};
 
@@ -166,49 +170,68 @@ pub fn merged(ports: &[RangeInclusive<u16>]) -> Vec<RangeInclusive<u16>> {
 }
 
 impl Expression {
-    /// Writes the items of `NFTA_RULE_EXPRESSIONS`. The numbers are those of `nf_tables.h`.
-    pub fn write(&self, list: &mut Writer) {
-        const REGISTER: u32 = 1;
-        const VERDICT_REGISTER: u32 = 0;
-        const META_L4PROTO: u32 = 16;
-        const META_NFTRACE: u32 = 12;
-        let mut add = |name: &str, fill: &dyn Fn(&mut Writer)| {
-            list.nested(1, |item| {
-                item.text(1, name).nested(2, |data| {
-                    fill(data);
-                    data
-                })
-            });
-        };
+    /// Appends it to a rule's list of expressions.
+    pub fn write(&self, list: &mut Vec<u8>) {
+        const REGISTER: u32 = libc::NFT_REG_1 as u32;
+        const VERDICT: u32 = libc::NFT_REG_VERDICT as u32;
+        if matches!(self, SetTrace) {
+            next(list).nested_data_immediate().push_dreg(REGISTER).nested_data().push_value(&[1]);
+        }
+        let expression = next(list);
         match self {
-            LoadProtocol => add("meta", &|data| _ = data.be32(1, REGISTER).be32(2, META_L4PROTO)),
-            Load { header, offset, length } => add("payload", &|data| {
-                data.be32(1, REGISTER).be32(2, *header as u32).be32(3, *offset).be32(4, *length);
-            }),
-            And(mask) => add("bitwise", &|data| {
-                data.be32(1, REGISTER).be32(2, REGISTER).be32(3, 4);
-                data.nested(4, |value| value.bytes(1, mask)).nested(5, |value| value.bytes(1, &[0; 4]));
-            }),
-            Compare(comparison, bytes) => add("cmp", &|data| {
-                data.be32(1, REGISTER).be32(2, *comparison as u32).nested(3, |value| value.bytes(1, bytes));
-            }),
-            Limit => add("limit", &|data| {
-                data.bytes(1, &u64::from(RATE).to_be_bytes()).bytes(2, &1u64.to_be_bytes()).be32(3, BURST);
-            }),
-            SetTrace => {
-                add("immediate", &|data| _ = data.be32(1, REGISTER).nested(2, |value| value.bytes(1, &[1])));
-                add("meta", &|data| _ = data.be32(2, META_NFTRACE).be32(3, REGISTER));
+            LoadProtocol => {
+                _ = expression.nested_data_meta().push_dreg(REGISTER).push_key(libc::NFT_META_L4PROTO as u32)
             }
-            Goto(chain) => add("immediate", &|data| {
-                data.be32(1, VERDICT_REGISTER);
-                data.nested(2, |value| {
-                    value.nested(2, |verdict| verdict.be32(1, libc::NFT_GOTO as u32).text(2, chain))
-                });
-            }),
-            Accept => add("immediate", &|data| {
-                data.be32(1, VERDICT_REGISTER);
-                data.nested(2, |value| value.nested(2, |verdict| verdict.be32(1, libc::NF_ACCEPT as u32)));
-            }),
+            Load { header, offset, length } => {
+                expression
+                    .nested_data_payload()
+                    .push_dreg(REGISTER)
+                    .push_base(*header as u32)
+                    .push_offset(*offset)
+                    .push_len(*length);
+            }
+            And(mask) => {
+                let bitwise = expression.nested_data_bitwise().push_sreg(REGISTER).push_dreg(REGISTER).push_len(4);
+                bitwise.nested_mask().push_value(mask).end_nested().nested_xor().push_value(&[0; 4]);
+            }
+            Compare(comparison, bytes) => {
+                expression
+                    .nested_data_cmp()
+                    .push_sreg(REGISTER)
+                    .push_op(*comparison as u32)
+                    .nested_data()
+                    .push_value(bytes);
+            }
+            Limit => write_limit(expression.push_name(c"limit").as_vec_mut()),
+            SetTrace => _ = expression.nested_data_meta().push_key(libc::NFT_META_NFTRACE as u32).push_sreg(REGISTER),
+            Goto(chain) => {
+                let verdict = expression.nested_data_immediate().push_dreg(VERDICT).nested_data().nested_verdict();
+                verdict.push_code(libc::NFT_GOTO as u32).push_chain_bytes(chain.as_bytes());
+            }
+            Accept => {
+                expression
+                    .nested_data_immediate()
+                    .push_dreg(VERDICT)
+                    .nested_data()
+                    .nested_verdict()
+                    .push_code(libc::NF_ACCEPT as u32);
+            }
         }
     }
+}
+
+fn next(list: &mut Vec<u8>) -> PushExprAttrs<PushExprListAttrs<&mut Vec<u8>>> {
+    PushExprListAttrs::new(list).nested_elem()
+}
+
+/// The bindings lack this expression.
+fn write_limit(expression: &mut Vec<u8>) {
+    const NFTA_EXPR_DATA: u16 = 2;
+    const NFTA_LIMIT_RATE: u16 = 1;
+    const NFTA_LIMIT_UNIT: u16 = 2;
+    const NFTA_LIMIT_BURST: u16 = 3;
+    Writer(expression).nested(NFTA_EXPR_DATA, |data| {
+        data.bytes(NFTA_LIMIT_RATE, &u64::from(RATE).to_be_bytes()).bytes(NFTA_LIMIT_UNIT, &1u64.to_be_bytes());
+        data.be32(NFTA_LIMIT_BURST, BURST)
+    });
 }

@@ -26,7 +26,7 @@ use super::{
     program::{self, Expression},
 };
 use crate::{
-    netlink::{self, Attributes, Socket, Writer},
+    netlink::{self, Socket},
     node::modules::NFT_LIMIT,
     probes::TunnelPorts,
     rulebook::nft::header,
@@ -97,7 +97,7 @@ impl Table {
         self.commit(|batch, name| {
             for chain in program::CHAINS {
                 let mut flush = batch.request().op_delrule_do(&inet());
-                Writer(flush.encode().push_table(name).as_vec_mut()).text(2, chain);
+                flush.encode().push_table(name).push_chain_bytes(chain.as_bytes());
             }
             for (chain, expressions) in &rules {
                 add_rule(batch, name, chain, expressions);
@@ -138,17 +138,12 @@ fn inet() -> Nfgenmsg {
 fn add_chain(batch: &mut Chained<'static>, table: &CString, name: &str, hook: Option<(u32, Option<&str>)>) {
     {
         let mut request = batch.request().set_create().op_newchain_do(&inet());
-        let mut attributes = request.encode().push_table(table);
-        let mut chain = Writer(attributes.as_vec_mut());
-        chain.text(3, name);
+        let chain = request.encode().push_table(table).push_name_bytes(name.as_bytes());
         if let Some((number, device)) = hook {
-            chain.text(7, "filter").nested(4, |hook| {
-                hook.be32(1, number).be32(2, PRIORITY as u32);
-                match device {
-                    Some(device) => hook.text(3, device),
-                    None => hook,
-                }
-            });
+            let hook = chain.push_type(c"filter").nested_hook().push_num(number).push_priority(PRIORITY);
+            if let Some(device) = device {
+                hook.push_dev_bytes(device.as_bytes());
+            }
         }
     }
     if hook.is_some() {
@@ -158,10 +153,8 @@ fn add_chain(batch: &mut Chained<'static>, table: &CString, name: &str, hook: Op
 
 fn add_rule(batch: &mut Chained<'static>, table: &CString, chain: &str, expressions: &[Expression]) {
     let mut request = batch.request().set_create().set_append().op_newrule_do(&inet());
-    Writer(request.encode().push_table(table).as_vec_mut()).text(2, chain).nested(4, |list| {
-        expressions.iter().for_each(|expression| expression.write(list));
-        list
-    });
+    let mut list = request.encode().push_table(table).push_chain_bytes(chain.as_bytes()).nested_expressions();
+    expressions.iter().for_each(|expression| expression.write(list.as_vec_mut()));
 }
 
 /// The devices on which someone's chain can drop a packet before PREROUTING.
@@ -169,11 +162,10 @@ fn devices_filtered_on_ingress(socket: &mut Socket) -> io::Result<BTreeSet<Strin
     let mut devices = BTreeSet::new();
     for (family, ingress) in [(TableFamily::Netdev, 0), (TableFamily::Inet, INET_INGRESS)] {
         netlink::dump(socket, &Request::new().op_getchain_dump(&header(family)), |(_, chain)| {
-            let chain = Attributes(chain.get_buf());
-            let hook = chain.nested(4);
-            if hook.be32(1)? == ingress && !chain.text(1)?.starts_with(TABLE_PREFIX) {
-                devices.extend(hook.text(3).map(String::from));
-                devices.extend(hook.nested(4).items().map(|name| model::text::from_c(name.0).into_owned()));
+            let hook = chain.get_hook().ok()?;
+            if hook.get_num().ok()? == ingress && !netlink::name(chain.get_table().ok()?).starts_with(TABLE_PREFIX) {
+                let several = hook.get_devs().into_iter().flat_map(|list| list.get_name());
+                devices.extend(hook.get_dev().into_iter().chain(several).map(|name| netlink::name(name).into()));
             }
             None::<()>
         })?;

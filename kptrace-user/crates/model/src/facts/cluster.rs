@@ -1,6 +1,6 @@
 //! Facts about what Kubernetes intends.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 use smol_str::SmolStr;
@@ -19,7 +19,7 @@ pub enum Source {
     Rules,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ServiceLookup {
     /// `Rules` when there is neither an API server nor a file, and so no matches.
     pub source: Source,
@@ -35,8 +35,18 @@ pub struct ServiceLookup {
     pub deleted_at: Option<Moment>,
 }
 
+impl ServiceLookup {
+    /// When this last changed, if it did while kptrace ran.
+    pub fn changed_at(&self) -> Option<Moment> {
+        match &self.matches[..] {
+            [] => self.deleted_at,
+            matches => matches.iter().filter_map(|port| port.changed_at).max(),
+        }
+    }
+}
+
 /// One TCP port of a Service, and what a destination is to it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ServicePort {
     pub name: ObjectName,
     pub port_name: Option<SmolStr>,
@@ -55,6 +65,12 @@ pub struct ServicePort {
 impl ServicePort {
     pub fn endpoint(&self, address: Address) -> Option<&Endpoint> {
         self.endpoints.iter().flatten().find(|endpoint| endpoint.address == address)
+    }
+
+    /// Whether a load balancer's source ranges leave this client out.
+    pub fn excludes(&self, client: IpAddr) -> bool {
+        let is_limited = self.role == Role::LoadBalancer && !self.source_ranges.is_empty();
+        is_limited && !self.source_ranges.iter().any(|range| range.contains(&client))
     }
 
     pub fn usable_endpoints(&self) -> impl Iterator<Item = &Endpoint> {
@@ -82,7 +98,7 @@ pub struct Endpoint {
     pub node: Option<SmolStr>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct PortUse {
     pub service: ObjectName,
     pub kind: PortKind,
@@ -97,7 +113,7 @@ pub enum PortKind {
     TargetPort,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Pod {
     pub name: ObjectName,
     pub is_ready: bool,

@@ -6,7 +6,7 @@ use super::rules::{Action, ChainId, Excerpt, Rule};
 use crate::net::Mark;
 
 /// The iptables rules that fit what the kernel was seen to do with a packet.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Evaluation {
     pub findings: Vec<Finding>,
     /// In words, the rules that could not be followed, any of which may have done it too.
@@ -16,7 +16,7 @@ pub struct Evaluation {
 }
 
 /// A rule or policy that decides a packet's fate, or may.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
     pub excerpt: Excerpt,
     /// The excerpt's rules as iptables prints them, by position. Empty for native nftables rules.
@@ -27,7 +27,7 @@ pub struct Finding {
 }
 
 /// A native nftables rule or policy that can end a packet's way, or change where it goes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Hazard {
     pub finding: Finding,
     /// What the rule does, or an element of its verdict map.

@@ -51,7 +51,7 @@ impl VirtualService {
 }
 
 /// What IPVS has for one TCP destination.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Balancing {
     pub service: Option<VirtualService>,
     /// The node's other addresses of that family on which the port has a virtual service.

@@ -7,7 +7,7 @@ use smol_str::SmolStr;
 
 use crate::net::{Address, Mark, SocketId};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Link {
     pub index: u32,
     pub name: SmolStr,
@@ -39,7 +39,7 @@ impl Link {
 }
 
 /// Another namespace that a veth or netkit pair joins straight to the node.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Wiring {
     pub addresses: Vec<IpAddr>,
     /// Whether the node's end has a subnet address, as a node's own uplink has when the node is
@@ -50,7 +50,7 @@ pub struct Wiring {
 }
 
 /// A listening TCP socket.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Listener {
     pub socket: SocketId,
     pub address: Address,
@@ -88,14 +88,14 @@ impl std::fmt::Display for Process {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Routing {
     /// In the order in which the kernel tries them.
     pub rules: Vec<RoutingRule>,
     pub routes: Vec<Route>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct RoutingRule {
     pub priority: u32,
     pub from: Option<IpNet>,
@@ -120,7 +120,7 @@ pub enum RuleAction {
     Nothing,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub table: u32,
     pub network: IpNet,
@@ -154,7 +154,7 @@ pub enum NeighbourState {
     Known,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Neighbour {
     /// The device's index.
     pub device: u32,
@@ -163,7 +163,7 @@ pub struct Neighbour {
 }
 
 /// A tc filter or tcx program.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Classifier {
     pub is_ingress: bool,
     /// Such as `bpf`, `u32` or `tcx`.
@@ -173,7 +173,7 @@ pub struct Classifier {
     pub preference: Option<u16>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct KubeProxyHealth {
     /// A process of that name in the node's network namespace.
     pub process: Option<Process>,

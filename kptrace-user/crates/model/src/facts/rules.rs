@@ -183,6 +183,8 @@ pub enum Action {
     Dnat(Option<Address>),
     Snat,
     NoTrack,
+    /// A native rule changes the packet's mark, and does nothing else.
+    SetMark,
     /// It hands the packet to a program, a socket or another device.
     Divert,
     #[default]
@@ -190,7 +192,7 @@ pub enum Action {
 }
 
 /// A rule with those around it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Excerpt {
     pub chain: ChainId,
     /// Counted from 1. The policy's is one past the last rule's.

@@ -21,8 +21,15 @@ pub struct Cause {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Certainty {
+    /// The whole summary was seen, its reason included.
     Observed,
     Inferred,
+}
+
+impl Certainty {
+    pub fn observed_if(is_observed: bool) -> Self {
+        if is_observed { Self::Observed } else { Self::Inferred }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,8 +49,8 @@ pub struct Fix {
 }
 
 impl Cause {
-    pub fn new(code: CauseCode, summary: String) -> Self {
-        let (certainty, direction) = (Certainty::Observed, Direction::Request);
+    pub fn new(code: CauseCode, certainty: Certainty, summary: String) -> Self {
+        let direction = Direction::Request;
         Self { code, certainty, direction, node: None, hook: None, summary, evidence: Vec::new(), fix: Fix::default() }
     }
 
@@ -55,14 +62,6 @@ impl Cause {
 
     pub fn on_reply(self) -> Self {
         Self { direction: Direction::Reply, ..self }
-    }
-
-    pub fn inferred(self) -> Self {
-        self.observed_if(false)
-    }
-
-    pub fn observed_if(self, is_observed: bool) -> Self {
-        Self { certainty: if is_observed { self.certainty } else { Certainty::Inferred }, ..self }
     }
 
     pub fn because(self, evidence: impl Into<String>) -> Self {

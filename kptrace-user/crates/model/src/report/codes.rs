@@ -61,6 +61,7 @@ pub enum NoteCode {
     ListenerBypassed,
     LocalClient,
     MssExceedsMtu,
+    OtherFault,
     OtherPortsForwarded,
     TracepointSkipped,
     TwoRuleSets,

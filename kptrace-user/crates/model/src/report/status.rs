@@ -62,7 +62,7 @@ pub enum NodeProblem {
 }
 
 /// What is being watched, and with which evidence.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Setup {
     pub version: String,
     pub kernel: String,

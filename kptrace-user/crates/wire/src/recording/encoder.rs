@@ -7,11 +7,13 @@ use model::{
     event::{PacketEvent, RuleHit},
     facts::Fact,
     input::{Input, Start},
+    net::Namespace,
     report::Loss,
     time::Moment,
 };
 use serde::Serialize;
 
+use super::facts;
 use crate::{
     Frozen,
     line::append_json,
@@ -30,6 +32,7 @@ const MAX_COVERED: usize = 10_000;
 pub struct Encoder {
     /// Whole lines, for the caller to take.
     pub bytes: Vec<u8>,
+    node: Namespace,
     event: Option<PacketEvent>,
     hit: Option<RuleHit>,
     /// The first and the last written of the ticks since any other input.
@@ -40,6 +43,7 @@ pub struct Encoder {
 
 impl Encoder {
     pub fn begin(&mut self, start: &Start, coverage: Option<Coverage>) {
+        self.node = start.namespace;
         // A reader refuses a first line that is too long.
         let coverage = coverage.filter(|coverage| coverage.addresses.len() + coverage.own.len() <= MAX_COVERED);
         self.write(&Header {
@@ -102,9 +106,9 @@ impl Encoder {
     fn fact(&mut self, fact: &Fact) {
         self.wake();
         let before = self.bytes.len();
-        if !self.write(&Line::Fact(Frozen::from_model(fact))) || self.bytes.len() - before >= MAX_LINE {
+        if !self.write(&Line::Fact(facts::Fact::from_model(fact, self.node))) || self.bytes.len() - before >= MAX_LINE {
             self.bytes.truncate(before);
-            self.write(&Line::Fact(Frozen::from_model(&Fact { answer: None, ..fact.clone() })));
+            self.write(&Line::Fact(facts::Fact::from_model(&Fact { answer: None, ..fact.clone() }, self.node)));
         }
     }
 

@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 use model::{
     coverage::Coverage,
     input::{Input, Start},
+    net::Namespace,
     report::Loss,
 };
 use serde::Deserialize;
@@ -28,6 +29,7 @@ pub struct Reader {
 
 /// What the lines so far add up to.
 struct Sums {
+    node: Namespace,
     packet: PacketChanges,
     hit: HitChanges,
     /// How many lines held something that this release does not know.
@@ -46,7 +48,12 @@ enum Read {
 impl Reader {
     pub fn open(lines: Lines) -> Result<(Self, Start)> {
         let Header { start, coverage, .. } = lines.header(FORMAT, VERSION)?;
-        let sums = Sums { packet: PacketChanges::none(), hit: HitChanges::none(), unknown: 0 };
+        let sums = Sums {
+            node: start.namespace.into_model(),
+            packet: PacketChanges::none(),
+            hit: HitChanges::none(),
+            unknown: 0,
+        };
         Ok((Self { lines, coverage: coverage.into_model(), sums }, start.into_model()))
     }
 
@@ -83,7 +90,7 @@ impl Sums {
         };
         self.unknown += 1;
         match kind.as_str() {
-            "fact" if body["read_at"].is_u64() => Ok(without_answer(body)),
+            "fact" if body["read_at"].is_u64() => Ok(without_answer(body, self.node)),
             _ if !is_unknown_value(&error) => Err(error),
             "seen" => self.packet.add_known(body).map(|()| self.packet()),
             "hit" => self.hit.add_known(body).map(|()| self.hit()),
@@ -101,7 +108,7 @@ impl Sums {
                 self.hit.add(changes);
                 return self.hit();
             }
-            Line::Fact(fact) => Input::Fact(fact.into_model()),
+            Line::Fact(fact) => Input::Fact(fact.into_model(self.node)),
             Line::Lost { loss, from, to } => {
                 Input::Lost { loss: loss.into_model(), from: from.into_model(), to: to.into_model() }
             }
@@ -136,7 +143,7 @@ impl Sums {
 }
 
 /// A fact whose answer is not understood is unreadable. One whose question is not will never be asked for.
-fn without_answer(mut fact: Value) -> Read {
+fn without_answer(mut fact: Value, node: Namespace) -> Read {
     fact["answer"] = Value::Null;
-    Fact::deserialize(fact).map_or(Read::Skipped, |fact| Read::Input(Input::Fact(fact.into_model())))
+    Fact::deserialize(fact).map_or(Read::Skipped, |fact| Read::Input(Input::Fact(fact.into_model(node))))
 }

@@ -13,7 +13,7 @@ use model::{
 use crate::commands::{
     check::{
         connect::{self, Connection, Ending, Target},
-        destinations, judge, select,
+        destinations, judge, outside, select,
     },
     ports::{Protocol, Survey},
     watch::Selection,
@@ -24,8 +24,11 @@ pub async fn offers(selection: &Selection) -> Result<Offers> {
     let (roles, others): (Vec<_>, Vec<_>) = select(&survey, &selection.ports, &selection.services)?
         .into_iter()
         .partition(|role| role.protocol == Protocol::Tcp);
+    let failing = roles.iter().filter(|role| judge::fails_without_connecting(&survey, role));
+    let predictions = outside::predict(failing.flat_map(destinations).collect(), &survey.cluster).await?;
     let ports = roles.iter().map(|role| {
-        let verdict = judge::without_connecting(&survey, role);
+        let verdict = judge::without_connecting(&survey, role)
+            .map(|verdict| outside::with_predicted_cause(verdict, role, &predictions));
         Offer {
             port: role.port,
             service: role.service.clone(),

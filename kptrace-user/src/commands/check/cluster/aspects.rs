@@ -72,7 +72,7 @@ fn settings(question: &Question) -> Vec<Aspect> {
 fn chains(family: Family, hook: Hook) -> io::Result<Vec<Aspect>> {
     let mut aspects = Vec::new();
     let has_nat = !matches!(hook, Hook::Forward | Hook::Input);
-    for dump in Rulebook::new().dumps(family, if has_nat { Tables::All } else { Tables::WithoutNat })? {
+    for dump in Rulebook::default().dumps(family, if has_nat { Tables::All } else { Tables::WithoutNat })? {
         for table in dump.tables.iter().filter(|table| table.chain(hook.name()).is_some()) {
             let subject =
                 |chain: &str| format!("{} {}/{chain}", table.backend.unwrap_or(Backend::IptablesNft), table.name);
@@ -83,7 +83,7 @@ fn chains(family: Family, hook: Hook) -> io::Result<Vec<Aspect>> {
             }));
         }
     }
-    let native = nft::Reader::new().base_chains(family)?.into_iter();
+    let native = nft::Reader::default().base_chains(family)?.into_iter();
     for (base, _) in native.filter(|(base, on)| *on == hook && base.table.backend == Backend::Nftables) {
         let subject = |chain: &str| format!("nftables {} {}/{chain}", base.table.family, base.table.name);
         aspects.extend(walk(&base.name, ["jump", "goto"], subject, |name| Some(native_lines(&base.table.chain(name)))));

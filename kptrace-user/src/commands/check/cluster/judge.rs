@@ -25,8 +25,8 @@ pub fn cell(node: &SmolStr, offer: &Offer, trials: Vec<Trial>) -> Cell {
         it.verdict.state = it.verdict.state.min(State::Warning);
     }
     // A client that cannot tell does not spoil what another has shown.
-    let telling = tries.iter().filter(|it| it.verdict.state != State::Unknown || !working.contains(&it.destination));
-    let worst = telling.min_by_key(|it| (Reverse(it.verdict.state), it.verdict.cause.is_none())).map(|it| &it.verdict);
+    let relevant = tries.iter().filter(|it| it.verdict.state != State::Unknown || !working.contains(&it.destination));
+    let worst = relevant.min_by_key(|it| (Reverse(it.verdict.state), it.verdict.cause.is_none())).map(|it| &it.verdict);
     let verdict = offer.verdict.as_ref().or(worst).cloned().unwrap_or_else(|| {
         let why = match offer.destinations.is_empty() {
             true => "The node has no address of the Service's IP family.",

@@ -1,8 +1,11 @@
+use crate::diagnose::words;
 use model::report::Scope;
 
 use super::*;
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Server, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     let (scope, namespace) = case.server().filter(|_| case.transmission.reply.is_empty())?;
     let listener = case.listener(namespace, case.target());
     let is_named = case.packet_drop().is_some_and(|dropped| dropped.reason() == "TCP_LISTEN_OVERFLOW");
@@ -25,6 +28,6 @@ pub fn find(case: &Case) -> Option<Cause> {
     let fix = Fix::new(
         "Find why the process does not accept: it may be hung, overloaded or out of file descriptors. A larger backlog helps only with bursts.",
     );
-    let cause = Cause::new(CauseCode::AcceptQueueFull, summary).observed_if(is_seen).also(queue);
-    Some(cause.also(case.packet_drop().map(|dropped| case.drop_evidence(dropped))).fix(fix))
+    let cause = Cause::new(CauseCode::AcceptQueueFull, Certainty::observed_if(is_seen), summary).also(queue);
+    Some(cause.also(case.packet_drop().and_then(|dropped| words::drop_evidence(case, dropped))).fix(fix))
 }

@@ -1,5 +1,6 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 
+use crate::diagnose::ipvs;
 use model::{
     facts::{cluster::Role, rules::Backend},
     net::{Address, Family},
@@ -8,7 +9,9 @@ use model::{
 
 use super::*;
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::ServiceMatch, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     if case.transmission.dnat.is_some() {
         return None;
     }
@@ -20,14 +23,15 @@ fn no_virtual_service(case: &Case) -> Option<Cause> {
         Some(_) => case.untranslated()?.role == Role::NodePort,
         None => !case.is_answered() && case.server().is_some() && case.is_for_node(),
     };
-    let balancing = case.balancing().filter(|it| is_node_port && it.service.is_none() && !it.elsewhere.is_empty())?;
+    let balancing =
+        ipvs::balancing(case).filter(|it| is_node_port && it.service.is_none() && !it.elsewhere.is_empty())?;
     let Address { ip, port } = case.destination();
     let whose = case.intent.as_ref().map(|intent| format!(" of {}", intent.service.name)).unwrap_or_default();
     let summary = format!("IPVS serves NodePort {port}{whose}, but has no virtual service for it on the address {ip}.");
     let evidence = format!("It has one on {}.", text::list(&balancing.elsewhere));
     let advice = "Connect to an address that is served. kube-proxy takes up a new address at its next sync, \
                   unless it is loopback or outside its nodePortAddresses (--nodeport-addresses).";
-    Some(Cause::new(CauseCode::AddressNotServed, summary).because(evidence).fix(Fix::new(advice)))
+    Some(Cause::new(CauseCode::AddressNotServed, Certainty::Observed, summary).because(evidence).fix(Fix::new(advice)))
 }
 
 fn other_family(case: &Case) -> Option<Cause> {
@@ -43,7 +47,7 @@ fn other_family(case: &Case) -> Option<Cause> {
         None if case.is_answered() || case.server().is_none() || !case.is_for_node() => return None,
         None => {
             let ip = if family == Family::Ipv4 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-            let entry = case.facts.proxy(Address { ip, port })?.as_ref()?.entries.first()?;
+            let entry = case.facts.proxy(Address { ip, port }).known()?.as_ref()?.entries.first()?;
             (&entry.service, format!("kube-proxy has {} rules for this port, and no {family} ones.", Family::of(ip)))
         }
     };
@@ -51,7 +55,7 @@ fn other_family(case: &Case) -> Option<Cause> {
     let fix = Fix::new(
         "Connect to the node's address of the other family, or make the Service dual-stack (spec.ipFamilyPolicy: PreferDualStack).",
     );
-    Some(Cause::new(CauseCode::AddressNotServed, summary).because(evidence).fix(fix))
+    Some(Cause::new(CauseCode::AddressNotServed, Certainty::Observed, summary).because(evidence).fix(fix))
 }
 
 fn other_address(case: &Case) -> Option<Cause> {
@@ -74,8 +78,9 @@ fn other_address(case: &Case) -> Option<Cause> {
         _ => return None,
     };
     let summary = format!(
-        "The rules for {} are in place, but kube-proxy does not serve NodePort {port} on the address {ip}.",
-        intent.service.name
+        "The rules for {} are in place, but kube-proxy does not serve NodePort {port} on {}.",
+        intent.service.name,
+        if ip.is_unspecified() { "this address".into() } else { format!("the address {ip}") }
     );
     let advice = if ip.is_loopback() {
         "Connect to the node's own address instead of loopback."
@@ -83,5 +88,5 @@ fn other_address(case: &Case) -> Option<Cause> {
         "Connect to an address that is served, or add this one's network to kube-proxy's nodePortAddresses \
          (--nodeport-addresses) and restart it. In nftables mode the default is the node's primary address alone."
     };
-    Some(Cause::new(CauseCode::AddressNotServed, summary).because(evidence).fix(Fix::new(advice)))
+    Some(Cause::new(CauseCode::AddressNotServed, Certainty::Observed, summary).because(evidence).fix(Fix::new(advice)))
 }

@@ -1,8 +1,11 @@
+use crate::diagnose::words;
 use model::text;
 
 use super::*;
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Checksum, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     let dropped =
         case.packet_drop().filter(|dropped| matches!(dropped.reason(), "UDP_CSUM" | "TCP_CSUM" | "IP_CSUM"))?;
     let sender = dropped.seen.outermost().source.ip;
@@ -13,7 +16,8 @@ pub fn find(case: &Case) -> Option<Cause> {
     );
     // Nodes of one cluster give their tunnel the same name.
     let port = dropped.seen.tunnel.map(|tunnel| tunnel.outer.tuple.destination.port);
-    let fix = match case.links().iter().find(|link| port.is_some() && link.tunnel_port == port) {
+    let fix = match case.links().and_then(|links| links.iter().find(|link| port.is_some() && link.tunnel_port == port))
+    {
         Some(tunnel) => {
             let offload = |state| format!("ethtool -K {} tx-checksum-ip-generic {state}", text::word(&tunnel.name));
             Fix::new(format!(
@@ -27,5 +31,10 @@ pub fn find(case: &Case) -> Option<Cause> {
              If that does not help, something on the way rewrites packets and not their checksums."
         )),
     };
-    Some(Cause::new(CauseCode::BadChecksum, summary).at(dropped).because(case.drop_evidence(dropped)).fix(fix))
+    Some(
+        Cause::new(CauseCode::BadChecksum, Certainty::Observed, summary)
+            .at(dropped)
+            .also(words::drop_evidence(case, dropped))
+            .fix(fix),
+    )
 }

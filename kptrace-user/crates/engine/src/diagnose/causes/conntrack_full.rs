@@ -4,7 +4,9 @@ use super::*;
 
 const LIMIT: &str = "net/netfilter/nf_conntrack_max";
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Conntrack, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     let dropped = case.netfilter_drop().filter(|dropped| dropped.is_on_node() && !case.is_verdict_traced())?;
     // The raw table comes before conntrack.
     if case.verdict.as_ref().is_some_and(|verdict| verdict.id.chain.table.name == "raw") {
@@ -15,11 +17,10 @@ pub fn find(case: &Case) -> Option<Cause> {
     {
         return None;
     }
-    let (count, limit) =
-        (case.facts.sysctl("net/netfilter/nf_conntrack_count".into()), case.facts.sysctl(LIMIT.into()));
+    let [count, limit] =
+        ["net/netfilter/nf_conntrack_count", LIMIT].map(|path| *case.facts.sysctl(path.into()).known()?);
     // Entries expire all the time, so a full table may be a little under its limit by now.
-    let (&count, &limit) =
-        count.zip(limit).filter(|(count, limit)| **limit > 0 && **count >= **limit - **limit / 100)?;
+    let (count, limit) = count.zip(limit).filter(|(count, limit)| *limit > 0 && *count >= *limit - *limit / 100)?;
     let summary = format!(
         "The conntrack table is full, so the kernel could not track the {} and dropped it.",
         dropped.packet_name()
@@ -27,7 +28,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     let fix = Fix::new("Raise the limit, then find what holds so many connections (conntrack -L).")
         .sysctl(LIMIT, (limit * 2).max(131_072), limit)
         .lasting("Lasts until a reboot or a restart of kube-proxy, which sets it from conntrack.maxPerCore.");
-    let cause = Cause::new(CauseCode::ConntrackFull, summary).at(dropped).inferred();
+    let cause = Cause::new(CauseCode::ConntrackFull, Certainty::Inferred, summary).at(dropped);
     Some(
         cause
             .because(format!("The table holds {count} of at most {limit} entries."))

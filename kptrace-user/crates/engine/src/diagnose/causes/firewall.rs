@@ -3,17 +3,18 @@
 use model::{
     facts::{
         counter::Count,
-        evaluation::{NearMiss, Quote},
-        rules::{Action, Backend, ChainId},
+        rules::{Action, ChainId},
     },
-    net::{Hook, Mark, Tuple},
+    net::{Hook, Tuple},
     text,
 };
 
 use super::*;
-use crate::diagnose::{allow, decision::Decision};
+use crate::diagnose::{allow, counted, decision::Decision, ipvs, near_miss, words};
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::describes(Stage::Netfilter, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     let dropped = case.netfilter_drop()?;
     let answer = case.transmission.reply_packet().filter(|_| dropped.direction() == Direction::Request);
     let has_reject_rule =
@@ -25,7 +26,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     };
     let packet = dropped.packet_name();
     let lead = match dropped.direction() {
-        Direction::Request if case.balancer().is_some() => {
+        Direction::Request if ipvs::balancer(case).is_some() => {
             format!("IPVS sends the SYN to {}, then ", case.target_name())
         }
         Direction::Request if case.transmission.dnat.is_some() => {
@@ -45,11 +46,13 @@ pub fn find(case: &Case) -> Option<Cause> {
         (None, Some(hook)) => format!("a rule or policy on its {hook} hook"),
         (None, None) => "a netfilter rule or policy".into(),
     };
-    let mut cause = Cause::new(code, format!("{lead}{culprit} {verb} {object}.")).at(dropped);
-    cause = cause.observed_if(case.verdict.as_ref().is_none_or(Decision::is_observed));
-    cause.evidence.push(match &case.verdict {
-        Some(verdict) if verdict.is_policy() || verdict.trail.len() > 1 => verdict.trail_evidence(&packet),
-        _ => case.drop_evidence(dropped),
+    let certainty = Certainty::observed_if(case.verdict.as_ref().is_none_or(Decision::is_observed));
+    let mut cause = Cause::new(code, certainty, format!("{lead}{culprit} {verb} {object}.")).at(dropped);
+    cause.evidence.extend(match &case.verdict {
+        Some(verdict) if verdict.is_policy() || verdict.trail.len() > 1 || case.is_predicted() => {
+            Some(verdict.trail_evidence(&packet))
+        }
+        _ => words::drop_evidence(case, dropped),
     });
     cause.evidence.extend(tunnel_evidence(dropped));
     cause.evidence.extend(
@@ -60,16 +63,12 @@ pub fn find(case: &Case) -> Option<Cause> {
     }
     let Some(verdict) = &case.verdict else { return Some(without_rule(case, dropped, cause)) };
     cause.evidence.extend(basis_evidence(verdict.basis).map(String::from));
-    let chain = verdict.chain_to_mend();
-    let miss = case
-        .near_miss(dropped, verdict)
-        .unwrap_or_else(|| missing_jump(case, dropped, &chain).filter(|_| verdict.is_policy()));
-    Some(mend(case, dropped, cause, &chain, miss, verdict.is_policy()))
+    Some(mend(case, dropped, cause, &verdict.chain_to_mend()))
 }
 
 fn basis_evidence(basis: Basis) -> Option<&'static str> {
     match basis {
-        Basis::Trace => None,
+        Basis::Trace | Basis::Prediction => None,
         Basis::Counter => Some("Of the node's rules, only this one fits that drop, and its counter rose."),
         Basis::Text => Some("Of the node's rules, only this one fits that drop. No counter or trace confirms it."),
         Basis::PolicyCounter => Some(
@@ -78,19 +77,13 @@ fn basis_evidence(basis: Basis) -> Option<&'static str> {
     }
 }
 
-fn mend(
-    case: &Case,
-    dropped: PacketDrop,
-    cause: Cause,
-    chain: &ChainId,
-    miss: Option<NearMiss<Quote>>,
-    is_policy: bool,
-) -> Cause {
-    let cause = cause.fix(case.allow(chain, dropped.seen.event, advice(case, dropped)));
-    match miss {
-        Some(miss) => crate::diagnose::near_miss::add(cause, &miss, chain, is_policy, &case.iptables_for(chain)),
-        None => cause,
-    }
+fn mend(case: &Case, dropped: PacketDrop, cause: Cause, chain: &ChainId) -> Cause {
+    near_miss::add(
+        case,
+        dropped,
+        chain,
+        cause.fix(allow::allow(case, chain, dropped.seen.event, advice(case, dropped))),
+    )
 }
 
 fn without_rule(case: &Case, dropped: PacketDrop, cause: Cause) -> Cause {
@@ -102,11 +95,15 @@ fn without_rule(case: &Case, dropped: PacketDrop, cause: Cause) -> Cause {
         None => "The rules' text does not settle which of them it was.".into(),
     });
     let cause = cause.also(candidates.iter().map(|name| format!("It may have been {name}.")));
-    if let Some((hook, chain)) = case.dropping_policy(dropped).filter(|_| case.count != Some(Count::StayedTheSame)) {
-        let (cause, dropped) =
-            (Cause { hook: Some(hook), ..cause }.inferred(), PacketDrop { likely_hook: Some(hook), ..dropped });
+    if let Some((hook, chain)) =
+        counted::dropping_policy(case, dropped).filter(|_| case.count != Some(Count::StayedTheSame))
+    {
+        let (cause, dropped) = (
+            Cause { hook: Some(hook), certainty: Certainty::Inferred, ..cause },
+            PacketDrop { likely_hook: Some(hook), ..dropped },
+        );
         let cause = cause.because(format!("{chain} has policy DROP."));
-        return mend(case, dropped, cause, &chain, missing_jump(case, dropped, &chain), true);
+        return mend(case, dropped, cause, &chain);
     }
     let hook = dropped.known_hook().map(|hook| format!(" on {hook}")).unwrap_or_default();
     let by_counters = format!("the rule{hook} whose counter rises with each try (iptables-save -c, nft list ruleset)");
@@ -125,30 +122,13 @@ fn tunnel_evidence(dropped: PacketDrop) -> Option<String> {
     Some(format!("Rules see that packet as {kind}, from {} to {}.", source.ip, destination.ip))
 }
 
-/// The one near miss that shows without the rules' text: kube-proxy accepts what it has marked for
-/// masquerading, but only if FORWARD jumps to its chain.
-fn missing_jump(case: &Case, dropped: PacketDrop, chain: &ChainId) -> Option<NearMiss<Quote>> {
-    let is_marked = dropped.seen.mark != Mark(0) && case.transmission.dnat.is_some();
-    if chain.name != "FORWARD"
-        || chain.table.backend == Backend::Nftables
-        || !is_marked
-        || dropped.seen.tunnel.is_some()
-    {
-        return None;
-    }
-    let forward = case.facts.chain(chain.clone())?.as_ref()?;
-    let kube_forward = case.facts.chain(chain.table.chain("KUBE-FORWARD"))?.as_ref()?;
-    let accepts = kube_forward.rules.iter().any(|rule| rule.action == Action::Accept);
-    (accepts && forward.jump_to("KUBE-FORWARD").is_none()).then_some(NearMiss::NotReached { jump: None })
-}
-
 fn advice(case: &Case, dropped: PacketDrop) -> String {
     let owner = case.verdict.as_ref().and_then(Decision::owner);
     allow::advice(&traffic(case, dropped), owner, dropped.known_hook() == Some(Hook::Forward))
 }
 
 fn traffic(case: &Case, dropped: PacketDrop) -> String {
-    let (target, is_forwarded) = (case.target(), dropped.known_hook() == Some(Hook::Forward));
+    let (target, is_forwarded) = (words::address(case.target()), dropped.known_hook() == Some(Hook::Forward));
     match dropped.seen.tunnel.map(|tunnel| tunnel.outer.tuple.destination.port) {
         Some(0) => "IPIP between all nodes".into(),
         Some(port) => format!("UDP port {port} between all nodes"),
@@ -158,7 +138,7 @@ fn traffic(case: &Case, dropped: PacketDrop) -> String {
 }
 
 fn pod_fix(case: &Case, dropped: PacketDrop) -> Fix {
-    let wiring = dropped.seen.namespace.and_then(|namespace| case.facts.wiring(namespace)?.as_ref());
+    let wiring = dropped.seen.namespace.and_then(|namespace| case.facts.wiring(namespace).known()?.as_ref());
     let look = wiring.map(|wiring| {
         format!(" See them with nsenter --net={} iptables-save -c, or nft list ruleset.", text::word(&wiring.path))
     });

@@ -4,21 +4,24 @@ use model::{
 };
 
 use super::*;
-use crate::diagnose::Decision;
+use crate::diagnose::{Decision, allow, ipvs, words};
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::Translation, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     let (target, intent) = (case.transmission.dnat?, case.intent.as_ref().filter(|intent| intent.wants_translation())?);
     if intent.endpoint(target).is_some() || case.translation.as_ref().is_some_and(|rule| rule.is_kube_proxys()) {
         return None;
     }
     // With no rules of kube-proxy's for it, another proxy may be the Service's own.
     let entry = case.entry();
-    if entry.is_none() && (case.virtual_service().is_none() || case.balancer().is_some()) {
+    if entry.is_none() && (ipvs::virtual_service(case).is_none() || ipvs::balancer(case).is_some()) {
         return None;
     }
-    if case.translation.is_none() && (*case.facts.proxy_targets(target)? || case.has_met_old_entry()) {
+    if case.translation.is_none() && (*case.facts.proxy_targets(target).known()? || case.has_met_old_entry()) {
         return None;
     }
+    let target = words::address(target);
     let who = case.translation.as_ref().map_or("a rule that is not kube-proxy's".into(), |rule| rule.name());
     let summary = format!("The SYN was meant for {}, but {who} translated it first, to {target}.", intent.service.name);
     let advice = format!(
@@ -34,7 +37,7 @@ pub fn find(case: &Case) -> Option<Cause> {
             let target = if case.proxy()?.backend == rule.backend() { "KUBE-SERVICES" } else { "ACCEPT" };
             let jump = format!("-p tcp --dport {} -j {target}", case.destination().port);
             let fix = Fix::new(format!("{advice} Until then, this gives the port to the Service."));
-            case.insert_iptables(fix, &rule.id.chain.table.chain(rule.base_chain()), &jump)
+            allow::insert_iptables(case, fix, &rule.id.chain.table.chain(rule.base_chain()), &jump)
                 .lasting(crate::diagnose::allow::UNTIL_RELOAD)
         }
         _ => Fix::new(advice),
@@ -43,8 +46,11 @@ pub fn find(case: &Case) -> Option<Cause> {
         .port
         .filter(|port| port.endpoints.is_some())
         .map(|port| text::list(port.usable_endpoints().map(|endpoint| endpoint.address)));
-    let cause = Cause::new(CauseCode::ForeignDnat, summary)
-        .observed_if(case.translation.as_ref().is_some_and(Decision::is_traced));
+    let cause = Cause::new(
+        CauseCode::ForeignDnat,
+        Certainty::observed_if(case.translation.as_ref().is_some_and(Decision::is_traced)),
+        summary,
+    );
     Some(
         cause
             .because(endpoints.map_or_else(

@@ -1,3 +1,4 @@
+use crate::diagnose::words;
 use model::{
     event::Place,
     net::{Family, Hook},
@@ -5,17 +6,19 @@ use model::{
 
 use super::*;
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Forwarding, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     let dropped =
         case.non_netfilter_drop().filter(|dropped| matches!(dropped.reason(), "IP_INADDRERRORS" | "NOT_SPECIFIED"))?;
     dropped.before.filter(|before| matches!(before.place, Place::Passed(Hook::Prerouting) | Place::Received))?;
     let to = dropped.seen.outermost().destination;
-    let input = dropped.seen.event.input.as_ref().filter(|_| !case.is_local(to.ip))?;
+    let input = dropped.seen.event.input.as_ref().filter(|_| case.is_local(to.ip) == Some(false))?;
     // A bridge's port passes frames on whatever the setting is.
     if case.link(input.index)?.master.is_some() {
         return None;
     }
-    let is_off = |path: &String| case.facts.sysctl(path.clone()) == Some(&0);
+    let is_off = |path: &String| case.facts.sysctl(path.clone()).known() == Some(&Some(0));
     let setting = forwarding_switch(to.family(), &input.name, is_off)?;
     let what = match dropped.direction() {
         Direction::Request if case.transmission.dnat.is_some() => {
@@ -28,11 +31,11 @@ pub fn find(case: &Case) -> Option<Cause> {
         to.family(),
         input.name
     );
-    let fix = forwarding_fix(&setting);
-    let cause = Cause::new(CauseCode::ForwardingDisabled, summary)
+    let fix = Fix::new("Turn forwarding on, and find what turned it off.").sysctl(&setting, 1, 0);
+    let cause = Cause::new(CauseCode::ForwardingDisabled, Certainty::Observed, summary)
         .at(dropped)
         .because(format!("{} is 0.", setting.replace('/', ".")));
-    Some(cause.because(case.drop_evidence(dropped)).because("The FORWARD chains never ran.").fix(fix))
+    Some(cause.also(words::drop_evidence(case, dropped)).because("The FORWARD chains never ran.").fix(fix))
 }
 
 /// The path of the sysctl that keeps a device's packets from being forwarded, if one does.
@@ -44,8 +47,4 @@ pub fn forwarding_switch(family: Family, device: &str, is_off: impl Fn(&String) 
             Some("net/ipv4/ip_forward".into()).filter(&is_off).or(Some(own))
         }
     }
-}
-
-pub fn forwarding_fix(switch: &str) -> Fix {
-    Fix::new("Turn forwarding on, and find what turned it off.").sysctl(switch, 1, 0)
 }

@@ -1,8 +1,11 @@
+use crate::diagnose::words;
 use model::text;
 
 use super::*;
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Bridge, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     let request = &case.transmission.request;
     if case.transmission.dnat?.ip != case.client().ip || case.server().is_some() || !case.transmission.reply.is_empty()
     {
@@ -19,7 +22,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     )
     .command(set("on"), set("off"))
     .lasting("Lasts as long as this pod.");
-    let cause = Cause::new(CauseCode::HairpinOff, summary)
+    let cause = Cause::new(CauseCode::HairpinOff, Certainty::Observed, summary)
         .because(format!("The SYN came in by {}, and never left by it.", port.name));
-    Some(cause.also(case.packet_drop().map(|dropped| case.drop_evidence(dropped))).fix(fix))
+    Some(cause.also(case.packet_drop().and_then(|dropped| words::drop_evidence(case, dropped))).fix(fix))
 }

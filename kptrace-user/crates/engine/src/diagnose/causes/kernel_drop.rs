@@ -1,6 +1,7 @@
 //! Whatever no other cause explains, in the kernel's own terms.
 
 use super::*;
+use crate::diagnose::words;
 
 /// Drop reasons by the start of their names: what they mean, and where to look.
 const MEANINGS: [(&str, &str, &str); 14] = [
@@ -52,17 +53,18 @@ const MEANINGS: [(&str, &str, &str); 14] = [
     ("TCP_MD5", "its TCP MD5 signature was missing or wrong", "Give both ends the same key."),
 ];
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::describes(Stage::End, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     if case.is_answered() {
         return None;
     }
     let Some(dropped) = case.packet_drop() else {
-        let reply = case.transmission.reply_packet()?;
+        let reply = case.transmission.reply_packet().filter(|_| case.transmission.is_replied)?;
         let summary =
-            format!("The SYN for {} was refused ({reply}), for a reason that left no other trace.", case.target_name());
+            format!("The SYN for {} was refused ({reply}), and kptrace could not see why.", case.target_name());
         return Some(
-            Cause::new(CauseCode::KernelDrop, summary)
-                .inferred()
+            Cause::new(CauseCode::KernelDrop, Certainty::Inferred, summary)
                 .because("No drop was seen.")
                 .fix(Fix::new("Compare nstat before and after a try.")),
         );
@@ -81,9 +83,9 @@ pub fn find(case: &Case) -> Option<Cause> {
         |(.., advice)| advice,
     );
     Some(
-        Cause::new(CauseCode::KernelDrop, summary)
+        Cause::new(CauseCode::KernelDrop, Certainty::Observed, summary)
             .at(dropped)
-            .because(case.drop_evidence(dropped))
+            .also(words::drop_evidence(case, dropped))
             .fix(Fix::new(advice)),
     )
 }

@@ -9,7 +9,10 @@ use model::{
 };
 
 use super::*;
-use crate::diagnose::routing::{Choice, Question};
+use crate::diagnose::{
+    routing::{self, Choice, Question},
+    unseen, words,
+};
 
 /// Each takes a lookup of its route.
 const MAX_ENDPOINTS: usize = 16;
@@ -17,8 +20,16 @@ const MAX_ENDPOINTS: usize = 16;
 const CHECK_THE_POD: &str = "Check that the pod still runs and has this address, and that its veth is up and on the \
                              bridge. Deleting the pod makes its network anew.";
 
-pub fn find(case: &Case) -> Option<Cause> {
-    toward_the_target(case).or_else(|| toward_an_endpoint(case))
+pub const FINDERS: &[Finder] =
+    &[Finder::stops(Stage::NextHop, for_request), Finder::stops(Stage::ReplyNextHop, for_reply)];
+
+fn for_request(case: &Case) -> Option<Cause> {
+    let is_request = !case.transmission.has_syn_ack();
+    is_request.then(|| toward_the_target(case).or_else(|| toward_an_endpoint(case)))?
+}
+
+fn for_reply(case: &Case) -> Option<Cause> {
+    case.transmission.has_syn_ack().then(|| toward_the_target(case))?
 }
 
 fn toward_the_target(case: &Case) -> Option<Cause> {
@@ -45,14 +56,15 @@ fn toward_the_target(case: &Case) -> Option<Cause> {
             .unwrap_or(last.event),
     );
     question.to = Question::about(last.event).to;
-    let route = match case.choose_route(&question) {
+    let route = match routing::choose_route(case, &question) {
         Some(Choice::Route(_, route)) => Some(route),
         _ => None,
     };
     let hop = route.and_then(|route| route.gateway).unwrap_or(question.to);
     let link = route.and_then(|route| case.link(route.device?));
-    let state =
-        link.and_then(|link| *case.facts.neighbour((link.index, hop))?).filter(|state| *state != NeighbourState::Known);
+    let state = link
+        .and_then(|link| *case.facts.neighbour((link.index, hop)).known()?)
+        .filter(|state| *state != NeighbourState::Known);
     if !is_named && (state.is_none() || last.scope != model::report::Scope::Node) {
         return None;
     }
@@ -67,11 +79,11 @@ fn toward_the_target(case: &Case) -> Option<Cause> {
     let summary = format!("{who} does not answer {}{device}, so the {} cannot be sent.", protocol(hop), last.packet);
     let entry = state.map(|state| format!("Its neighbour entry is {}.", state_name(state)));
     let mut cause =
-        Cause::new(CauseCode::NeighbourUnreachable, summary).observed_if(is_named || case.start.setup.hooks);
+        Cause::new(CauseCode::NeighbourUnreachable, Certainty::observed_if(is_named || case.sees_hooks()), summary);
     if last.packet.is_reply() {
         cause = cause.on_reply();
     }
-    Some(cause.also(dropped.map(|dropped| case.drop_evidence(dropped))).also(entry).fix(Fix::new(advice)))
+    Some(cause.also(dropped.and_then(|dropped| words::drop_evidence(case, dropped))).also(entry).fix(Fix::new(advice)))
 }
 
 fn is_unreachable_from_here(case: &Case) -> bool {
@@ -81,15 +93,17 @@ fn is_unreachable_from_here(case: &Case) -> bool {
 /// Without hooks, a SYN that waits for ARP is last seen before its DNAT, and its drop comes from a timer
 /// in which the kernel may skip the tracepoint. The neighbour table shows the wait in either case.
 fn toward_an_endpoint(case: &Case) -> Option<Cause> {
-    let is_waiting =
-        case.assessment.outcome == Outcome::Unanswered && case.has_vanished() && case.transmission.reply.is_empty();
+    let is_waiting = case.assessment.outcome == Outcome::Unanswered
+        && unseen::has_vanished(case)
+        && case.transmission.reply.is_empty();
     let intent = case.intent.as_ref().filter(|intent| is_waiting && intent.wants_translation())?;
     let arrival = case.transmission.request.on_node().next_back()?;
-    let unresolved = case.facts.unresolved_neighbours(case.family()).filter(|entries| !entries.is_empty())?;
+    let unresolved = case.facts.unresolved_neighbours(case.family()).known().filter(|entries| !entries.is_empty())?;
     let mut endpoints: Vec<Address> = intent.port?.usable_endpoints().map(|endpoint| endpoint.address).collect();
     endpoints.sort_by_key(|endpoint| unresolved.iter().all(|entry| entry.ip != endpoint.ip));
     let next_hop = |endpoint: &Address| {
-        let Choice::Route(_, route) = case.choose_route(&Question { to: endpoint.ip, ..Question::about(arrival) })?
+        let Choice::Route(_, route) =
+            routing::choose_route(case, &Question { to: endpoint.ip, ..Question::about(arrival) })?
         else {
             return None;
         };
@@ -116,7 +130,7 @@ fn toward_an_endpoint(case: &Case) -> Option<Cause> {
     let entries = hops.iter().map(|hop| format!("The neighbour entry of {} is {}.", hop.ip, state_name(hop.state)));
     let is_pod = endpoints.iter().any(|endpoint| endpoint.ip == first.ip);
     let advice = if is_pod { CHECK_THE_POD.into() } else { check_the_gateway(first.ip) };
-    let cause = Cause::new(CauseCode::NeighbourUnreachable, summary).inferred().also(entries);
+    let cause = Cause::new(CauseCode::NeighbourUnreachable, Certainty::Inferred, summary).also(entries);
     Some(
         cause.because("Without netfilter programs, the endpoint that was chosen cannot be seen.").fix(Fix::new(advice)),
     )

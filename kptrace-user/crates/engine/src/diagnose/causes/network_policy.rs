@@ -1,24 +1,28 @@
 use model::{facts::hook_query::Port, text};
 
 use super::*;
+use crate::diagnose::{hook_query, words};
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Netfilter, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     let (dropped, verdict) = (case.netfilter_drop()?, case.verdict.as_ref()?);
     let output = dropped.before.and_then(|before| before.output.as_ref());
-    let routed = || if case.start.setup.hooks { Port::Unknown } else { case.routed_port(dropped) };
+    let routed = || if case.sees_hooks() { Port::Unknown } else { hook_query::routed_port(case, dropped) };
     let output = output.map(|device| device.name.clone()).or_else(|| match routed() {
         Port::Plain(name) | Port::Bridge(name) => Some(name),
         Port::Absent | Port::Unknown => None,
     });
     let plugin = verdict.policy_enforcer(output.as_deref().unwrap_or_default())?;
     let source = dropped.seen.request_tuple().source.ip;
+    let is_client = source == case.client().ip;
+    let source = words::ip(source, "the client");
     let summary = format!(
         "A network policy, enforced by {plugin}, stops the {} between {source} and {}.",
         dropped.packet_name(),
         case.target_name()
     );
-    let seen_as = if source == case.client().ip && case.intent.as_ref().is_none_or(|intent| intent.wants_translation())
-    {
+    let seen_as = if is_client && case.intent.as_ref().is_none_or(|intent| intent.wants_translation()) {
         format!("The policy saw the source {source}.")
     } else {
         format!(
@@ -31,6 +35,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         "Allow {source} to reach TCP port {} in the policy that selects the pod: kubectl {scope} get networkpolicies",
         case.target().port
     ));
-    let cause = Cause::new(CauseCode::NetworkPolicy, summary).at(dropped).observed_if(verdict.is_observed());
-    Some(cause.also(case.verdict_evidence()).because(seen_as).fix(fix))
+    let cause =
+        Cause::new(CauseCode::NetworkPolicy, Certainty::observed_if(verdict.is_observed()), summary).at(dropped);
+    Some(cause.also(words::verdict_evidence(case)).also((!case.is_predicted()).then_some(seen_as)).fix(fix))
 }

@@ -4,11 +4,13 @@ use model::{
 };
 
 use super::*;
-use crate::diagnose::intent::Intent;
+use crate::diagnose::{intent::Intent, words};
 
-pub fn find(case: &Case) -> Option<Cause> {
-    let dropped = case.netfilter_drop().filter(|dropped| dropped.direction() == Direction::Request)?;
-    let intent = case.untranslated()?;
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Translation, find)];
+
+fn find(case: &Case) -> Option<Cause> {
+    let dropped = case.netfilter_drop().filter(|dropped| dropped.direction() == Direction::Request);
+    let intent = case.untranslated().filter(|_| !case.is_answered())?;
     let is_its_rule = case.verdict.as_ref().is_some_and(|verdict| {
         verdict.comment().ends_with("has no endpoints") || verdict.is_kube_proxys() && verdict.chain() == "reject-chain"
     });
@@ -23,13 +25,18 @@ pub fn find(case: &Case) -> Option<Cause> {
             .and_then(|verdict| verdict.summary())
             .is_some_and(|rule| rule.action == Action::Reject);
     let name = &intent.service.name;
-    let summary =
-        format!("{name} has no ready endpoint, so the SYN is {}.", if is_rejected { "rejected" } else { "dropped" });
+    let summary = match dropped {
+        Some(_) => {
+            format!("{name} has no ready endpoint, so the SYN is {}.", if is_rejected { "rejected" } else { "dropped" })
+        }
+        None => format!("{name} has no ready endpoint, so nothing translates the SYN."),
+    };
     let (why, advice) = why(case, intent);
     let cause =
-        Cause::new(CauseCode::NoEndpoints, summary).at(dropped).observed_if(is_its_rule && case.is_verdict_observed());
-    let rules =
-        case.verdict_evidence().unwrap_or_else(|| "kube-proxy's rules say that the Service has no endpoints.".into());
+        Cause::new(CauseCode::NoEndpoints, Certainty::observed_if(is_its_rule && case.is_verdict_observed()), summary);
+    let cause = dropped.into_iter().fold(cause, Cause::at);
+    let rules = words::verdict_evidence(case)
+        .unwrap_or_else(|| "kube-proxy's rules say that the Service has no endpoints.".into());
     Some(cause.because(rules).also(why).fix(Fix::new(advice)))
 }
 
@@ -42,7 +49,7 @@ pub fn why(case: &Case, intent: &Intent) -> (Vec<String>, String) {
             text::list(port.usable_endpoints().map(|endpoint| endpoint.address))
         );
         return (
-            [ready].into_iter().chain(case.kube_proxy_evidence()).collect(),
+            [ready].into_iter().chain(words::kube_proxy_evidence(case)).collect(),
             "If this goes on, kube-proxy is not syncing: restart it on this node.".into(),
         );
     }
@@ -54,7 +61,7 @@ pub fn why(case: &Case, intent: &Intent) -> (Vec<String>, String) {
     }
     let selector = text::selector(&port.selector);
     let namespace = text::word(&port.name.namespace);
-    let Some(pods) = case.facts.selected_pods(port.name.clone()) else {
+    let Some(pods) = case.facts.selected_pods(port.name.clone()).known() else {
         let unready = port.endpoints.iter().flatten().count();
         return (
             Vec::from_iter(

@@ -5,26 +5,26 @@ use model::{
 
 use super::*;
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::LocalDelivery, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     if case.intent.is_some() || case.transmission.dnat.is_some() || case.transmission.has_syn_ack() {
         return None;
     }
     let (destination, (Scope::Node, namespace)) = (case.destination(), case.server()?) else { return None };
     let is_turned_away = case.transmission.request.packet_drop().is_some_and(|dropped| dropped.reason() == "NO_SOCKET");
-    let has_none = case.facts.listeners(namespace).is_some() && case.listener(namespace, destination).is_none();
-    if !(is_turned_away || has_none && !case.transmission.reply.is_empty()) {
+    let listeners = case.listeners(namespace)?;
+    let is_refused = !case.transmission.reply.is_empty() || case.is_predicted();
+    if !(is_turned_away || is_refused && case.listener(namespace, destination).is_none()) {
         return None;
     }
     let port = destination.port;
-    let elsewhere = case
-        .listeners(namespace)
-        .iter()
-        .filter(|listener| listener.address.port == port && !listener.takes(destination));
+    let elsewhere = listeners.iter().filter(|listener| listener.address.port == port && !listener.takes(destination));
     let mut evidence: Vec<_> = elsewhere
         .map(|other| format!("{} listens on this port, but only at {}.", case.owner_name(other.socket), other.address))
         .collect();
     let mut advice = format!("Connect to the right port, or start what should listen on {destination}.");
-    for used in case.facts.port_uses(port).into_iter().flatten().take(4) {
+    for used in case.facts.port_uses(port).known().into_iter().flatten().take(4) {
         let role = match used.kind {
             PortKind::NodePort => format!("{} NodePort", used.protocol),
             PortKind::Port => "port, which only its ClusterIP serves".into(),
@@ -35,7 +35,7 @@ pub fn find(case: &Case) -> Option<Cause> {
             advice = format!("If you meant {}, connect to its NodePort {node_port}.", used.service);
         }
     }
-    let is_known = case.facts.services(destination).is_some_and(|lookup| lookup.source != Source::Rules);
+    let is_known = case.facts.services(destination).known().is_some_and(|lookup| lookup.source != Source::Rules);
     let (claim, doubt) = if is_known {
         ("No Service uses", None)
     } else {
@@ -46,6 +46,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     };
     let summary = format!("{claim} port {port} on this node, and no socket listens on {destination}.");
     let reply = case.transmission.reply_packet().map(|reply| format!("The node answered with a {reply}."));
-    let cause = Cause::new(CauseCode::NoListener, summary).because("The SYN reached the node's TCP untranslated.");
+    let cause = Cause::new(CauseCode::NoListener, Certainty::Observed, summary)
+        .because("The SYN reached the node's TCP untranslated.");
     Some(cause.also(reply).also(evidence).also(doubt).fix(Fix::new(advice)))
 }

@@ -6,26 +6,31 @@ use model::{
 };
 
 use super::*;
-use crate::diagnose::intent::Intent;
+use crate::diagnose::{intent::Intent, words};
 
-pub fn find(case: &Case) -> Option<Cause> {
-    let dropped = case.netfilter_drop().filter(|dropped| dropped.direction() == Direction::Request)?;
-    let intent = case.untranslated()?;
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Translation, find)];
+
+fn find(case: &Case) -> Option<Cause> {
+    let dropped = case.netfilter_drop().filter(|dropped| dropped.direction() == Direction::Request);
+    let intent = case.untranslated().filter(|_| !case.is_answered())?;
     let is_its_rule = case.verdict.as_ref().is_some_and(|verdict| {
         verdict.comment().ends_with("has no local endpoints")
             || verdict.is_kube_proxys() && verdict.chain().ends_with("-endpoints-check")
     });
     // Before 1.25 the nat table only marked the SYN, for a general rule to drop.
-    let was_marked = case.transmission.hits.iter().any(|hit| hit.chain == "KUBE-MARK-DROP");
+    let was_marked = case.has_met_nat_chain("KUBE-MARK-DROP");
     if !is_its_rule && case.entry()?.treatment != Treatment::NoLocalEndpoints {
         return None;
     }
-    let (summary, places, fix) = tell(case, intent, "kube-proxy drops");
-    let cause = Cause::new(CauseCode::NoLocalEndpoints, summary)
-        .at(dropped)
-        .observed_if(is_its_rule && case.is_verdict_observed() || was_marked);
-    let rules = case
-        .verdict_evidence()
+    let (summary, places, fix) =
+        tell(case, intent, if dropped.is_some() { "kube-proxy drops" } else { "no endpoint gets" });
+    let cause = Cause::new(
+        CauseCode::NoLocalEndpoints,
+        Certainty::observed_if(is_its_rule && case.is_verdict_observed() || was_marked),
+        summary,
+    );
+    let cause = dropped.into_iter().fold(cause, Cause::at);
+    let rules = words::verdict_evidence(case)
         .unwrap_or_else(|| "kube-proxy's rules say that the Service has no local endpoints.".into());
     Some(cause.because(rules).also(places).fix(fix))
 }
@@ -41,8 +46,12 @@ pub fn tell(case: &Case, intent: &Intent, verb: &str) -> (String, Option<String>
         .flat_map(|port| port.usable_endpoints())
         .filter_map(|endpoint| endpoint.node.as_ref())
         .collect();
-    let here =
-        case.facts.services(case.destination()).and_then(|lookup| lookup.node.as_ref()).unwrap_or(&case.start.node);
+    let here = case
+        .facts
+        .services(case.destination())
+        .known()
+        .and_then(|lookup| lookup.node.as_ref())
+        .unwrap_or(&case.start.node);
     let (summary, fix) = if nodes.contains(here) {
         (
             format!(
@@ -52,6 +61,15 @@ pub fn tell(case: &Case, intent: &Intent, verb: &str) -> (String, Option<String>
                 "Start kube-proxy with --hostname-override={}, the name of this node's Node.",
                 text::word(here)
             )),
+        )
+    } else if intent.port.is_none_or(|port| port.endpoints.is_none()) {
+        let advice = format!(
+            "If no pod is on this node, this is as designed: connect to a node that has one. Otherwise kube-proxy has the wrong node name. To see the pods: {}",
+            intent.kubectl("describe")
+        );
+        (
+            format!("{name} has {policy} Local, and kube-proxy finds no ready pod on this node, so {verb} the SYN."),
+            Fix::new(advice),
         )
     } else {
         let set = |value| format!(r#"{} -p '{{"spec":{{"{policy}":"{value}"}}}}'"#, intent.kubectl("patch"));

@@ -1,3 +1,4 @@
+use crate::diagnose::unseen;
 use model::{
     event::{PacketEvent, Place, TunnelKind, Verdict},
     report::{Outcome, Scope},
@@ -5,7 +6,9 @@ use model::{
 
 use super::*;
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::describes(Stage::End, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     if case.assessment.outcome != Outcome::Unanswered {
         return None;
     }
@@ -33,7 +36,7 @@ pub fn find(case: &Case) -> Option<Cause> {
             )
         }
         (Place::Sent, _) if !last.packet.is_reply() => left(case, last.event),
-        _ if case.has_vanished() && case.transmission.reply.is_empty() => (
+        _ if unseen::has_vanished(case) && case.transmission.reply.is_empty() => (
             "The SYN arrived, and has neither left this node nor been dropped. Without netfilter programs, \
              its way in between cannot be seen."
                 .into(),
@@ -52,13 +55,14 @@ pub fn find(case: &Case) -> Option<Cause> {
             ),
         ),
     };
-    let evidence = match case.assessment.skips > 0 || case.ends_after_postrouting() {
+    let evidence = match case.assessment.skips > 0 || unseen::ends_after_postrouting(case) {
         true => "No drop was seen on this node, but the tracepoints missed a packet that netfilter's programs saw.",
-        false if case.start.setup.hooks => "No drop was seen on this node, and no events were lost.",
+        false if case.sees_hooks() => "No drop was seen on this node, and no events were lost.",
         // Without hooks, nothing shows a tracepoint that was skipped.
         false => "No drop was seen on this node, and no loss of events was counted.",
     };
-    let cause = Cause::new(CauseCode::NoReply, summary).observed_if(!case.ends_after_postrouting()).because(evidence);
+    let cause = Cause::new(CauseCode::NoReply, Certainty::observed_if(!unseen::ends_after_postrouting(case)), summary)
+        .because(evidence);
     Some(if last.packet.is_reply() { cause.on_reply() } else { cause }.fix(fix))
 }
 

@@ -6,19 +6,19 @@ use model::{
 };
 
 use super::*;
-use crate::diagnose::routing::{Choice, MAIN_TABLE, Question};
+use crate::diagnose::{
+    routing::{self, Choice, MAIN_TABLE, Question},
+    words,
+};
 
 const MAIN_RULE: u32 = 32766;
 
-pub fn find(case: &Case) -> Option<Cause> {
-    if case.is_answered() {
-        return None;
-    }
-    refused_by_routing(case).or_else(|| fell_to_default(case))
-}
+pub const FINDERS: &[Finder] =
+    &[Finder::stops(Stage::Routing, refused_by_routing), Finder::misdirects(Stage::Routing, took_default_route)];
 
 fn refused_by_routing(case: &Case) -> Option<Cause> {
-    let dropped = case.packet_drop().filter(|dropped| dropped.is_on_node() && case.verdict.is_none())?;
+    let dropped =
+        case.packet_drop().filter(|dropped| dropped.is_on_node() && case.verdict.is_none() && !case.is_answered())?;
     let is_routing_step = match dropped.before.map(|before| &before.place) {
         Some(Place::Passed(Hook::Prerouting) | Place::Received | Place::Sent) => {
             case.netfilter_drop().is_none() && !dropped.reason().starts_with("TC_")
@@ -32,20 +32,24 @@ fn refused_by_routing(case: &Case) -> Option<Cause> {
     if case.transmission.last_path().is_made_on_node() {
         question.input = "lo";
     }
-    if !(is_routing_step || is_named) || case.is_local(question.to) {
+    if !(is_routing_step || is_named) || case.is_local(question.to)? {
         return None;
     }
+    // The kernel gives the same reason for a missing route, a blackhole and a routing rule.
+    case.facts.routing(question.to).known()?;
     let (to, missing) = (question.to, Fix::new(add_route_advice(case, &question)));
-    let (what, rule, fix) = match case.choose_route(&question) {
+    let (what, rule, fix) = match routing::choose_route(case, &question) {
         Some(Choice::RuleRefuses(rule, refusal)) => {
             (format!("a routing rule for {to} says {}", refusal.name()), Some(rule), bypass(rule, &question))
         }
         Some(Choice::Route(rule, route)) if matches!(route.kind, RouteKind::Refuse(_)) => {
-            let words = case.route_words(route);
+            let words = routing::route_words(case, route);
             let fix = match route.table {
-                MAIN_TABLE if route.network.prefix_len() > 0 => {
-                    case.delete_route(route, format!("Remove that route if it is a mistake. Else: {}", missing.summary))
-                }
+                MAIN_TABLE if route.network.prefix_len() > 0 => routing::delete_route(
+                    case,
+                    route,
+                    format!("Remove that route if it is a mistake. Else: {}", missing.summary),
+                ),
                 MAIN_TABLE => missing,
                 _ => bypass(rule, &question),
             };
@@ -65,42 +69,39 @@ fn refused_by_routing(case: &Case) -> Option<Cause> {
         None => format!("Routing rule {} chose it.", rule.priority),
     });
     Some(
-        Cause::new(CauseCode::NoRoute, summary)
+        Cause::new(CauseCode::NoRoute, Certainty::Observed, summary)
             .at(dropped)
-            .because(case.drop_evidence(dropped))
+            .also(words::drop_evidence(case, dropped))
             .also(chosen_by)
             .fix(fix),
     )
 }
 
 /// A pod's address that only the default route covers, on a node whose pods are on an overlay.
-fn fell_to_default(case: &Case) -> Option<Cause> {
+fn took_default_route(case: &Case) -> Option<Cause> {
     let last = case
         .transmission
         .request
         .on_node()
         .next_back()
-        .filter(|last| last.tunnel.is_none() && case.transmission.dnat.is_some())?;
+        .filter(|last| last.tunnel.is_none() && case.transmission.dnat.is_some() && !case.is_answered())?;
     let (target, output) = (case.target().ip, case.link(case.transmission.request.outputs().next()?.index)?);
     let pod_network = IpNet::new(target, if target.is_ipv4() { 16 } else { 32 }).ok()?;
     let has_pod_address =
         |link: &&model::facts::node::Link| link.addresses.iter().any(|address| pod_network.contains(&address.addr()));
     let overlay = case
-        .links()
+        .links()?
         .iter()
         .filter(|link| link.is_tunnel())
         .find(has_pod_address)
         .filter(|_| !output.is_tunnel() && !has_pod_address(&output))?;
-    if case.transmission.request.packet_drop().is_some() && case.netfilter_drop().is_some() {
-        return None;
-    }
     let question = Question {
         to: target,
         ..Question::about(
             case.transmission.request.bare().find(|seen| seen.tuple.destination.ip == target).unwrap_or(last),
         )
     };
-    let Choice::Route(rule, route) = case.choose_route(&question)? else { return None };
+    let Choice::Route(rule, route) = routing::choose_route(case, &question)? else { return None };
     if route.network.prefix_len() > 0 {
         return None;
     }
@@ -112,10 +113,10 @@ fn fell_to_default(case: &Case) -> Option<Cause> {
     );
     let fix =
         if route.table == MAIN_TABLE { Fix::new(add_route_advice(case, &question)) } else { bypass(rule, &question) };
-    let cause = Cause::new(CauseCode::NoRoute, summary).inferred().because(format!(
+    let cause = Cause::new(CauseCode::NoRoute, Certainty::Inferred, summary).because(format!(
         "Routing rule {} chose {}.",
         rule.priority,
-        case.route_words(route)
+        routing::route_words(case, route)
     ));
     Some(
         cause

@@ -3,21 +3,33 @@
 use model::{facts::cluster::Role, report::Outcome};
 
 use super::*;
+use crate::diagnose::{Evidence, ipvs};
 
-pub fn find(case: &Case) -> Option<Cause> {
-    refused(case).or_else(|| sent_to_another_node(case))
-}
+pub const FINDERS: &[Finder] =
+    &[Finder::stops(Stage::Translation, refused), Finder::stops(Stage::Translation, sent_to_another_node)];
 
 /// With no pod on the node, kube-proxy gives a policy-Local virtual service the other nodes' pods,
 /// for the sake of clients in the cluster. It does not masquerade, so an outsider's reply goes astray.
 fn sent_to_another_node(case: &Case) -> Option<Cause> {
+    let is_predicted_astray = matches!(case.evidence, Evidence::Rules(rules) if rules.is_sent_astray);
+    if is_predicted_astray && case.intent.is_none() {
+        let port = case.destination().port;
+        let summary =
+            format!("Port {port} has traffic policy Local and no pod on this node, so no reply comes to the SYN.");
+        let cause = Cause::new(CauseCode::NoLocalEndpoints, Certainty::Inferred, summary);
+        return Some(
+            cause.because(without_snat(case)).fix(Fix::new("This is as designed. Connect to a node that has a pod.")),
+        );
+    }
     let is_unanswered = case.assessment.outcome == Outcome::Unanswered && case.transmission.reply.is_empty();
-    if !is_unanswered || case.transmission.snat.is_some() || case.transmission.is_client_local {
+    if !(is_unanswered || is_predicted_astray) || case.transmission.snat.is_some() || case.transmission.is_client_local
+    {
         return None;
     }
     let intent = case.intent.as_ref().filter(|intent| !matches!(intent.role, Role::ClusterIp | Role::Endpoint))?;
     let port = intent.port.filter(|port| port.is_external_policy_local)?;
-    let (service, lookup) = (case.balancer()?, case.facts.services(case.destination())?);
+    ipvs::balancer(case)?;
+    let lookup = case.facts.services(case.destination()).known()?;
     let here = lookup.node.as_ref().unwrap_or(&case.start.node);
     // The reply to one of this node's pods does come back through it. Their links have the node's side
     // in a bridge, or without a subnet.
@@ -28,20 +40,26 @@ fn sent_to_another_node(case: &Case) -> Option<Cause> {
         return None;
     }
     let (summary, places, fix) = no_local_endpoints::tell(case, intent, "no reply comes to");
-    let evidence = format!(
-        "IPVS's virtual service {} sent it to {} without SNAT, so the reply does not pass this node.",
-        service.address,
-        case.target_name()
-    );
-    Some(Cause::new(CauseCode::NoLocalEndpoints, summary).inferred().because(evidence).also(places).fix(fix))
+    Some(
+        Cause::new(CauseCode::NoLocalEndpoints, Certainty::Inferred, summary)
+            .because(without_snat(case))
+            .also(places)
+            .fix(fix),
+    )
+}
+
+fn without_snat(case: &Case) -> String {
+    let (service, target) = (case.destination(), case.target_name());
+    format!("IPVS's virtual service {service} sent it to {target} without SNAT, so the reply does not pass this node.")
 }
 
 fn refused(case: &Case) -> Option<Cause> {
     let dropped = case.netfilter_drop()?;
-    let service = case.refuser(dropped)?;
+    let service = ipvs::refuser(case, dropped)?;
     let is_alone = case.start.setup.rule_trace || case.suspects.findings.is_empty() && !case.suspects.is_blind;
     let cause = |code, summary| {
-        let cause = Cause::new(code, summary).at(dropped).observed_if(case.is_port_unreachable() && is_alone);
+        let cause =
+            Cause::new(code, Certainty::observed_if(ipvs::is_port_unreachable(case) && is_alone), summary).at(dropped);
         cause.also(service.lack())
     };
     let Some(intent) = &case.intent else {

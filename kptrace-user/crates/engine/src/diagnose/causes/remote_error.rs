@@ -4,7 +4,9 @@ use model::event::{IcmpMeaning, Packet};
 
 use super::*;
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::BeyondNode, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     let Some(Packet::IcmpError(error)) =
         case.transmission.reply_packet().filter(|_| !case.transmission.reply.is_made_on_node())
     else {
@@ -29,5 +31,5 @@ pub fn find(case: &Case) -> Option<Cause> {
     );
     let fix = Fix::new(format!("The fault is beyond this node. Run this on {}.", case.far_node()))
         .command(case.watch_command(), None);
-    Some(Cause::new(code, summary).inferred().because("Nothing on this node stopped the SYN.").fix(fix))
+    Some(Cause::new(code, Certainty::Inferred, summary).because("Nothing on this node stopped the SYN.").fix(fix))
 }

@@ -1,6 +1,8 @@
 use super::*;
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::BeyondNode, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     if !case.is_answered() || !case.assessment.came_again {
         return None;
     }
@@ -13,7 +15,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         "Look beyond this node: a firewall on {client} or on the way that does not let replies from port {} in, or a NAT or anti-spoofing filter that drops them.",
         case.destination().port
     ));
-    let cause = Cause::new(CauseCode::ReplyLost, summary).on_reply();
+    let cause = Cause::new(CauseCode::ReplyLost, Certainty::Observed, summary).on_reply();
     Some(
         cause
             .because("The same SYN came again after its SYN-ACK had left.")

@@ -1,8 +1,11 @@
+use crate::diagnose::routing;
 use model::{event::Device, report::Outcome};
 
 use super::*;
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::ReplyRouting, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     let transmission = case.transmission;
     let is_stuck = case.assessment.outcome == Outcome::Unanswered
         || case.packet_drop().is_some_and(|dropped| dropped.is_on_node());
@@ -22,9 +25,10 @@ pub fn find(case: &Case) -> Option<Cause> {
         if case.assessment.came_again { "and the client sent its SYN again" } else { "where it got no further" };
     let summary =
         format!("The SYN came in by {}, but the SYN-ACK was routed out by {}, {sequel}.", arrival.name, departure.name);
-    let route = case.route_off_link(client, case.destination().ip, arrival);
+    let route = routing::route_off_link(case, client, case.destination().ip, arrival);
     let fix = match route {
-        Some(route) => case.delete_route(
+        Some(route) => routing::delete_route(
+            case,
             route,
             format!("{client} is on the link of {}: remove the route that leads elsewhere.", arrival.name),
         ),
@@ -36,7 +40,7 @@ pub fn find(case: &Case) -> Option<Cause> {
     };
     let evidence = route.map_or_else(
         || format!("This node routes {client} by {}.", departure.name),
-        |route| format!("The route to the client is {}.", case.route_words(route)),
+        |route| format!("The route to the client is {}.", routing::route_words(case, route)),
     );
-    Some(Cause::new(CauseCode::ReplyMisrouted, summary).on_reply().inferred().because(evidence).fix(fix))
+    Some(Cause::new(CauseCode::ReplyMisrouted, Certainty::Inferred, summary).on_reply().because(evidence).fix(fix))
 }

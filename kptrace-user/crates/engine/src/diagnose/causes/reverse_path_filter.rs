@@ -1,12 +1,17 @@
 use model::net::Mark;
 
 use super::*;
-use crate::diagnose::routing::{Choice, Question};
+use crate::diagnose::{
+    routing::{self, Choice, Question},
+    words,
+};
 
 const STRICT: i64 = 1;
 const LOOSE: i64 = 2;
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::SourceValidation, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     let dropped = case.non_netfilter_drop()?;
     let is_named = dropped.reason() == "IP_RPFILTER";
     let (tuple, input) = (dropped.seen.outermost(), dropped.seen.event.input.as_ref()?);
@@ -15,8 +20,9 @@ pub fn find(case: &Case) -> Option<Cause> {
     }
     let source = tuple.source.ip;
     let path = |device: &str| format!("net/ipv4/conf/{device}/rp_filter");
-    let (all, own) = (case.facts.sysctl(path("all")).copied(), case.facts.sysctl(path(&input.name)).copied());
-    let back = case.choose_route(&Question { from: tuple.destination.ip, to: source, mark: Mark(0), input: "lo" });
+    let [all, own] = ["all", &input.name].map(|device| *case.facts.sysctl(path(device)).known()?);
+    let back =
+        routing::choose_route(case, &Question { from: tuple.destination.ip, to: source, mark: Mark(0), input: "lo" });
     let route = back.and_then(|choice| if let Choice::Route(_, route) = choice { Some(route) } else { None });
     let leads_away = route.and_then(|route| route.device).is_some_and(|device| device != input.index);
     if !(is_named || all.max(own) == Some(STRICT) && leads_away && case.link(input.index)?.master.is_none()) {
@@ -27,8 +33,9 @@ pub fn find(case: &Case) -> Option<Cause> {
         dropped.packet_name(),
         input.name
     );
-    let fix = match (case.route_off_link(source, tuple.destination.ip, input), own) {
-        (Some(route), _) => case.delete_route(
+    let fix = match (routing::route_off_link(case, source, tuple.destination.ip, input), own) {
+        (Some(route), _) => routing::delete_route(
+            case,
             route,
             format!("{source} is on the link of {}: remove the route that leads elsewhere.", input.name),
         ),
@@ -37,12 +44,15 @@ pub fn find(case: &Case) -> Option<Cause> {
             input.name
         ))
         .sysctl(&path(&input.name), LOOSE, own),
+        _ if back.is_none() => {
+            Fix::new(format!("See the route back with ip route get {source}, and make it lead by {}.", input.name))
+        }
         _ => Fix::new(format!("Add a route to {source} by {}.", input.name)),
     };
     let settings = all.zip(own).map(|(all, own)| {
         format!("rp_filter is {all} for all devices and {own} for {}; the larger counts.", input.name)
     });
-    let way_back = route.map(|route| format!("The route back is {}.", case.route_words(route)));
-    let cause = Cause::new(CauseCode::ReversePathFilter, summary).at(dropped).observed_if(is_named);
-    Some(cause.because(case.drop_evidence(dropped)).also(settings).also(way_back).fix(fix))
+    let way_back = route.map(|route| format!("The route back is {}.", routing::route_words(case, route)));
+    let cause = Cause::new(CauseCode::ReversePathFilter, Certainty::observed_if(is_named), summary).at(dropped);
+    Some(cause.also(words::drop_evidence(case, dropped)).also(settings).also(way_back).fix(fix))
 }

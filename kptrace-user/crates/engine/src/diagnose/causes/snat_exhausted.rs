@@ -6,10 +6,12 @@ use model::{
 use super::*;
 
 /// Conntrack confirms an entry after every chain, and drops the packet if its tuple is taken.
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Netfilter, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     let dropped = case.netfilter_drop().filter(|dropped| dropped.is_on_node() && case.verdict.is_none())?;
     // Without hooks: the source is translated, which the last of the chains does, and no rule fits the drop.
-    let before = match case.start.setup.hooks {
+    let before = match case.sees_hooks() {
         true => dropped.before.filter(|before| before.place == Place::Passed(Hook::Postrouting)),
         false => Some(dropped.seen.event).filter(|_| case.suspects.names().is_empty() && !case.suspects.is_blind),
     };
@@ -25,7 +27,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         "Give the SNAT rule more ports or addresses and add --random-fully, or make fewer connections to this \
          target. conntrack -S counts these drops as insert_failed.",
     );
-    let cause = Cause::new(CauseCode::SnatExhausted, summary).at(dropped).observed_if(case.start.setup.hooks);
+    let cause = Cause::new(CauseCode::SnatExhausted, Certainty::observed_if(case.sees_hooks()), summary).at(dropped);
     Some(
         cause
             .because(format!(

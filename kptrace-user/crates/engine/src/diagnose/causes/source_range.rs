@@ -1,34 +1,47 @@
-use model::{facts::cluster::Role, text};
+use model::{facts::rules::Treatment, text};
 
 use super::*;
+use crate::diagnose::words;
 
-pub fn find(case: &Case) -> Option<Cause> {
-    let dropped = case
-        .netfilter_drop()
-        .filter(|dropped| dropped.direction() == Direction::Request && case.transmission.dnat.is_none())?;
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::ServiceMatch, find)];
+
+fn find(case: &Case) -> Option<Cause> {
+    let dropped = case.netfilter_drop().filter(|dropped| dropped.direction() == Direction::Request);
+    // A prediction does not follow kube-proxy's native rules as far as their drop.
+    if case.transmission.dnat.is_some() || dropped.is_none() && !case.is_predicted() {
+        return None;
+    }
     let (intent, client) = (case.intent.as_ref()?, case.client().ip);
-    let ranges = intent.port.filter(|port| port.role == Role::LoadBalancer).map_or(&[][..], |port| &port.source_ranges);
-    let is_excluded = !ranges.is_empty() && !ranges.iter().any(|range| range.contains(&client));
+    let excluding = intent.port.filter(|port| !client.is_unspecified() && port.excludes(client));
     let is_range_rule = case.verdict.as_ref().is_some_and(|verdict| {
         verdict.is_kube_proxys() && verdict.chain().starts_with("firewall-")
             || matches!(verdict.chain(), "KUBE-PROXY-FIREWALL" | "KUBE-SOURCE-RANGES-FIREWALL")
     });
     // An excluded client is never translated, whichever rule then happens to drop it.
     let is_past_the_rules = case.verdict.is_none() || case.untranslated().is_some();
-    if !(is_range_rule || is_excluded && is_past_the_rules) {
+    let is_left_in_range_chain =
+        case.has_met_nat_chain("KUBE-FW-") && case.entry().is_some_and(|entry| entry.treatment == Treatment::Translate);
+    if !(is_range_rule || is_left_in_range_chain || excluding.is_some() && is_past_the_rules) {
         return None;
     }
     let summary = format!(
-        "The client {client} is outside the loadBalancerSourceRanges of {}, so kube-proxy drops its SYN before DNAT.",
+        "The client {} is outside the loadBalancerSourceRanges of {}, so kube-proxy drops its SYN before DNAT.",
+        words::ip(client, "of this path"),
         intent.service.name
     );
     let fix = Fix::new(format!(
         "If this client should be let in, add its network to spec.loadBalancerSourceRanges: {}",
         intent.kubectl("edit")
     ));
-    let cause = Cause::new(CauseCode::SourceRange, summary)
-        .at(dropped)
-        .observed_if(is_range_rule && case.is_verdict_observed())
-        .also(case.verdict_evidence());
-    Some(cause.also(is_excluded.then(|| format!("The Service admits only {}.", text::list(ranges)))).fix(fix))
+    let cause = Cause::new(
+        CauseCode::SourceRange,
+        Certainty::observed_if(is_range_rule && case.is_verdict_observed()),
+        summary,
+    );
+    let cause = dropped.into_iter().fold(cause, Cause::at).also(words::verdict_evidence(case));
+    Some(
+        cause
+            .also(excluding.map(|port| format!("The Service admits only {}.", text::list(&port.source_ranges))))
+            .fix(fix),
+    )
 }

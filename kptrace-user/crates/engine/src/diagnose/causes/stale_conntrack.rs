@@ -2,7 +2,9 @@ use model::facts::rules::Treatment;
 
 use super::*;
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::Conntrack, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     let intent = case.intent.as_ref().filter(|intent| intent.wants_translation())?;
     if case.transmission.dnat.is_some_and(|target| intent.has_endpoint(target) != Some(false))
         || !case.has_met_old_entry()
@@ -14,7 +16,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         None if case.entry()?.treatment == Treatment::Translate && case.proxy()?.hooked.contains(&case.nat_hook()) => {
             "has no translation".into()
         }
-        Some(target) if !*case.facts.proxy_targets(target)? => {
+        Some(target) if !*case.facts.proxy_targets(target).known()? => {
             format!("still leads to {target}, which is no longer an endpoint")
         }
         _ => return None,
@@ -31,11 +33,15 @@ pub fn find(case: &Case) -> Option<Cause> {
     let fix = Fix::new("Delete the entry, or connect from another source port.")
         .command(delete, None)
         .lasting("Holds: the next SYN makes a new entry from the current rules.");
-    let evidence = match case.start.setup.hooks {
+    let evidence = match case.sees_hooks() {
         true => {
             "The packet's conntrack entry was confirmed before it arrived, and nat chains run only for new entries."
         }
         false => "The nat chains would have treated the SYN otherwise, and they run only for new conntrack entries.",
     };
-    Some(Cause::new(CauseCode::StaleConntrack, summary).observed_if(case.start.setup.hooks).because(evidence).fix(fix))
+    Some(
+        Cause::new(CauseCode::StaleConntrack, Certainty::observed_if(case.sees_hooks()), summary)
+            .because(evidence)
+            .fix(fix),
+    )
 }

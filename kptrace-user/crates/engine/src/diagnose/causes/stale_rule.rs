@@ -3,6 +3,7 @@ use std::time::Duration;
 use model::{facts::cluster::Source, text};
 
 use super::*;
+use crate::diagnose::{ipvs, words};
 
 /// A new endpoint can reach kube-proxy before it reaches kptrace.
 const API_LAG: Duration = Duration::from_millis(250);
@@ -10,28 +11,33 @@ const API_LAG: Duration = Duration::from_millis(250);
 /// gone is no fault.
 const SYNC_LAG: Duration = Duration::from_secs(2);
 
-pub fn find(case: &Case) -> Option<Cause> {
-    let target = case.transmission.dnat?;
+pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::Translation, find)];
+
+fn find(case: &Case) -> Option<Cause> {
+    let target = case.known_dnat()?;
     let intent = case.intent.as_ref().filter(|intent| intent.wants_translation())?;
     if intent.port.is_some() && intent.has_endpoint(target) != Some(false) {
         return None;
     }
-    let lookup = case.facts.services(case.destination()).filter(|lookup| lookup.source != Source::Rules)?;
+    let lookup = case.facts.services(case.destination()).known().filter(|lookup| lookup.source != Source::Rules)?;
     // A file may be old, or hold only some namespaces, so it cannot fault a connection that worked.
     if case.is_answered() && !lookup.is_live {
         return None;
     }
     let is_kube_proxys = match &case.translation {
         Some(rule) => rule.is_kube_proxys(),
-        None if case.balancer().is_some() => case.balancing().is_some(),
-        None => *case.facts.proxy_targets(target)?,
+        None if ipvs::balancer(case).is_some() => ipvs::balancing(case).is_some(),
+        None => *case.facts.proxy_targets(target).known()?,
     };
-    let lookup = case.facts.after(API_LAG).services(case.destination()).filter(|_| is_kube_proxys)?;
+    if !is_kube_proxys {
+        return None;
+    }
+    let lookup = case.facts.after(API_LAG).services(case.destination()).known()?;
     let port = lookup.matches.iter().find(|port| port.name == intent.service.name);
     let changed_at = port.map_or(lookup.deleted_at, |port| port.changed_at);
     let is_recent = changed_at.is_some_and(|changed| case.attempt.started().since(changed) < SYNC_LAG);
     let is_endpoint = port.is_some_and(|port| port.usable_endpoints().any(|endpoint| endpoint.address == target));
-    let is_frozen = || case.facts.kube_proxy(()).is_some_and(|health| health.is_stopped);
+    let is_frozen = || case.facts.kube_proxy(()).known().is_some_and(|health| health.is_stopped);
     if is_endpoint || is_recent && case.is_answered() && !is_frozen() {
         return None;
     }
@@ -49,14 +55,16 @@ pub fn find(case: &Case) -> Option<Cause> {
             format!("No Service has {} now.", case.destination()),
         ),
     };
-    let means = if case.balancer().is_some() { "IPVS servers" } else { "rules" };
+    let means = if ipvs::balancer(case).is_some() { "IPVS servers" } else { "rules" };
     let summary =
         format!("kube-proxy's {means} on this node are out of date: they sent the SYN to {target}, which {what}.");
     let lag =
         is_recent.then(|| "That changed within two seconds of the SYN, so kube-proxy may only have been late.".into());
+    let lag = lag
+        .or(case.is_predicted().then(|| "If the Service has only just changed, kube-proxy may only be late.".into()));
     let fix = Fix::new(
         "Restart kube-proxy on this node, and read its log for why it stopped syncing, such as a lost API server or a failing iptables-restore.",
     );
-    let cause = Cause::new(CauseCode::StaleRule, summary).observed_if(lookup.is_live);
-    Some(cause.because(evidence).also(lag).also(case.kube_proxy_evidence()).fix(fix))
+    let cause = Cause::new(CauseCode::StaleRule, Certainty::observed_if(lookup.is_live), summary);
+    Some(cause.because(evidence).also(lag).also(words::kube_proxy_evidence(case)).fix(fix))
 }

@@ -4,36 +4,46 @@ use model::{event::Packet, report::Scope, text};
 
 use super::*;
 
-pub fn find(case: &Case) -> Option<Cause> {
-    if case.transmission.reply_packet() != Some(Packet::Reset) {
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Server, find)];
+
+fn find(case: &Case) -> Option<Cause> {
+    let is_predicted_here = case.is_predicted() && case.known_dnat().is_some() && case.server().is_some();
+    // An untranslated SYN never came to the Service's target.
+    if case.transmission.reply_packet() != Some(Packet::Reset) && !is_predicted_here || case.untranslated().is_some() {
         return None;
     }
     let (target, name) = (case.target(), case.target_name());
     let declared = case
         .pod()
-        .and_then(|pod| case.facts.pod(pod.name))
+        .and_then(|pod| case.facts.pod(pod.name).known())
         .filter(|pod| !pod.ports.is_empty() && !pod.ports.contains(&target.port));
     let declared = declared.map(|pod| format!("The pod declares the container port {}.", text::list(&pod.ports)));
     let Some((scope, namespace)) = case.server() else {
-        case.transmission.reply.first().filter(|_| !case.transmission.reply.is_made_on_node())?;
+        // With a fact missing, the reset may be of a pod of this node whose sockets would tell more.
+        case.transmission
+            .reply
+            .first()
+            .filter(|_| !case.transmission.reply.is_made_on_node() && case.facts.unknown().is_empty())?;
         let summary =
             format!("{name} answered with a reset, so most likely nothing listens on its port {}.", target.port);
         let advice = format!(
             "Check that the Service's targetPort is the port that the pod listens on, and not on loopback alone. To see what it listens on, run this on {}.",
             case.far_node()
         );
-        let cause = Cause::new(CauseCode::TargetPortClosed, summary)
-            .inferred()
+        let cause = Cause::new(CauseCode::TargetPortClosed, Certainty::Inferred, summary)
             .because("The reset came from beyond this node, where a reject rule could also have made it.");
         return Some(cause.also(declared).fix(Fix::new(advice).command(case.watch_command(), None)));
     };
-    let listeners = case.listeners(namespace);
+    let listeners = case.listeners(namespace)?;
     let is_turned_away = case.transmission.request.packet_drop().is_some_and(|dropped| dropped.reason() == "NO_SOCKET");
     if !is_turned_away && listeners.iter().any(|listener| listener.takes(target)) {
         return None;
     }
-    let from =
-        if scope == Scope::Node { "The reset came from this node's TCP." } else { "The reset came from the pod." };
+    let from = match scope {
+        _ if case.is_predicted() => None,
+        Scope::Node => Some("The reset came from this node's TCP.".to_owned()),
+        _ => Some("The reset came from the pod.".to_owned()),
+    };
     let on_loopback = listeners
         .iter()
         .find(|listener| listener.address.port == target.port && listener.address.ip.to_canonical().is_loopback());
@@ -44,18 +54,16 @@ pub fn find(case: &Case) -> Option<Cause> {
             listener.address
         );
         let fix = Fix::new(format!("Make the server listen on 0.0.0.0:{0} or [::]:{0}.", target.port));
-        return Some(Cause::new(CauseCode::LoopbackBind, summary).because(from).fix(fix));
+        return Some(Cause::new(CauseCode::LoopbackBind, Certainty::Observed, summary).also(from).fix(fix));
     }
     let others = listeners.iter().filter(|listener| scope != Scope::Node || listener.address.port == target.port);
     let others: Vec<_> = others
         .take(6)
         .map(|listener| format!("{} by {}", listener.address, case.owner_name(listener.socket)))
         .collect();
-    let open = case.facts.listeners(namespace).filter(|_| scope != Scope::Node || !others.is_empty()).map(|_| {
-        match others.is_empty() {
-            true => "The pod listens on no TCP port at all.".into(),
-            false => format!("What is listened on there: {}.", text::list(&others)),
-        }
+    let open = (scope != Scope::Node || !others.is_empty()).then(|| match others.is_empty() {
+        true => "The pod listens on no TCP port at all.".into(),
+        false => format!("What is listened on there: {}.", text::list(&others)),
     });
     let summary = format!("The SYN reached {name}, but nothing there listens on port {}.", target.port);
     let advice = match &case.intent {
@@ -64,5 +72,11 @@ pub fn find(case: &Case) -> Option<Cause> {
         }
         _ => format!("Start the server on port {}, and read its log for why it is not listening.", target.port),
     };
-    Some(Cause::new(CauseCode::TargetPortClosed, summary).because(from).also(open).also(declared).fix(Fix::new(advice)))
+    Some(
+        Cause::new(CauseCode::TargetPortClosed, Certainty::Observed, summary)
+            .also(from)
+            .also(open)
+            .also(declared)
+            .fix(Fix::new(advice)),
+    )
 }

@@ -1,8 +1,11 @@
+use crate::diagnose::words;
 use model::{facts::node::Classifier, text};
 
 use super::*;
 
-pub fn find(case: &Case) -> Option<Cause> {
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::TrafficControl, find)];
+
+fn find(case: &Case) -> Option<Cause> {
     let dropped = case.packet_drop()?;
     let is_named = dropped.reason().starts_with("TC_");
     let is_ingress = match dropped.seen.reason {
@@ -11,7 +14,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         Some(_) if is_named => dropped.before.is_some_and(|before| before.place == model::event::Place::Received),
         Some(_) => return None,
         // These functions run a device's filters, and drop for other reasons too.
-        None => match case.facts.function(dropped.drop.location)?.as_str() {
+        None => match case.facts.function(dropped.drop.location).known()?.as_str() {
             "__netif_receive_skb_core" | "sch_handle_ingress" => true,
             "__dev_queue_xmit" | "sch_handle_egress" => false,
             _ => return None,
@@ -24,7 +27,7 @@ pub fn find(case: &Case) -> Option<Cause> {
         .input
         .as_ref()
         .filter(|_| dropped.is_on_node())
-        .and_then(|device| case.facts.classifiers(device.index));
+        .and_then(|device| case.facts.classifiers(device.index).known());
     let suspects: Vec<&Classifier> =
         attached.into_iter().flatten().filter(|classifier| classifier.is_ingress == is_ingress).collect();
     if !is_named && suspects.is_empty() {
@@ -48,10 +51,9 @@ pub fn find(case: &Case) -> Option<Cause> {
     };
     let several = (suspects.len() > 1)
         .then(|| format!("It is one of these: {}.", text::list(suspects.iter().map(|suspect| name(suspect)))));
-    let cause = Cause::new(CauseCode::TcDrop, summary)
+    let cause = Cause::new(CauseCode::TcDrop, Certainty::observed_if(is_named), summary)
         .at(dropped)
-        .observed_if(is_named)
-        .because(case.drop_evidence(dropped))
+        .also(words::drop_evidence(case, dropped))
         .also(several);
     Some(cause.also(is_ingress.then(|| "tcpdump sees a packet before tc does, and netfilter after.".into())).fix(fix))
 }

@@ -10,17 +10,17 @@ use model::{
     text,
 };
 
-use crate::diagnose::case::Case;
+use crate::diagnose::{case::Case, ipvs};
 
 pub fn listener_bypassed(case: &Case) -> Option<String> {
     let target = case.transmission.dnat.filter(|_| case.is_for_node())?;
     let listener = case.listener(case.start.namespace, case.destination())?;
-    if listener.takes(target) && case.is_local(target.ip) {
+    if listener.takes(target) && case.is_local(target.ip)? {
         return None;
     }
     let (owner, port) = (case.owner_name(listener.socket), case.destination().port);
-    let translator = if case.balancer().is_some() { "IPVS" } else { "DNAT" };
-    Some(match case.facts.owner(listener.socket).map(|owner| owner.process.as_str()) {
+    let translator = if ipvs::balancer(case).is_some() { "IPVS" } else { "DNAT" };
+    Some(match case.facts.owner(listener.socket).known().map(|owner| owner.process.as_str()) {
         Some("kube-proxy") => {
             format!("{owner} listens on {port}, but only to reserve the port: it is not in the path.")
         }
@@ -31,10 +31,10 @@ pub fn listener_bypassed(case: &Case) -> Option<String> {
 pub fn input_rule_irrelevant(case: &Case) -> Option<String> {
     let target = case.transmission.dnat.filter(|_| case.is_for_node() && !case.transmission.is_client_local)?;
     let port = case.destination().port;
-    if case.has_passed(Hook::Input) || case.balancer().is_some() || case.is_local(target.ip) {
+    if case.has_passed(Hook::Input) || ipvs::balancer(case).is_some() || case.is_local(target.ip)? {
         return None;
     }
-    let rules = case.facts.input_rules((case.family(), port))?;
+    let rules = case.facts.input_rules((case.family(), port)).known()?;
     let first = rules.first()?;
     Some(format!(
         "Rule {} of {} names port {port}, but has no effect on this traffic: DNAT comes first, and the SYN then goes through FORWARD, not INPUT.",
@@ -47,9 +47,12 @@ pub fn other_ports_forwarded(case: &Case, cause: &Cause) -> Option<String> {
         return None;
     }
     let mut ports = Vec::new();
-    for backend in case.facts.backends(case.family())? {
-        let docker =
-            case.facts.chain(TableId::new(*backend, case.family(), "nat").chain("DOCKER")).and_then(Option::as_ref);
+    for backend in case.facts.backends(case.family()).known()? {
+        let docker = case
+            .facts
+            .chain(TableId::new(*backend, case.family(), "nat").chain("DOCKER"))
+            .known()
+            .and_then(Option::as_ref);
         let published =
             docker.into_iter().flat_map(|chain| &chain.rules).filter(|rule| matches!(rule.action, Action::Dnat(_)));
         ports.extend(published.flat_map(|rule| rule.tcp_ports()).map(|range| *range.start()));

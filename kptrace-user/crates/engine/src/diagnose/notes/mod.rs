@@ -3,11 +3,20 @@
 mod misleading;
 mod warnings;
 
-use model::report::{Cause, Note, NoteCode};
+use model::report::{Note, NoteCode};
 
-use super::case::Case;
+use super::{case::Case, ranking::Diagnosis};
 
-pub fn find(case: &Case, cause: Option<&Cause>) -> Vec<Note> {
+pub fn find(case: &Case, diagnosis: &Diagnosis) -> Vec<Note> {
+    let other_fault = diagnosis.other_fault.as_ref().map(|fault| Note {
+        code: NoteCode::OtherFault,
+        summary: format!("This did not decide the attempt, but may fail others ({}): {}", fault.code, fault.summary),
+    });
+    // The other notes are about what was seen.
+    if case.is_predicted() {
+        return Vec::from_iter(other_fault);
+    }
+    let cause = diagnosis.cause.as_ref();
     let notes = [
         (NoteCode::EventsLost, warnings::events_lost(case)),
         (NoteCode::TracepointSkipped, warnings::tracepoint_skipped(case, cause)),
@@ -21,5 +30,8 @@ pub fn find(case: &Case, cause: Option<&Cause>) -> Vec<Note> {
         (NoteCode::MssExceedsMtu, warnings::mss_exceeds_mtu(case)),
         (NoteCode::EarlierSynFailed, warnings::earlier_syn_failed(case)),
     ];
-    notes.into_iter().filter_map(|(code, summary)| Some(Note { code, summary: summary? })).collect()
+    other_fault
+        .into_iter()
+        .chain(notes.into_iter().filter_map(|(code, summary)| Some(Note { code, summary: summary? })))
+        .collect()
 }

@@ -7,7 +7,10 @@ use model::{
     text,
 };
 
-use crate::{attempt::PacketPath, diagnose::case::Case};
+use crate::{
+    attempt::PacketPath,
+    diagnose::{case::Case, unseen},
+};
 
 pub fn events_lost(case: &Case) -> Option<String> {
     case.assessment.is_lossy.then(|| {
@@ -22,7 +25,8 @@ pub fn events_lost(case: &Case) -> Option<String> {
 
 pub fn tracepoint_skipped(case: &Case, cause: Option<&Cause>) -> Option<String> {
     // No reply, and nothing such as ARP to say why the packet has not left.
-    let is_unexplained = cause.is_some_and(|cause| cause.code == CauseCode::NoReply) && case.ends_after_postrouting();
+    let is_unexplained =
+        cause.is_some_and(|cause| cause.code == CauseCode::NoReply) && unseen::ends_after_postrouting(case);
     (case.assessment.skips > 0 || is_unexplained).then(|| {
         "Netfilter's programs saw a packet of this attempt, and no tracepoint saw it arrive, leave or be dropped. \
          Some kernels skip a tracepoint while a timer runs, so the path may lack a step."
@@ -31,7 +35,7 @@ pub fn tracepoint_skipped(case: &Case, cause: Option<&Cause>) -> Option<String> 
 }
 
 pub fn wrong_cluster(case: &Case) -> Option<String> {
-    let server = case.facts.services(case.destination())?.wrong_cluster.as_ref()?;
+    let server = case.facts.services(case.destination()).known()?.wrong_cluster.as_ref()?;
     Some(format!(
         "The API server {server} has no Node with this node's addresses, so its Services are not used. Check --kubeconfig and --context."
     ))
@@ -48,7 +52,7 @@ pub fn ebpf_proxy(case: &Case, cause: Option<&Cause>) -> Option<String> {
 }
 
 pub fn two_rule_sets(case: &Case) -> Option<String> {
-    let backends = case.facts.backends(case.family())?;
+    let backends = case.facts.backends(case.family()).known()?;
     (backends.len() > 1 && backends.contains(&Backend::IptablesLegacy)).then(|| {
         format!(
             "This node has rules in {}. A packet must pass them all, and each tool lists only its own.",

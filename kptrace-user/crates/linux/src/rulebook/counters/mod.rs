@@ -44,11 +44,13 @@ struct History {
     counter: Counter,
 }
 
-impl Counters {
-    pub fn new() -> Self {
+impl Default for Counters {
+    fn default() -> Self {
         Self { socket: Socket::new(), known: HashMap::new(), next_sweep: Moment::default() }
     }
+}
 
+impl Counters {
     /// Reads them all if that is due, and returns when it next is.
     pub fn sweep(&mut self) -> Moment {
         let started = host::now();
@@ -114,7 +116,7 @@ mod tests {
     /// Each reading is an identity and a count, and they are taken at the moments 0, 10, 20 and so on.
     fn count_at(moment: u64, readings: &[(u64, u64)]) -> Count {
         let chain = TableId::new(Backend::IptablesNft, Family::Ipv4, "filter").chain("INPUT");
-        let (place, mut counters) = (RulePlace { chain, position: Some(1) }, Counters::new());
+        let (place, mut counters) = (RulePlace { chain, position: Some(1) }, Counters::default());
         for (at, &(identity, packets)) in (0..).step_by(10).zip(readings) {
             counters.add(Reading { place: place.clone(), identity, packets }, Moment(at), Moment(at + 1));
         }

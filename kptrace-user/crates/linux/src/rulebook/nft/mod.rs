@@ -1,4 +1,4 @@
-//! Reads nftables over netlink, and so iptables-nft too. The numbers are those of `nf_tables.h`.
+//! Reads nftables over netlink, and so iptables-nft too.
 
 mod rule;
 
@@ -8,14 +8,11 @@ use model::{
     facts::rules::{Action, Backend, Chain, ChainId, Rule, TableFamily, TableId},
     net::{Family, Hook},
 };
-use netlink_bindings::{
-    nftables::{Nfgenmsg, Request},
-    traits::Pusher,
-};
+use netlink_bindings::nftables::{IterableRuleAttrs, IterableSetelemAttrs, Nfgenmsg, Request};
 use smol_str::SmolStr;
 
 use crate::{
-    netlink::{self, Attributes, Socket, Writer},
+    netlink::{self, Socket},
     trace::TABLE_PREFIX,
 };
 
@@ -30,6 +27,21 @@ pub fn is_loaded() -> bool {
     crate::node::modules::NF_TABLES.is_in_kernel()
 }
 
+/// What `keep` makes of each rule of one chain, or of the whole table, given its chain's name.
+pub fn dump_rules<T>(
+    socket: &mut Socket,
+    table: &TableId,
+    chain: Option<&str>,
+    mut keep: impl FnMut(&str, IterableRuleAttrs) -> Option<T>,
+) -> io::Result<Vec<T>> {
+    let mut request = Request::new().op_getrule_dump(&header(table.family));
+    request.encode().push_table_bytes(table.name.as_bytes());
+    if let Some(chain) = chain {
+        request.encode().push_chain_bytes(chain.as_bytes());
+    }
+    netlink::dump(socket, &request, |(_, rule)| keep(&rule.get_chain().ok()?.to_string_lossy(), rule))
+}
+
 pub struct Reader(Socket);
 
 /// An element of a set, or of a map to verdicts.
@@ -39,24 +51,24 @@ pub struct Element {
     pub comment: Option<String>,
 }
 
-impl Reader {
-    pub fn new() -> Self {
+impl Default for Reader {
+    fn default() -> Self {
         Self(Socket::new())
     }
+}
 
+impl Reader {
     /// A number that changes with any rule.
     pub fn generation(&mut self) -> io::Result<u32> {
         let request = Request::new().op_getgen_do(&Nfgenmsg::new());
-        let numbers =
-            self.ask(|socket| netlink::dump(socket, &request, |(_, reply)| Attributes(reply.get_buf()).be32(1)))?;
+        let numbers = self.ask(|socket| netlink::dump(socket, &request, |(_, reply)| reply.get_id().ok()))?;
         Ok(numbers.into_iter().flatten().next().unwrap_or(0))
     }
 
     pub fn chain(&mut self, id: &ChainId) -> io::Result<Option<Chain>> {
         let mut request = Request::new().op_getchain_do(&header(id.table.family));
-        Writer(request.encode().as_vec_mut()).text(1, &id.table.name).text(3, &id.name);
-        let policies =
-            self.ask(|socket| netlink::dump(socket, &request, |(_, reply)| Attributes(reply.get_buf()).be32(5)))?;
+        request.encode().push_table_bytes(id.table.name.as_bytes()).push_name_bytes(id.name.as_bytes());
+        let policies = self.ask(|socket| netlink::dump(socket, &request, |(_, reply)| reply.get_policy().ok()))?;
         let Some(policies) = policies else { return Ok(None) };
         let rules = self.rules(&id.table, Some(&id.name), |_, rule| Some(rule))?;
         Ok(Some(Chain { drops_by_policy: policies == [libc::NF_DROP as u32], rules }))
@@ -69,18 +81,8 @@ impl Reader {
         chain: Option<&str>,
         keep: impl Fn(&str, Rule) -> Option<T>,
     ) -> io::Result<Vec<T>> {
-        let mut request = Request::new().op_getrule_dump(&header(table.family));
-        {
-            let mut attributes = request.encode();
-            let mut writer = Writer(attributes.as_vec_mut());
-            writer.text(1, &table.name);
-            chain.map(|chain| writer.text(2, chain));
-        }
         let rules = self.ask(|socket| {
-            netlink::dump(socket, &request, |(_, reply)| {
-                let attributes = Attributes(reply.get_buf());
-                keep(&attributes.text(2)?, rule::decode(attributes, table.family))
-            })
+            dump_rules(socket, table, chain, |chain, reply| keep(chain, rule::decode(reply, table.family)))
         })?;
         Ok(rules.unwrap_or_default())
     }
@@ -88,14 +90,17 @@ impl Reader {
     /// `None` if there is no such set.
     pub fn elements(&mut self, table: &TableId, set: &str) -> io::Result<Option<Vec<Element>>> {
         let mut request = Request::new().op_getsetelem_dump(&header(table.family));
-        Writer(request.encode().as_vec_mut()).text(1, &table.name).text(2, set);
-        let element = |item: Attributes| {
-            let (key, comment) = (item.nested(1).bytes(1)?.to_vec(), item.bytes(6).and_then(rule::comment));
-            Some(Element { key, action: rule::verdict(item.nested(2)).unwrap_or_default(), comment })
+        request.encode().push_table_bytes(table.name.as_bytes()).push_set_bytes(set.as_bytes());
+        let element = |item: IterableSetelemAttrs| {
+            Some(Element {
+                key: item.get_key().ok()?.get_value().ok()?.to_vec(),
+                action: item.get_data().ok().and_then(rule::verdict).unwrap_or_default(),
+                comment: item.get_userdata().ok().and_then(rule::comment),
+            })
         };
         let pages = self.ask(|socket| {
             netlink::dump(socket, &request, |(_, reply)| {
-                Some(Attributes(reply.get_buf()).nested(3).items().filter_map(element).collect::<Vec<_>>())
+                Some(reply.get_elements().ok()?.get_elem().filter_map(element).collect::<Vec<_>>())
             })
         })?;
         Ok(pages.map(|pages| pages.into_iter().flatten().collect()))
@@ -125,9 +130,8 @@ impl Reader {
     /// Their names, without the tables that kptrace makes for tracing.
     pub fn tables(&mut self, family: TableFamily) -> io::Result<Vec<SmolStr>> {
         let request = Request::new().op_gettable_dump(&header(family));
-        let tables = self.ask(|socket| {
-            netlink::dump(socket, &request, |(_, reply)| Attributes(reply.get_buf()).text(1).map(SmolStr::from))
-        })?;
+        let tables =
+            self.ask(|socket| netlink::dump(socket, &request, |(_, reply)| reply.get_name().ok().map(netlink::name)))?;
         Ok(tables.into_iter().flatten().filter(|name| !name.starts_with(TABLE_PREFIX)).collect())
     }
 
@@ -142,9 +146,8 @@ impl Reader {
         let request = Request::new().op_getchain_dump(&header(family));
         let chains = self.ask(|socket| {
             netlink::dump(socket, &request, |(_, reply)| {
-                let attributes = Attributes(reply.get_buf());
-                let hook = attributes.nested(4).be32(1)?;
-                let (table, name) = (attributes.text(1)?, attributes.text(3)?);
+                let hook = reply.get_hook().ok()?.get_num().ok()?;
+                let (table, name) = (netlink::name(reply.get_table().ok()?), netlink::name(reply.get_name().ok()?));
                 let table = TableId::in_kernel(family, &table, &name);
                 let is_others = table.backend == Backend::Nftables
                     && table.name != "kube-proxy"

@@ -8,8 +8,15 @@ use model::{
     net::{Address, Family},
     text,
 };
+use netlink_bindings::nftables::{
+    ExprOps, IterableCompatMatchAttrs, IterableDataAttrs, IterableExprCmpAttrs, IterableExprPayloadAttrs,
+    IterableRuleAttrs,
+};
 
-use crate::netlink::Attributes;
+use crate::netlink::{self, Attributes};
+
+/// The bindings give the registers of a lookup other numbers than the kernel does.
+const NFTA_LOOKUP_DREG: u16 = 3;
 
 /// What the expression before a comparison has loaded.
 #[derive(Clone, Copy, Default)]
@@ -24,43 +31,53 @@ enum Loaded {
     Other,
 }
 
-pub fn decode(attributes: Attributes, family: TableFamily) -> Rule {
-    let mut rule =
-        Rule { handle: attributes.be64(3), comment: attributes.bytes(7).and_then(comment), ..Rule::default() };
+pub fn decode(attributes: IterableRuleAttrs, family: TableFamily) -> Rule {
+    let (handle, comment) = (attributes.get_handle().ok(), attributes.get_userdata().ok().and_then(comment));
+    let mut rule = Rule { handle, comment, ..Rule::default() };
     let (mut loaded, mut constants) = (Loaded::Other, Vec::new());
-    for expression in attributes.nested(4).items() {
-        let data = expression.nested(2);
-        loaded = match (expression.text(1).as_deref().unwrap_or_default(), std::mem::take(&mut loaded)) {
-            ("meta", _) if data.be32(2) == Some(libc::NFT_META_L4PROTO as u32) => Loaded::Protocol,
-            ("payload", _) => payload(data, family),
-            ("bitwise", Loaded::Destination(family, _)) => Loaded::Destination(
+    for expression in attributes.get_expressions().into_iter().flat_map(|list| list.get_elem()) {
+        loaded = match (expression.get_data().ok(), std::mem::take(&mut loaded)) {
+            (Some(ExprOps::Meta(meta)), _) if is(meta.get_key(), libc::NFT_META_L4PROTO) => Loaded::Protocol,
+            (Some(ExprOps::Payload(data)), _) => payload(data, family),
+            (Some(ExprOps::Bitwise(bitwise)), Loaded::Destination(family, _)) => Loaded::Destination(
                 family,
-                data.nested(4).bytes(1).unwrap_or_default().iter().map(|byte| byte.count_ones()).sum(),
+                value(bitwise.get_mask()).unwrap_or_default().iter().map(|byte| byte.count_ones()).sum(),
             ),
-            ("cmp", loaded) => compare(&mut rule, loaded, data).unwrap_or_default(),
-            ("range", Loaded::Port) if data.be32(2) == Some(0) => {
-                rule.ports.extend(
-                    port(data.nested(3).bytes(1)).zip(port(data.nested(4).bytes(1))).map(|(from, to)| from..=to),
-                );
+            (Some(ExprOps::Cmp(data)), loaded) => compare(&mut rule, loaded, data).unwrap_or_default(),
+            (Some(ExprOps::Range(range)), Loaded::Port) if is(range.get_op(), libc::NFT_RANGE_EQ) => {
+                let (from, to) = (port(value(range.get_from_data())), port(value(range.get_to_data())));
+                rule.ports.extend(from.zip(to).map(|(from, to)| from..=to));
                 Loaded::Other
             }
-            // Register 0 holds the verdict.
-            ("lookup", _) if data.be32(3) == Some(0) => {
-                rule.verdict_map = data.text(1).map(Into::into);
+            (Some(ExprOps::Lookup(lookup)), _)
+                if Attributes(lookup.get_buf()).be32(NFTA_LOOKUP_DREG) == Some(libc::NFT_REG_VERDICT as u32) =>
+            {
+                rule.verdict_map = lookup.get_set().ok().map(netlink::name);
                 Loaded::Other
             }
-            ("match", _) => {
+            (Some(ExprOps::Match(data)), _) => {
                 extension_match(&mut rule, data);
                 Loaded::Other
             }
-            (name, _) => {
-                constants.extend(data.nested(2).bytes(1).filter(|_| name == "immediate"));
+            (data, _) => {
+                if let Some(ExprOps::Immediate(immediate)) = &data {
+                    constants.extend(value(immediate.get_data()));
+                }
+                let name = expression.get_name().unwrap_or_default().to_bytes();
                 rule.action = action(name, data, family, &constants).unwrap_or(rule.action);
                 Loaded::Other
             }
         };
     }
     rule
+}
+
+fn is<E>(attribute: Result<u32, E>, constant: libc::c_int) -> bool {
+    attribute.is_ok_and(|number| number == constant as u32)
+}
+
+fn value<E>(data: Result<IterableDataAttrs<'_>, E>) -> Option<&[u8]> {
+    data.ok()?.get_value().ok()
 }
 
 /// User data is a list of type, length and value, in which type 0 is the comment.
@@ -76,13 +93,13 @@ pub fn comment(mut data: &[u8]) -> Option<String> {
 }
 
 /// The verdict in an immediate's or a map element's data.
-pub fn verdict(data: Attributes) -> Option<Action> {
-    let verdict = data.nested(2);
-    match verdict.be32(1)? as i32 {
+pub fn verdict(data: IterableDataAttrs) -> Option<Action> {
+    let verdict = data.get_verdict().ok()?;
+    match verdict.get_code().ok()? as i32 {
         libc::NF_ACCEPT => Some(Action::Accept),
         libc::NF_DROP => Some(Action::Drop),
         libc::NFT_RETURN => Some(Action::Return),
-        libc::NFT_JUMP | libc::NFT_GOTO => Some(Action::Jump(verdict.text(2)?.into())),
+        libc::NFT_JUMP | libc::NFT_GOTO => Some(Action::Jump(netlink::name(verdict.get_chain().ok()?))),
         _ => None,
     }
 }
@@ -91,10 +108,10 @@ fn port(bytes: Option<&[u8]>) -> Option<u16> {
     Some(u16::from_be_bytes(*bytes?.first_chunk()?))
 }
 
-fn payload(data: Attributes, table: TableFamily) -> Loaded {
-    const NETWORK: u32 = 1;
-    const TRANSPORT: u32 = 2;
-    match (data.be32(2), data.be32(3), data.be32(4).unwrap_or(0), table) {
+fn payload(data: IterableExprPayloadAttrs, table: TableFamily) -> Loaded {
+    const NETWORK: u32 = libc::NFT_PAYLOAD_NETWORK_HEADER as u32;
+    const TRANSPORT: u32 = libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32;
+    match (data.get_base().ok(), data.get_offset().ok(), data.get_len().unwrap_or(0), table) {
         (Some(NETWORK), Some(9), 1, TableFamily::Ip) | (Some(NETWORK), Some(6), 1, TableFamily::Ip6) => {
             Loaded::Protocol
         }
@@ -105,9 +122,9 @@ fn payload(data: Attributes, table: TableFamily) -> Loaded {
     }
 }
 
-fn compare(rule: &mut Rule, loaded: Loaded, data: Attributes) -> Option<Loaded> {
-    let value = data.nested(3).bytes(1)?;
-    match (loaded, data.be32(2)? as i32) {
+fn compare(rule: &mut Rule, loaded: Loaded, data: IterableExprCmpAttrs) -> Option<Loaded> {
+    let value = value(data.get_data())?;
+    match (loaded, data.get_op().ok()? as i32) {
         (Loaded::Protocol, libc::NFT_CMP_EQ) => rule.protocol = value.first().copied(),
         (Loaded::Destination(family, bits), libc::NFT_CMP_EQ) => {
             rule.destination = IpNet::new(family.ip(&[value, &[0; 16]].concat())?, bits.try_into().ok()?).ok();
@@ -121,10 +138,10 @@ fn compare(rule: &mut Rule, loaded: Loaded, data: Attributes) -> Option<Loaded> 
 }
 
 /// iptables-nft keeps most matches as the structures that legacy iptables uses.
-fn extension_match(rule: &mut Rule, data: Attributes) -> Option<()> {
-    let info = data.bytes(3)?;
+fn extension_match(rule: &mut Rule, data: IterableCompatMatchAttrs) -> Option<()> {
+    let info = data.get_info().ok()?;
     let number = |at: usize| Some(u16::from_ne_bytes(*info.get(at..)?.first_chunk()?));
-    match &*data.text(1)? {
+    match data.get_name().ok()?.to_str().ok()? {
         "comment" => rule.comment = Some(text::from_c(info).into()),
         // The last byte inverts, and its second bit is the destination port's.
         "tcp" if info.get(11)? & 2 == 0 => {
@@ -150,25 +167,28 @@ fn multiport(info: &[u8], number: impl Fn(usize) -> Option<u16>) -> Option<Vec<R
 }
 
 /// `constants` are the values that the rule has put into registers so far.
-fn action(name: &str, data: Attributes, table: TableFamily, constants: &[&[u8]]) -> Option<Action> {
+fn action(name: &[u8], data: Option<ExprOps>, table: TableFamily, constants: &[&[u8]]) -> Option<Action> {
     let address =
         |ip: Option<&[u8]>, at: Option<&[u8]>| Some(Address { ip: table.ip_family()?.ip(ip?)?, port: port(at)? });
-    match name {
-        "immediate" => verdict(data.nested(2)),
-        "reject" => Some(Action::Reject),
-        "notrack" => Some(Action::NoTrack),
-        "queue" | "synproxy" | "tproxy" | "fwd" => Some(Action::Divert),
-        "masq" => Some(Action::Snat),
-        "redir" => Some(Action::Dnat(None)),
-        "nat" if data.be32(1)? == libc::NFT_NAT_SNAT as u32 => Some(Action::Snat),
-        "nat" => Some(Action::Dnat(address(constants.first().copied(), constants.get(1).copied()))),
-        "target" => {
-            let info = data.bytes(3).unwrap_or_default();
-            match &*data.text(1)? {
+    match (name, data) {
+        (_, Some(ExprOps::Immediate(immediate))) => verdict(immediate.get_data().ok()?),
+        (_, Some(ExprOps::Meta(meta))) if is(meta.get_key(), libc::NFT_META_MARK) && meta.get_sreg().is_ok() => {
+            Some(Action::SetMark)
+        }
+        (b"reject", _) => Some(Action::Reject),
+        (b"notrack", _) => Some(Action::NoTrack),
+        (b"queue" | b"synproxy" | b"tproxy" | b"fwd", _) => Some(Action::Divert),
+        (b"masq", _) => Some(Action::Snat),
+        (b"redir", _) => Some(Action::Dnat(None)),
+        (_, Some(ExprOps::Nat(nat))) if is(nat.get_type(), libc::NFT_NAT_SNAT) => Some(Action::Snat),
+        (b"nat", _) => Some(Action::Dnat(address(constants.first().copied(), constants.get(1).copied()))),
+        (_, Some(ExprOps::Target(target))) => {
+            let info = target.get_info().unwrap_or_default();
+            match target.get_name().ok()?.to_str().ok()? {
                 "REJECT" => Some(Action::Reject),
                 "MASQUERADE" | "SNAT" => Some(Action::Snat),
                 "REDIRECT" => Some(Action::Dnat(None)),
-                "DNAT" if data.be32(2)? == 0 => Some(Action::Dnat(address(info.get(8..), info.get(16..)))),
+                "DNAT" if target.get_rev().ok()? == 0 => Some(Action::Dnat(address(info.get(8..), info.get(16..)))),
                 "DNAT" => Some(Action::Dnat(address(info.get(4..), info.get(36..)))),
                 "NOTRACK" => Some(Action::NoTrack),
                 "CT" if u16::from_ne_bytes(*info.first_chunk()?) & 3 != 0 => Some(Action::NoTrack),
@@ -184,7 +204,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::netlink::Writer;
+    use netlink_bindings::nftables::{PushRuleAttrs, RuleAttrs};
 
     proptest! {
         #![proptest_config(model::testing::seeded())]
@@ -196,10 +216,13 @@ mod tests {
             info in prop::collection::vec(any::<u8>(), 0..64),
         ) {
             let mut bytes = Vec::new();
-            Writer(&mut bytes).bytes(3, &7u64.to_be_bytes()).bytes(7, b"\x01\x01x\x00\x03hi\0").nested(4, |list| {
-                list.nested(1, |item| item.text(1, kind).nested(2, |data| data.text(1, name).be32(2, 1).bytes(3, &info)))
-            });
-            let rule = decode(Attributes(&bytes), TableFamily::Ip);
+            let rule = PushRuleAttrs::new(&mut bytes).push_handle(7).push_userdata(b"\x01\x01x\x00\x03hi\0");
+            let expression = rule.nested_expressions().nested_elem();
+            match kind {
+                "match" => drop(expression.nested_data_match().push_name_bytes(name.as_bytes()).push_rev(1).push_info(&info)),
+                _ => drop(expression.nested_data_target().push_name_bytes(name.as_bytes()).push_rev(1).push_info(&info)),
+            }
+            let rule = decode(RuleAttrs::new(&bytes), TableFamily::Ip);
             prop_assert_eq!((rule.handle, rule.comment.as_deref()), (Some(7), Some("hi")));
         }
     }

@@ -87,7 +87,7 @@ fn path(page: &mut Page, report: &Report) {
     // With no drop to mark, what failed is what came of the path as a whole.
     if let Some(cause) = report.cause.as_ref().filter(|_| !lines.iter().any(|line| line.is_failure)) {
         let margin = labels.next().into_iter().flatten().chain([span("✗ ", BAD.bold())]);
-        page.paragraph(margin.collect(), &cause.code.to_string(), BAD.bold());
+        page.paragraph(margin.collect(), cause.code.as_ref(), BAD.bold());
     }
 }
 

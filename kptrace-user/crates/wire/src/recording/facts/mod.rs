@@ -7,27 +7,68 @@ mod rules;
 
 use std::net::IpAddr;
 
-use model::facts;
+use model::{facts, net};
+use serde::{Deserialize, Serialize};
 
-pub use self::rules::TableId;
 use self::{cluster::*, evaluation::*, node::*, rules::*};
 use super::events::CodeLocation;
 use crate::{
+    Frozen,
     frozen::Shared,
     net::{Address, Backend, Family, Hook, Moment, Namespace, ObjectName, Process, SocketId},
 };
 
-frozen! {
-    struct Fact = facts::Fact {
-        query: Query,
-        read_at: Moment,
-        answer: Option<Answer>,
+pub use self::rules::TableId;
+
+#[derive(Serialize, Deserialize)]
+pub struct Fact {
+    query: Topic,
+    /// Left out for the node's own, and where the query names it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    namespace: Option<Namespace>,
+    read_at: Moment,
+    answer: Option<Answer>,
+}
+
+impl Fact {
+    pub fn from_model(fact: &facts::Fact, node: net::Namespace) -> Self {
+        let inside = Namespace::from_model(&fact.query.namespace);
+        let (query, namespace) = match Topic::from_model(&fact.query.topic) {
+            Topic::Listeners(_) => (Topic::Listeners(ListenersOf(inside)), None),
+            topic => (topic, (fact.query.namespace != node).then_some(inside)),
+        };
+        Self { query, namespace, read_at: Frozen::from_model(&fact.read_at), answer: Frozen::from_model(&fact.answer) }
     }
 
-    enum Query = facts::Query {
+    pub fn into_model(self, node: net::Namespace) -> facts::Fact {
+        let namespace = match self.query {
+            Topic::Listeners(ListenersOf(namespace)) => namespace.into_model(),
+            _ => self.namespace.into_model().unwrap_or(node),
+        };
+        let query = facts::Query { namespace, topic: self.query.into_model() };
+        facts::Fact { query, read_at: self.read_at.into_model(), answer: self.answer.into_model() }
+    }
+}
+
+/// This one query holds its namespace, which [`Fact`] fills in and takes out.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListenersOf(Namespace);
+
+impl Frozen for ListenersOf {
+    type Model = ();
+
+    fn from_model((): &()) -> Self {
+        Self(Namespace(0))
+    }
+
+    fn into_model(self) {}
+}
+
+frozen! {
+    enum Topic = facts::Topic {
         Links(()),
         Wiring(Namespace),
-        Listeners(Namespace),
+        Listeners(ListenersOf),
         Established(u16),
         IsUdpOnly(u16),
         Owner(SocketId),
@@ -63,7 +104,7 @@ frozen! {
         Established(Shared<usize>),
         IsUdpOnly(Shared<bool>),
         Owner(Shared<Process>),
-        Sysctl(Shared<i64>),
+        Sysctl(Shared<Option<i64>>),
         Routing(Shared<Routing>),
         Neighbour(Shared<Option<NeighbourState>>),
         UnresolvedNeighbours(Shared<Vec<Neighbour>>),

@@ -41,7 +41,7 @@ frozen! {
         verdict_map: Option<SmolStr>,
     }
 
-    enum Action = rules::Action { Accept, Drop, Reject, Return, Jump(SmolStr), Dnat(Option<Address>), Snat, NoTrack, Divert, Other, }
+    enum Action = rules::Action { Accept, Drop, Reject, Return, Jump(SmolStr), Dnat(Option<Address>), Snat, NoTrack, SetMark, Divert, Other, }
 
     struct Excerpt = rules::Excerpt {
         chain: ChainId,

@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 
-use engine::diagnose::forwarding_switch;
 use model::{
     facts::{
         ipvs::Balancing,
@@ -18,10 +17,12 @@ use rules::{
 };
 
 use super::{
-    Syn,
+    Outside, Syn,
+    answers::with_facts,
     node::{Node, Way, unspecified},
     ruleset::Ruleset,
 };
+use crate::diagnose::{forwarding_switch, routing};
 
 /// How the names of devices start by which no outside client comes in.
 const INNER_DEVICES: [&str; 13] =
@@ -29,8 +30,9 @@ const INNER_DEVICES: [&str; 13] =
 /// The first few of those never lead to a pod either.
 const PODLESS_DEVICES: &[&str] = INNER_DEVICES.split_at(4).0;
 
-/// One question to one node.
+/// What is taken for granted about one SYN and the node that it comes to.
 pub struct Assumptions<'a> {
+    pub outside: &'a Outside,
     pub syn: Syn,
     pub rules: &'a Ruleset,
     pub node: Option<&'a Node>,
@@ -40,13 +42,14 @@ pub struct Assumptions<'a> {
     pub entry: Option<(&'a ProxyRules, &'a ProxyEntry)>,
     /// What IPVS has for it, on a live node.
     pub balancing: Balancing,
-    /// The sysctl that keeps it from being forwarded.
-    pub forwarding_switch: Option<String>,
+    pub is_forwarding_off: bool,
 }
 
 impl<'a> Assumptions<'a> {
     /// `None` if the node has no address of that family.
-    pub fn new(syn: Syn, rules: &'a Ruleset, node: Option<&'a Node>) -> Option<Self> {
+    pub fn new(syn: Syn, rules: &'a Ruleset, outside: &'a Outside) -> Option<Self> {
+        let node = outside.node.as_ref();
+        let main_address = |served| with_facts(outside, |facts| node?.main_address(facts, syn.family, served));
         let entries = rules.proxies.iter().flat_map(|proxy| proxy.entries.iter().map(move |entry| (&**proxy, entry)));
         let is_foreign = |to| node.is_some_and(|node| node.link_with(to).is_none());
         let entry = entries
@@ -57,11 +60,10 @@ impl<'a> Assumptions<'a> {
             });
         let served = entry.and_then(|(proxy, _)| proxy.node_port_addresses.as_deref());
         let to = match (syn.to, node) {
-            (None, Some(node)) => Some(node.main_address(syn.family, served)?),
+            (None, Some(_)) => Some(main_address(served)?),
             (to, _) => to,
         };
-        let link =
-            node.and_then(|node| node.link_with(to?).or_else(|| node.link_with(node.main_address(syn.family, None)?)));
+        let link = node.and_then(|node| node.link_with(to?).or_else(|| node.link_with(main_address(None)?)));
         let is_local = match node {
             Some(_) => !to.is_some_and(is_foreign),
             None => entry.is_none_or(|(_, entry)| entry.ip.is_none()),
@@ -74,12 +76,23 @@ impl<'a> Assumptions<'a> {
         let (source, destination) = (end(syn.from, None, false), end(to, Some(syn.port), is_local));
         let mut packet = Packet::arriving(syn.family, Kind::Syn, source, destination, input);
         packet.has_reverse_path = Truth::Yes;
-        let is_off = |path: &String| linux::node::sysctl(path).is_ok_and(|value| value == 0);
-        let forwarding_switch = link.and_then(|link| forwarding_switch(syn.family, &link.name, is_off));
+        let is_forwarding_off = with_facts(outside, |facts| {
+            let is_off = |path: &String| facts.sysctl(path.clone()).known() == Some(&Some(0));
+            link.is_some_and(|link| forwarding_switch(syn.family, &link.name, is_off).is_some())
+        });
         let balancing = node
             .zip(to)
             .map(|(node, ip)| Balancing::of(Address { ip, port: syn.port }, &node.virtual_services, &node.links));
-        Some(Self { syn, rules, node, packet, entry, balancing: balancing.unwrap_or_default(), forwarding_switch })
+        Some(Self {
+            outside,
+            syn,
+            rules,
+            node,
+            packet,
+            entry,
+            balancing: balancing.unwrap_or_default(),
+            is_forwarding_off,
+        })
     }
 
     /// One for each distinct end.
@@ -137,6 +150,9 @@ impl<'a> Assumptions<'a> {
         let Some(entry) = self.native_entry().filter(|entry| entry.treatment == Treatment::Translate) else {
             return Vec::new();
         };
+        if self.is_outside_source_ranges() {
+            return Vec::new();
+        }
         match self.rules.native_endpoints.get(&entry.port).filter(|_| entry.ip.is_none()) {
             Some(targets) => {
                 targets.iter().map(|target| target.map_or(End::UNKNOWN, |it| End::new(it, None))).collect()
@@ -145,11 +161,28 @@ impl<'a> Assumptions<'a> {
         }
     }
 
+    /// kube-proxy's native rule for this is not evaluated, so the Service itself is asked.
+    fn is_outside_source_ranges(&self) -> bool {
+        let (Some(client), destination) = (self.syn.from, self.address(self.packet.destination)) else { return false };
+        with_facts(self.outside, |facts| {
+            facts
+                .services(destination)
+                .known()
+                .is_some_and(|lookup| lookup.matches.iter().any(|port| port.excludes(client)))
+        })
+    }
+
     /// `None` without a live node, or an address to look up.
     pub fn way(&self, packet: &Packet) -> Option<Way<'a>> {
+        self.way_with_mark(packet, packet.mark.exact().unwrap_or(Mark(0)))
+    }
+
+    pub fn way_with_mark(&self, packet: &Packet, mark: Mark) -> Option<Way<'a>> {
         let input = if let Device::Named(name) = &self.packet.input { name.as_str() } else { "" };
-        let (from, mark) = (self.address(self.packet.source).ip, packet.mark.exact().unwrap_or(Mark(0)));
-        Some(self.node?.way(from, packet.destination.ip.exact()?, mark, input))
+        let from = self.address(self.packet.source).ip;
+        let (node, question) =
+            (self.node?, routing::Question { from, to: packet.destination.ip.exact()?, mark, input });
+        Some(with_facts(self.outside, |facts| node.way(facts, &question)))
     }
 
     fn route(&self, branch: &Branch) -> Route {
@@ -157,7 +190,7 @@ impl<'a> Assumptions<'a> {
         let unknown = Device::Unknown { unlike: if is_for_pod { PODLESS_DEVICES } else { &[] } };
         match (self.way(&branch.packet), branch.packet.destination.ip.exact()) {
             (Some(Way::Local), _) => Route::Local,
-            (Some(Way::Out(link)), _) if self.forwarding_switch.is_none() => {
+            (Some(Way::Out(link)), _) if !self.is_forwarding_off => {
                 Route::Forward(link.map_or(unknown, |link| Device::Named(link.name.clone())))
             }
             (Some(_), _) => Route::Nowhere,
@@ -167,6 +200,11 @@ impl<'a> Assumptions<'a> {
             (None, Some(_)) => Route::Forward(unknown),
             (None, None) => Route::Unknown(unknown),
         }
+    }
+
+    pub fn is_translated(&self, branch: &Branch) -> bool {
+        let (before, after) = (self.packet.destination, branch.packet.destination);
+        translation(branch).is_some() || (before.ip, before.port) != (after.ip, after.port)
     }
 
     /// With the unspecified address and port 0 for what is not known.

@@ -1,8 +1,7 @@
 //! All the rules that a SYN of one family meets.
 
-use std::{collections::HashMap, io, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
-use linux::rulebook::{Rulebook, Tables, tools};
 use model::{
     facts::{
         evaluation::Hazard,
@@ -16,7 +15,8 @@ use super::Doubt;
 
 #[derive(Default)]
 pub struct Ruleset {
-    dumps: Vec<Arc<Dump>>,
+    /// One for each iptables backend that has tables.
+    pub dumps: Vec<Arc<Dump>>,
     /// kube-proxy's rules, in each backend that has any.
     pub proxies: Vec<Arc<ProxyRules>>,
     /// Where kube-proxy's nftables rules send each NodePort.
@@ -24,25 +24,10 @@ pub struct Ruleset {
     /// Other native rules, by hook; `None` stands for ingress.
     pub hazards: Vec<(Option<Hook>, Hazard)>,
     /// The name under which the node has each backend's `iptables`.
-    programs: HashMap<Backend, String>,
+    pub programs: HashMap<Backend, String>,
 }
 
 impl Ruleset {
-    pub fn live(book: &mut Rulebook, family: Family) -> io::Result<Self> {
-        let mut rules = Self {
-            dumps: book.dumps(family, Tables::All)?,
-            proxies: book.proxies(family)?,
-            native_endpoints: book.node_port_endpoints(family)?,
-            ..Self::default()
-        };
-        for hook in [None].into_iter().chain(Hook::ALL.map(Some)) {
-            rules.hazards.extend(book.hazards(family, hook)?.into_iter().map(|hazard| (hook, hazard)));
-        }
-        let backends = rules.dumps.iter().filter_map(|dump| dump.tables.first()?.backend);
-        rules.programs = backends.map(|backend| (backend, tools::iptables(backend, family))).collect();
-        Ok(rules)
-    }
-
     pub fn saved(dump: &Arc<Dump>, family: Family) -> Result<Self, Doubt> {
         let table = dump.tables.iter().find(|table| table.may_be(family)).ok_or(Doubt::NoRules(family))?;
         let chain = |table: &str, name: &str| Ok(dump.summary(table, name, family).map(Arc::new));

@@ -1,65 +1,46 @@
 //! What the live node knows besides its rules: addresses, routes, sockets and forwarding.
 
-use std::{
-    collections::HashMap,
-    io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
-    sync::{Mutex, PoisonError},
-};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use engine::diagnose::routing::{self, Choice, Question};
 use ipnet::IpNet;
-use linux::{
-    netlink::Socket,
-    node::{self, links, routes, sockets},
-};
 use model::{
     facts::{
+        Facts,
         ipvs::VirtualService,
-        node::{Link, Listener, RouteKind, Routing},
+        node::{Link, Listener, RouteKind},
     },
     net::{Family, Mark},
 };
 use smol_str::SmolStr;
+
+use crate::diagnose::routing::{self, Choice, Question};
 
 pub struct Node {
     pub name: SmolStr,
     pub links: Vec<Link>,
     pub listeners: Vec<Listener>,
     pub virtual_services: Vec<VirtualService>,
-    /// Each endpoint's routes are read when it is first asked about.
-    routes: Mutex<HashMap<IpAddr, Option<Routing>>>,
 }
 
 /// What routing does with a packet.
+#[derive(PartialEq)]
 pub enum Way<'a> {
     Local,
     /// By a device, if the route has just one.
     Out(Option<&'a Link>),
-    /// With the kind of route that refuses it, if there is one.
-    Nowhere(Option<&'static str>),
+    Nowhere,
 }
 
 impl Node {
-    pub fn read() -> io::Result<Self> {
-        let socket = &mut Socket::new();
-        let (links, listeners) = (links::read(socket)?, sockets::listeners(socket)?);
-        Ok(Self {
-            name: host::name(),
-            links,
-            listeners,
-            virtual_services: node::ipvs::read()?,
-            routes: Mutex::default(),
-        })
-    }
-
     pub fn link_with(&self, ip: IpAddr) -> Option<&Link> {
         self.links.iter().find(|link| link.addresses.iter().any(|address| address.addr() == ip))
     }
 
     /// The address that outside clients would use: one that is served, on the device of the default route.
-    pub fn main_address(&self, family: Family, served: Option<&[IpNet]>) -> Option<IpAddr> {
-        let uplink = match self.way(unspecified(family), far_away(family), Mark(0), "lo") {
+    pub fn main_address(&self, facts: Facts, family: Family, served: Option<&[IpNet]>) -> Option<IpAddr> {
+        let uplink = match self
+            .way(facts, &Question { from: unspecified(family), to: far_away(family), mark: Mark(0), input: "lo" })
+        {
             Way::Out(Some(link)) => Some(link.index),
             _ => None,
         };
@@ -75,18 +56,15 @@ impl Node {
         best.map(|(_, ip)| ip)
     }
 
-    pub fn way(&self, from: IpAddr, to: IpAddr, mark: Mark, input: &str) -> Way<'_> {
-        let mut known = self.routes.lock().unwrap_or_else(PoisonError::into_inner);
-        let routing = known.entry(to).or_insert_with(|| routes::covering(&mut Socket::new(), to).ok());
-        match routing.as_ref().and_then(|routing| routing::choose(routing, &Question { from, to, mark, input })) {
+    pub fn way(&self, facts: Facts, question: &Question) -> Way<'_> {
+        match facts.routing(question.to).known().and_then(|routing| routing::choose(routing, question)) {
             Some(Choice::Route(_, route)) => match route.kind {
                 RouteKind::Local => Way::Local,
-                RouteKind::Refuse(refusal) => Way::Nowhere(Some(refusal.name())),
+                RouteKind::Refuse(_) => Way::Nowhere,
                 _ => Way::Out(self.links.iter().find(|link| Some(link.index) == route.device)),
             },
-            Some(Choice::RuleRefuses(_, refusal)) => Way::Nowhere(Some(refusal.name())),
-            Some(Choice::Nothing) => Way::Nowhere(None),
-            None if self.link_with(to).is_some() => Way::Local,
+            Some(Choice::RuleRefuses(..) | Choice::Nothing) => Way::Nowhere,
+            None if self.link_with(question.to).is_some() => Way::Local,
             None => Way::Out(None),
         }
     }

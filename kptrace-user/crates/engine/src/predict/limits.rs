@@ -53,6 +53,7 @@ fn saved(dump: &Dump, rules: &Ruleset, syn: Syn) -> Vec<String> {
             let taken = backend.unwrap_or(Backend::IptablesNft);
             format!("It does not say for sure which backend it is from, and is taken for {taken}.")
         }),
+        syn.to.is_none().then(|| "Without --to, a suggested rule is for this port on any address.".into()),
         Some(
             "A dump has no addresses, routes, sysctls or native nftables rules. Forwarding is taken to be on, \
              and each endpoint not to be the node itself."

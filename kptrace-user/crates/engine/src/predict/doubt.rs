@@ -2,27 +2,31 @@
 
 use std::fmt;
 
-use engine::diagnose::Decision;
 use model::{
     facts::{
         ebpf_proxy::EbpfProxy,
         rules::{Action, Rule},
     },
-    net::{Family, Hook},
+    net::{Family, Hook, Mark},
 };
 use rules::{
-    evaluate::{Branch, Obstacle, Outcome},
-    save::Extent,
+    evaluate::{Branch, Effect, Obstacle, Outcome, Step},
+    save::{Dump, Extent},
 };
 
 use super::{
     PredictedPath,
-    outsider::{Assumptions, translation},
+    answers::with_facts,
+    assumptions::{Assumptions, translation},
 };
+use crate::diagnose::Decision;
+
+/// What kube-proxy marks a packet with, unless its `masqueradeBit` is changed.
+const MASQUERADE_MARK: Mark = Mark(0x4000);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Doubt {
-    /// A native nftables rule, named here, could stop or translate the SYN.
+    /// A native nftables rule, named here, could stop or change the SYN.
     NativeRule(String),
     /// Matches that cannot be decided lead to different fates.
     Undecided,
@@ -34,6 +38,8 @@ pub enum Doubt {
     Unprintable(String),
     /// Two sets of rules would translate it differently, and the kernel's order between them is not known.
     RivalTranslations,
+    /// A routing rule, of this priority, selects by a mark that native nftables rules may set.
+    RoutingRule(u32),
     Ipvs,
     EbpfProxy(EbpfProxy),
     TooComplex,
@@ -46,7 +52,7 @@ impl fmt::Display for Doubt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NativeRule(rule) => {
-                write!(f, "{rule} could stop or translate the SYN, and native nftables rules are not evaluated")
+                write!(f, "{rule} could stop or change the SYN, and native nftables rules are not evaluated")
             }
             Self::Undecided => f.write_str("the SYN's fate depends on matches that the rules alone do not decide"),
             Self::Target(rule) => write!(f, "{rule} has a target whose effect is not known from the rules"),
@@ -57,6 +63,10 @@ impl fmt::Display for Doubt {
             Self::RivalTranslations => {
                 f.write_str("two backends have rules that translate the SYN, and either may be first")
             }
+            Self::RoutingRule(priority) => write!(
+                f,
+                "routing rule {priority} selects by a mark that native nftables rules may set, and those are not evaluated"
+            ),
             Self::Ipvs => f.write_str("in IPVS mode no rule says what becomes of the SYN"),
             Self::EbpfProxy(proxy) => f.write_str(&proxy.blind_spot()),
             Self::TooComplex => f.write_str("the rules branch or loop too often to be followed"),
@@ -73,7 +83,8 @@ impl Assumptions<'_> {
         if let Some(table) = dumps.iter().flat_map(|dump| &dump.tables).find(|it| it.extent == Extent::Unprintable) {
             return Some(Doubt::Unprintable(table.name.to_string()));
         }
-        if let Some(doubt) = branches.iter().find_map(|branch| self.obstacle(branch).or_else(|| self.hazard(branch))) {
+        let of_branch = |it| self.obstacle(it).or_else(|| self.hazard(it)).or_else(|| self.routing_by_mark(it));
+        if let Some(doubt) = branches.iter().find_map(of_branch) {
             return Some(doubt);
         }
         // `iptables -S` and `iptables-save -t` print one table, and the other may hold anything.
@@ -109,15 +120,57 @@ impl Assumptions<'_> {
         })
     }
 
+    /// The routing rule that would send it another way if native rules had marked it.
+    fn routing_by_mark(&self, branch: &Branch) -> Option<Doubt> {
+        let to = branch.packet.destination.ip.exact().filter(|_| branch.outcome == Outcome::Passed)?;
+        let is_any_mark_set = self.rules.hazards.iter().any(|(_, hazard)| hazard.action == Action::SetMark);
+        let is_masqueraded = self.native_entry().is_some() && branch.packet.mark.exact().is_none();
+        let marks: Vec<(u32, Mark)> = with_facts(self.outside, |facts| {
+            let rules = facts.routing(to).known().into_iter().flat_map(|routing| &routing.rules);
+            rules.filter_map(|rule| Some((rule.priority, rule.mark?.0))).collect()
+        });
+        let possible = marks.into_iter().filter_map(|(priority, selected)| match (is_any_mark_set, is_masqueraded) {
+            (true, _) => Some((priority, selected)),
+            (false, true) => Some((priority, Mark(selected.0 & MASQUERADE_MARK.0))),
+            (false, false) => None,
+        });
+        let expected = self.way(&branch.packet);
+        let mut others = possible.filter(|(_, mark)| self.way_with_mark(&branch.packet, *mark) != expected);
+        others.next().map(|(priority, _)| Doubt::RoutingRule(priority))
+    }
+
+    /// Whether a rule accepts it for its mark, in a FORWARD chain that would otherwise drop it.
+    fn passes_by_its_mark(&self, branch: &Branch) -> bool {
+        let drops = |dump: &&Dump| {
+            dump.table("filter", self.syn.family)
+                .and_then(|it| it.chain(Hook::Forward.name()))
+                .is_some_and(|it| it.drops_by_policy)
+        };
+        let is_for_mark = |step: &Step| {
+            step.hook == Hook::Forward
+                && step.effect == Effect::Accept
+                && step.rule.text.is_some_and(|it| it.contains(" --mark "))
+        };
+        branch.outcome == Outcome::Passed
+            && branch.steps.iter().any(is_for_mark)
+            && self.rules.dumps().iter().any(drops)
+    }
+
     /// A SYN that iptables stops is lost whatever else could stop it, but not if that could send it elsewhere.
     fn hazard(&self, branch: &Branch) -> Option<Doubt> {
         let ports: Vec<u16> = branch.packet.destination.port.map_or(Vec::new(), |port| vec![self.syn.port, port]);
         let (_, hazard) = self.rules.hazards.iter().find(|(hook, hazard)| {
             let is_met = hook.is_none_or(|hook| {
-                super::predicted::hooks(branch).contains(&hook)
+                super::events::hooks(branch).contains(&hook)
                     || hook == Hook::Forward && super::ipvs::is_balanced(branch)
             });
-            let matters = branch.outcome == Outcome::Passed || !matches!(hazard.action, Action::Drop | Action::Reject);
+            let matters = match hazard.action {
+                Action::Drop | Action::Reject => branch.outcome == Outcome::Passed,
+                Action::SetMark => {
+                    self.passes_by_its_mark(branch) && matches!(hook, None | Some(Hook::Prerouting | Hook::Forward))
+                }
+                _ => true,
+            };
             is_met && matters && hazard.may_apply(Rule::TCP, &ports)
         })?;
         Some(Doubt::NativeRule(Decision::inferred(&hazard.finding).name()))

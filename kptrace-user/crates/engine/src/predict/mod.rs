@@ -1,0 +1,106 @@
+//! Predicts what a node would do with a SYN from outside, with no traffic.
+//!
+//! The evaluator gives each way that the SYN may take. Each becomes the packet events that a trace would
+//! show, and goes to the same causes as a trace does.
+
+mod answers;
+mod assumptions;
+mod doubt;
+mod events;
+mod ipvs;
+mod limits;
+mod node;
+mod path;
+mod ruleset;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+
+use model::{
+    facts::{Answer, Topic, ebpf_proxy::EbpfProxy},
+    input::Start,
+    net::{Family, Namespace},
+    report::Setup,
+    time::Clock,
+};
+use rules::save::Dump;
+
+use self::{answers::Answers, assumptions::Assumptions};
+pub use self::{doubt::Doubt, node::Node, path::PredictedPath, ruleset::Ruleset};
+
+/// Looks up a fact at once. `None` if it cannot be read.
+pub type LookUp = Box<dyn FnMut(&Topic) -> Option<Answer>>;
+
+/// A node as an outside client meets it.
+pub struct Outside {
+    /// One family's rules may be unreadable, as on a node without `ip6tables`, and the other's still count.
+    ipv4: Result<Ruleset, Doubt>,
+    ipv6: Result<Ruleset, Doubt>,
+    /// `None` for a saved dump.
+    node: Option<Node>,
+    start: Start,
+    answers: Answers,
+}
+
+/// The SYN to ask about.
+#[derive(Clone, Copy, Debug)]
+pub struct Syn {
+    pub port: u16,
+    pub family: Family,
+    /// Any client that is neither a pod nor the node, if `None`.
+    pub from: Option<IpAddr>,
+    /// The node's main address, if `None`.
+    pub to: Option<IpAddr>,
+}
+
+pub enum Prediction {
+    /// One for each branch, such as each endpoint. Never empty.
+    Judged(Vec<PredictedPath>),
+    /// `possible` holds the branches that could be followed.
+    CannotJudge { reason: Doubt, possible: Vec<PredictedPath> },
+}
+
+impl Outside {
+    /// `look_up` is asked for what `rules` and `node` do not hold.
+    pub fn live(rules: [Result<Ruleset, Doubt>; 2], node: Node, clock: Clock, look_up: LookUp) -> Self {
+        Self::new(rules, Some(node), clock, look_up)
+    }
+
+    pub fn saved(dump: Dump, clock: Clock, look_up: LookUp) -> Self {
+        let dump = dump.into();
+        Self::new(Family::BOTH.map(|family| Ruleset::saved(&dump, family)), None, clock, look_up)
+    }
+
+    fn new([ipv4, ipv6]: [Result<Ruleset, Doubt>; 2], node: Option<Node>, clock: Clock, look_up: LookUp) -> Self {
+        let name = node.as_ref().map(|node| node.name.clone()).unwrap_or_default();
+        let (run, namespace, setup) = ("explain".into(), Namespace::default(), Setup::default());
+        let start = Start { node: name, run, namespace, clock, setup, questions: crate::QUESTIONS };
+        Self { ipv4, ipv6, node, answers: Answers::new(namespace, look_up), start }
+    }
+
+    fn rules(&self, family: Family) -> &Result<Ruleset, Doubt> {
+        if family == Family::Ipv4 { &self.ipv4 } else { &self.ipv6 }
+    }
+
+    pub fn predict_syn(&self, syn: Syn) -> Prediction {
+        let rules = match self.rules(syn.family) {
+            Ok(rules) => rules,
+            Err(reason) => return Prediction::CannotJudge { reason: reason.clone(), possible: Vec::new() },
+        };
+        if let Some(proxy) = self.node.as_ref().and_then(|node| EbpfProxy::among(&node.links))
+            && rules.proxies.is_empty()
+        {
+            return Prediction::CannotJudge { reason: Doubt::EbpfProxy(proxy), possible: Vec::new() };
+        }
+        let Some(assumptions) = Assumptions::new(syn, rules, self) else {
+            return Prediction::CannotJudge { reason: Doubt::NoAddress(syn.family), possible: Vec::new() };
+        };
+        let branches = assumptions.branches(&rules.dumps());
+        let paths: Vec<_> = branches.iter().filter_map(|branch| assumptions.predicted(branch)).collect();
+        match assumptions.doubt(&branches, &paths) {
+            Some(reason) => Prediction::CannotJudge { reason, possible: paths },
+            None => Prediction::Judged(paths),
+        }
+    }
+}
