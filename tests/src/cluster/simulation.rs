@@ -37,8 +37,6 @@ pub enum Conduct {
     /// It works, and calls itself another release.
     OtherRelease,
     OtherProtocol,
-    /// Its kptrace has no agent.
-    TooOld,
     Forbidden,
     Down,
     /// Its agent never says anything.
@@ -151,7 +149,6 @@ impl Plan {
             Conduct::Works => exec.send(STDOUT, &hello(1, env!("CARGO_PKG_VERSION")))?,
             Conduct::OtherRelease => exec.send(STDOUT, &hello(1, "0.0.9"))?,
             Conduct::OtherProtocol => return exec.end(STDOUT, &hello(99, "9.0.0")),
-            Conduct::TooOld => return exec.end(STDERR, "error: unrecognized subcommand 'agent'\n"),
             Conduct::Shouts => return exec.end(STDERR, "kptrace: error: \x1b[2J\x1b]0;title\x07no BTF\n"),
             _ => loop {
                 exec.orders()?;

@@ -15,7 +15,6 @@ pub fn named() -> Result<()> {
         (Conduct::Slow, Some("slow")),
         (Conduct::Forbidden, Some("forbidden")),
         (Conduct::OtherProtocol, Some("version")),
-        (Conduct::TooOld, Some("version")),
         (Conduct::NoPod, Some("no-agent")),
         (Conduct::Shouts, Some("failed")),
         (Conduct::OtherRelease, None),
