@@ -11,6 +11,7 @@ pub mod client;
 pub mod cluster;
 pub mod host;
 mod lab;
+pub mod load;
 pub mod network;
 pub mod runner;
 pub mod scenario;

@@ -6,6 +6,7 @@ use std::{
     net::{Ipv6Addr, SocketAddr, TcpListener},
     os::unix::process::CommandExt,
     thread,
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -25,11 +26,15 @@ pub struct Server {
     #[arg(long)]
     #[serde(default)]
     pub stuck: bool,
+    /// Seconds to wait before listening, as a server that is starting up.
+    #[arg(long, default_value_t = 0)]
+    #[serde(skip)]
+    pub delay: u64,
 }
 
 impl Server {
     pub fn on_port(name: &str, port: u16) -> Self {
-        Self { name: name.into(), listen: (Ipv6Addr::UNSPECIFIED, port).into(), stuck: false }
+        Self { name: name.into(), listen: (Ipv6Addr::UNSPECIFIED, port).into(), stuck: false, delay: 0 }
     }
 
     /// Starts the server as a process of `host`, and returns once it listens.
@@ -44,6 +49,7 @@ impl Server {
     /// The body of `lab serve`.
     pub fn serve(&self) -> Result<()> {
         rustix::thread::set_name(&CString::new(self.name.as_str())?)?;
+        thread::sleep(Duration::from_secs(self.delay));
         let socket = Socket::new(Domain::for_address(self.listen), Type::STREAM, None)?;
         socket.set_reuse_address(true)?;
         socket.bind(&self.listen.into())?;

@@ -30,7 +30,15 @@ static NETWORKS: LpmTrie<Network, u8> = LpmTrie::with_max_entries(MAX_NETWORKS, 
 /// From a number that a packet may carry to the sequence number of its SYN. That number survives
 /// NAT, clones, namespaces and tunnels, which the packet's address and tuple do not.
 #[map]
-static FOLLOWED: LruHashMap<u32, u32> = LruHashMap::with_max_entries(FOLLOWED_SYNS, 0);
+static FOLLOWED: LruHashMap<u32, Followed> = LruHashMap::with_max_entries(FOLLOWED_SYNS, 0);
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Followed {
+    pub sequence: u32,
+    /// 1 once another SYN with this number has been turned away, after which the number alone is not enough.
+    pub is_ambiguous: u32,
+}
 
 #[inline(always)]
 pub fn node_namespace() -> u32 {
@@ -84,12 +92,20 @@ fn is_listed(list: u16, version: u32, address: &Address) -> Option<bool> {
 /// Starts to follow a SYN. Returns false if the kernel could not store it.
 #[inline(always)]
 pub fn remember(sequence: u32, data_length: u32) -> bool {
-    let stored = |number: u32| FOLLOWED.insert(number, sequence, 0).is_ok();
+    let stored = |number: u32| FOLLOWED.insert(number, Followed { sequence, is_ambiguous: 0 }, 0).is_ok();
     stored(sequence) && (data_length == 0 || stored(sequence.wrapping_add(data_length)))
 }
 
 #[inline(always)]
-pub fn syn_of(number: u32) -> Option<u32> {
-    // SAFETY: The value is a plain integer, copied at once.
+pub fn mark_ambiguous(sequence: u32) {
+    if let Some(followed) = FOLLOWED.get_ptr_mut(sequence) {
+        // SAFETY: It is an aligned word of the map's value, which other CPUs only ever set to the same.
+        unsafe { (*followed).is_ambiguous = 1 };
+    }
+}
+
+#[inline(always)]
+pub fn syn_of(number: u32) -> Option<Followed> {
+    // SAFETY: The value is plain integers, copied at once.
     unsafe { FOLLOWED.get(number) }.copied()
 }

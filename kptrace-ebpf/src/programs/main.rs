@@ -4,6 +4,7 @@
 #![no_main]
 #![feature(asm_experimental_arch)]
 
+mod admission;
 mod follow;
 mod gate;
 mod kernel;

@@ -13,7 +13,10 @@ use kptrace_ebpf::{
 };
 
 use crate::{
-    NF_INET_PRE_ROUTING, follow, gate,
+    NF_INET_PRE_ROUTING,
+    admission::Key,
+    follow::{self, Followed},
+    gate,
     kernel::{self, Buffer, Device, offset},
     parse::{Headers, Parsed},
     prefilter::{self, Opening},
@@ -25,9 +28,12 @@ static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 #[map]
 static LOST: Array<u64> = Array::with_max_entries(2, 0);
 
-const RING_BYTES: u32 = 8 << 20;
+/// Room for a burst of about 7,000 dropped SYNs beyond those that are read meanwhile.
+const RING_BYTES: u32 = 16 << 20;
 /// Past this, the rest of the ring is kept for the SYNs that are followed already.
 const RING_FULL: u64 = RING_BYTES as u64 / 8 * 7;
+/// SYNs that share a sequence number stop sooner, which leaves room for real clients.
+const RING_FULL_FOR_SCANS: u64 = RING_BYTES as u64 / 8;
 const BPF_RB_AVAIL_DATA: u64 = 0;
 
 /// What a probe knows of its own position.
@@ -89,12 +95,22 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
         && place.namespace == follow::node_namespace()
         && (origin.version != 0 || is_as_the_client_sent_it(buffer, parsed, place, state))
         && follow::is_selected(if origin.version != 0 { &origin } else { &packet.flow });
-    if selected && !admit(parsed, if origin.version != 0 { origin.source_port } else { packet.flow.source_port }) {
+    if selected && !admit(parsed, if origin.version != 0 { &origin } else { &packet.flow }) {
         return;
     }
-    let Some(sequence) = follow::syn_of(parsed.sequence) else {
+    let Some(Followed { sequence, is_ambiguous }) = follow::syn_of(parsed.sequence) else {
         return;
     };
+    if !selected
+        && is_ambiguous == 1
+        && !is_admitted(sequence, if origin.version != 0 { &origin } else { &packet.flow })
+    {
+        return;
+    }
+    // Its pod and its replies know it only by the translated tuple.
+    if selected && origin.version != 0 && !is_admitted(sequence, &packet.flow) {
+        Key::new(sequence, &packet.flow).admit();
+    }
     debug!(&(), "SYN {}: kind {} at point {} in namespace {}", sequence, packet.kind, place.point, place.namespace);
 
     let Some(mut entry) = EVENTS.reserve::<Event>(0) else {
@@ -131,22 +147,31 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
 
 /// Starts to follow a selected SYN, or counts it as lost if the reader is too far behind.
 #[inline(always)]
-fn admit(parsed: &Parsed, client_port: u16) -> bool {
+fn admit(parsed: &Parsed, flow: &Flow) -> bool {
     // SAFETY: The helper has no preconditions.
     let now = unsafe { bpf_ktime_get_ns() };
-    let syn = u64::from(parsed.sequence) << 16 | u64::from(client_port);
-    if follow::syn_of(parsed.sequence) != Some(parsed.sequence) {
-        if gate::was_turned_away(syn, now) {
+    let key = Key::new(parsed.sequence, flow);
+    let is_number_followed = follow::syn_of(parsed.sequence).is_some_and(|it| it.sequence == parsed.sequence);
+    if !(is_number_followed && key.is_admitted()) {
+        if key.was_just_turned_away(now) {
             return false;
         }
-        if EVENTS.query(BPF_RB_AVAIL_DATA) > RING_FULL || !follow::remember(parsed.sequence, parsed.data_length) {
-            gate::turn_away(syn, now);
+        let limit = if is_number_followed { RING_FULL_FOR_SCANS } else { RING_FULL };
+        let is_stored = || (is_number_followed || follow::remember(parsed.sequence, parsed.data_length)) && key.admit();
+        if EVENTS.query(BPF_RB_AVAIL_DATA) > limit || !is_stored() {
+            key.turn_away(now);
+            follow::mark_ambiguous(parsed.sequence);
             count(lost::SYNS);
             return false;
         }
     }
     gate::wake(now);
     true
+}
+
+#[inline(always)]
+fn is_admitted(sequence: u32, flow: &Flow) -> bool {
+    Key::new(sequence, flow).is_admitted()
 }
 
 /// Whether the packet's own tuple is the one that the client asked for, with no NAT applied yet.

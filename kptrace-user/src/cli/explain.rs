@@ -129,7 +129,7 @@ impl Explain {
             Some(Doubt::Undecided) if self.from.is_none() || self.to.is_none() => {
                 format!("--from and --to may settle it, and `kptrace watch --port {}` will.", self.port)
             }
-            Some(Doubt::EbpfProxy(proxy)) => proxy.advice().into(),
+            Some(Doubt::OtherProxy(proxy)) => proxy.advice.into(),
             Some(Doubt::NoAddress(_)) => "Name one with --to.".into(),
             Some(Doubt::NativeRule(_) | Doubt::Unprintable(_)) => {
                 format!("`kptrace watch --port {} --trace-rules` is needed, on the node.", self.port)

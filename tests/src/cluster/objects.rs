@@ -19,6 +19,8 @@ pub struct Pod {
     pub ready: bool,
     /// Whether it runs a server on its port.
     pub serves: bool,
+    /// Whether it declares a readiness probe of that port. No kubelet runs it.
+    pub probed: bool,
 }
 
 impl Default for Pod {
@@ -30,12 +32,14 @@ impl Default for Pod {
             app: DASHBOARD.into(),
             ready: true,
             serves: true,
+            probed: false,
         }
     }
 }
 
 impl Pod {
     pub fn object(&self, addresses: Addresses) -> Value {
+        let probe = self.probed.then(|| json!({"tcpSocket": {"port": POD_PORT}}));
         json!({
             "apiVersion": "v1",
             "kind": "Pod",
@@ -43,7 +47,7 @@ impl Pod {
             "spec": {
                 "nodeName": self.node.to_string(),
                 "terminationGracePeriodSeconds": 0,
-                "containers": [{"name": "server", "image": "lab", "ports": [{"containerPort": POD_PORT}]}],
+                "containers": [{"name": "server", "image": "lab", "ports": [{"containerPort": POD_PORT}], "readinessProbe": probe}],
             },
             "status": {
                 "phase": "Running",
@@ -68,11 +72,15 @@ pub struct Service {
     pub target_port: u16,
     /// Zero makes a ClusterIP Service.
     pub node_port: u16,
-    /// The last octet of the ClusterIP, in 10.96.0.0/24.
+    /// The last octet of the ClusterIP, in 10.96.0.0/24. Zero makes a headless Service.
     pub cluster_ip: u8,
     pub ipv6: bool,
     /// Sets `externalTrafficPolicy: Local`.
     pub local: bool,
+    /// Sets `internalTrafficPolicy: Local`.
+    pub internal_local: bool,
+    /// Leaves it to another proxy than kube-proxy.
+    pub proxy_name: Option<String>,
     /// Makes a LoadBalancer Service with this address.
     pub load_balancer: Option<IpAddr>,
     pub source_ranges: Vec<String>,
@@ -90,6 +98,8 @@ impl Default for Service {
             cluster_ip: 10,
             ipv6: true,
             local: false,
+            internal_local: false,
+            proxy_name: None,
             load_balancer: None,
             source_ranges: Vec::new(),
         }
@@ -100,6 +110,9 @@ impl Service {
     pub fn object(&self) -> Value {
         let mut cluster_ips = vec![format!("10.96.0.{}", self.cluster_ip)];
         cluster_ips.extend(self.ipv6.then(|| format!("fd00:96::{}", self.cluster_ip)));
+        if self.cluster_ip == 0 {
+            cluster_ips = vec!["None".into()];
+        }
         let mut object = json!({
             "apiVersion": "v1",
             "kind": "Service",
@@ -109,9 +122,13 @@ impl Service {
                 "ipFamilyPolicy": if self.ipv6 { "RequireDualStack" } else { "SingleStack" },
                 "clusterIP": cluster_ips[0],
                 "clusterIPs": cluster_ips,
+                "internalTrafficPolicy": if self.internal_local { "Local" } else { "Cluster" },
                 "ports": [{"name": self.port_name, "port": 443, "targetPort": self.target_port}],
             },
         });
+        if let Some(name) = &self.proxy_name {
+            object["metadata"]["labels"] = json!({"service.kubernetes.io/service-proxy-name": name});
+        }
         if self.node_port != 0 {
             let spec = &mut object["spec"];
             spec["type"] = "NodePort".into();

@@ -39,6 +39,13 @@ impl Process {
         self.child.id()
     }
 
+    /// A field of `/proc/PID/status`, such as `VmHWM`, in MiB.
+    pub fn memory(&self, field: &str) -> Result<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid()))?;
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).context("no such field")?;
+        Ok(line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<f64>()? / 1024.0)
+    }
+
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
         self.ensure_running()?;
         Ok(kill_process(Pid::from_child(&self.child), signal)?)

@@ -20,18 +20,19 @@ use kptrace_lab::{
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::machine;
+use crate::{machine, soak};
 
 const MANUAL: &str = include_str!("../../../docs/cluster.md");
 const BLOCK: &str = "-p udp --dport 8472 -j DROP";
 
 type Step = (&'static str, fn(&mut KubeletLab) -> Result<()>);
 
-const STEPS: [Step; 8] = [
+const STEPS: [Step; 9] = [
     ("without the DaemonSet", the_command_that_installs_it_is_printed),
     ("installing", install),
     ("following attempts", attempts_are_followed_across_nodes),
     ("one node", one_node_is_traced_through_kubectl),
+    ("a healthy cluster that rolls", |lab| soak::run(lab, watch_all)),
     ("killing the client", no_agent_outlives_its_client),
     ("the silent master", the_silent_master_differs_from_its_twins),
     ("streaming", the_variant_streams_to_the_pod_log),

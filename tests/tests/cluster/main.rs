@@ -5,6 +5,7 @@ mod by_hand;
 mod kubelets;
 mod machine;
 mod simulated;
+mod soak;
 
 use std::process::ExitCode;
 

@@ -79,10 +79,6 @@ fn visit(lab: &Lab, watch: &mut Watch, port: u16, sees: &Sees, expected: &Value)
     })
 }
 
-fn await_status(watch: &mut Watch, event: &str) -> Result<()> {
-    wait::until(event, || Ok(watch.output()?.status(event).map(drop))).with_context(|| watch.process.log())
-}
-
 fn the_reader_stalls() -> Result<()> {
     let host = lone_host()?;
     host.sh("mkfifo ~/pipe")?;

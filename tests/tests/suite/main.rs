@@ -1,6 +1,8 @@
 //! Every test that needs the lab. They are one program so that they share its control planes.
 
 mod api_server;
+mod as_designed;
+mod busy;
 mod check;
 mod cleanup;
 mod counters;
@@ -45,6 +47,8 @@ fn main() -> Result<ExitCode> {
     }
     let modules = [
         api_server::tests(),
+        as_designed::tests(),
+        busy::tests(),
         cleanup::tests(),
         check::tests(),
         counters::tests(),

@@ -3,7 +3,15 @@
 use std::{collections::BTreeSet, fs};
 
 use anyhow::{Context, Result, ensure};
-use kptrace_lab::{Lab, client::Connection, host::Host, network::plan::Node, scenario::pattern, wait, watch::Output};
+use kptrace_lab::{
+    Lab,
+    client::Connection,
+    host::Host,
+    network::plan::Node,
+    scenario::pattern,
+    wait,
+    watch::{Output, Watch},
+};
 use serde_json::{Value, json};
 
 /// Selects the dashboard's NodePort.
@@ -105,4 +113,8 @@ pub fn lone_host() -> Result<Host> {
 pub fn trace_tables(host: &Host) -> Result<Vec<String>> {
     let tables = host.sh("nft list tables")?;
     Ok(tables.lines().filter(|line| line.starts_with("table inet kptrace-")).map(String::from).collect())
+}
+
+pub fn await_status(watch: &mut Watch, event: &str) -> Result<()> {
+    wait::until(event, || Ok(watch.output()?.status(event).map(drop))).with_context(|| watch.process.log())
 }

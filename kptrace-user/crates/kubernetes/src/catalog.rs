@@ -1,6 +1,6 @@
 //! The Services and their endpoints, in the little memory that a diagnosis needs of them.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use ipnet::IpNet;
 use model::{
@@ -13,16 +13,24 @@ use model::{
 };
 use smol_str::SmolStr;
 
+use crate::endpoints::{Endpoints, Slice};
+
 const MAX_USES: usize = 16;
+/// A SYN straight to an address that left a Service this lately was still for that Service's pod.
+const JUST_LEFT: Duration = Duration::from_secs(10);
+/// kube-proxy has long had time to apply an older change.
+const RECENT: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Default)]
 pub struct Catalog {
     pub services: BTreeMap<ObjectName, Service>,
-    /// By Service, then by slice. `None` if endpoints cannot be read.
-    pub slices: Option<BTreeMap<ObjectName, BTreeMap<SmolStr, Slice>>>,
+    /// By Service. `None` if they cannot be read.
+    pub endpoints: Option<BTreeMap<ObjectName, Endpoints>>,
     /// Only a file gives Pods in advance, each with its labels.
     pub pods: Vec<(Pod, BTreeMap<String, String>)>,
     pub changed_at: BTreeMap<ObjectName, Moment>,
+    /// For the Services that had changed shortly before they were listed.
+    pub written_at: BTreeMap<ObjectName, Moment>,
     pub deleted_at: Option<Moment>,
 }
 
@@ -37,6 +45,10 @@ pub struct Service {
     pub is_internal_policy_local: bool,
     pub source_ranges: Vec<IpNet>,
     pub health_check_port: Option<u16>,
+    /// The proxy that its label names in place of kube-proxy.
+    pub proxy_name: Option<SmolStr>,
+    /// For the type ExternalName, the name in DNS that it stands for.
+    pub external_name: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,9 +61,6 @@ pub struct Port {
     pub node_port: Option<u16>,
 }
 
-/// The endpoints of one EndpointSlice, by the name of their port.
-pub type Slice = Vec<(Option<SmolStr>, Endpoint)>;
-
 impl Service {
     pub fn tcp_ports(&self) -> impl Iterator<Item = &Port> {
         self.ports.iter().filter(|port| port.protocol == "TCP")
@@ -59,13 +68,25 @@ impl Service {
 }
 
 impl Catalog {
-    pub fn endpoints(&self, service: &ObjectName, port: &Port) -> impl Iterator<Item = &Endpoint> {
-        let slices = self.slices.iter().filter_map(|slices| slices.get(service)).flat_map(BTreeMap::values);
-        slices.flatten().filter(|(name, _)| *name == port.name).map(|(_, endpoint)| endpoint)
+    /// In any state.
+    pub fn listed_endpoints(&self, service: &ObjectName, port: &Port) -> impl Iterator<Item = &Endpoint> {
+        self.endpoints_of(service).into_iter().flat_map(|all| all.listed(port)).map(|listed| &listed.endpoint)
     }
 
-    /// The Services that a destination may belong to, the most specific first.
-    pub fn matches(&self, destination: Address) -> Vec<ServicePort> {
+    /// Each once, with whether kube-proxy would use it.
+    pub fn endpoints(&self, name: &ObjectName, port: &Port) -> Vec<Endpoint> {
+        let is_local = |service: &Service| service.is_external_policy_local || service.is_internal_policy_local;
+        let has_local_policy = self.services.get(name).is_some_and(is_local);
+        self.endpoints_of(name).map(|all| all.as_kube_proxy_uses(port, has_local_policy)).unwrap_or_default()
+    }
+
+    fn endpoints_of(&self, service: &ObjectName) -> Option<&Endpoints> {
+        self.endpoints.as_ref()?.get(service)
+    }
+
+    /// The Services that a destination may belong to, the most specific first. Of several that have it as
+    /// an endpoint, the `preferred` come first.
+    pub fn matches(&self, destination: Address, preferred: &[ObjectName], now: Moment) -> Vec<ServicePort> {
         let mut matches = Vec::new();
         for (name, service) in &self.services {
             for port in service.tcp_ports() {
@@ -76,22 +97,35 @@ impl Catalog {
                     .or((port.node_port == Some(destination.port)).then_some(Role::NodePort));
                 let may_be_endpoint =
                     port.target_port.is_none_or(|target| target == destination.port) || service.selector.is_empty();
-                let as_endpoint = || {
-                    (may_be_endpoint && self.endpoints(name, port).any(|endpoint| endpoint.address == destination))
-                        .then_some(Role::Endpoint)
-                };
+                let as_endpoint =
+                    || (may_be_endpoint && self.has_endpoint(name, port, destination, now)).then_some(Role::Endpoint);
                 if let Some(role) = role.or_else(as_endpoint) {
-                    matches.push(self.describe(name, service, port, role, destination.family()));
+                    matches.push(self.describe(name, service, port, role, destination.family(), now));
                 }
             }
         }
-        matches.sort_by_key(|found| found.role);
+        matches.sort_by_key(|it| (it.role, it.endpoint(destination).is_none(), !preferred.contains(&it.name)));
         matches
     }
 
-    fn describe(&self, name: &ObjectName, service: &Service, port: &Port, role: Role, family: Family) -> ServicePort {
-        let endpoints =
-            || self.endpoints(name, port).filter(|endpoint| endpoint.address.family() == family).cloned().collect();
+    fn has_endpoint(&self, name: &ObjectName, port: &Port, address: Address, now: Moment) -> bool {
+        let former = self.endpoints_of(name).into_iter().flat_map(|all| all.former(port, now));
+        let just_left = former.filter(|(until, _)| now.since(*until) < JUST_LEFT).map(|(_, endpoint)| endpoint);
+        self.listed_endpoints(name, port).chain(just_left).any(|endpoint| endpoint.address == address)
+    }
+
+    fn describe(
+        &self,
+        name: &ObjectName,
+        service: &Service,
+        port: &Port,
+        role: Role,
+        family: Family,
+        now: Moment,
+    ) -> ServicePort {
+        let is_of_family = |endpoint: &Endpoint| endpoint.address.family() == family;
+        let endpoints = || self.endpoints(name, port).into_iter().filter(is_of_family).collect();
+        let former = self.endpoints_of(name).into_iter().flat_map(|all| all.former(port, now));
         ServicePort {
             name: name.clone(),
             port_name: port.name.clone(),
@@ -100,9 +134,16 @@ impl Catalog {
             selector: service.selector.clone(),
             is_external_policy_local: service.is_external_policy_local,
             is_internal_policy_local: service.is_internal_policy_local,
-            source_ranges: service.source_ranges.clone(),
-            endpoints: self.slices.is_some().then(endpoints),
+            // With no range of a family, kube-proxy lets in every client of that family.
+            source_ranges: service.source_ranges.iter().copied().filter(|it| Family::of(it.addr()) == family).collect(),
+            endpoints: self.endpoints.is_some().then(endpoints),
+            former_endpoints: former
+                .filter(|(_, it)| is_of_family(it))
+                .map(|(until, it)| (until, it.clone()))
+                .collect(),
             changed_at: self.changed_at.get(name).copied(),
+            written_at: self.written_at.get(name).copied(),
+            proxy_name: service.proxy_name.clone(),
         }
     }
 
@@ -145,23 +186,32 @@ impl Catalog {
         if before.is_some() {
             self.deleted_at = now.or(self.deleted_at);
         }
+        if let Some(all) = self.endpoints.as_mut().filter(|_| after.is_none())
+            && all.get(&name).is_some_and(|endpoints| !endpoints.has_slices())
+        {
+            all.remove(&name);
+        }
         self.note_change(name, now);
     }
 
     /// Sets one of a Service's slices, or with `None` removes it.
     pub fn set_slice(&mut self, service: ObjectName, name: SmolStr, slice: Option<Slice>, now: Option<Moment>) {
-        let all = self.slices.get_or_insert_default();
-        let slices = all.entry(service.clone()).or_default();
-        let before = match slice {
-            Some(slice) => slices.insert(name.clone(), slice),
-            None => slices.remove(&name),
-        };
-        let is_changed = before.as_ref() != slices.get(&name);
-        if slices.is_empty() {
+        let all = self.endpoints.get_or_insert_default();
+        let endpoints = all.entry(service.clone()).or_default();
+        let is_changed = endpoints.set(name, slice, now);
+        if !endpoints.has_slices() && !self.services.contains_key(&service) {
             all.remove(&service);
         }
         if is_changed {
             self.note_change(service, now);
+        }
+    }
+
+    /// Takes the date of a Service, or of one of its slices, from the listing.
+    pub fn note_written(&mut self, name: &ObjectName, written_at: Option<Moment>, now: Moment) {
+        if let Some(written_at) = written_at.filter(|written_at| now.since(*written_at) < RECENT) {
+            let latest = self.written_at.entry(name.clone()).or_default();
+            *latest = written_at.max(*latest);
         }
     }
 

@@ -12,16 +12,33 @@ use model::{
         cluster::{Endpoint, Pod, Role},
     },
     net::{Address, Family},
+    time::{Clock, Moment},
 };
 use smol_str::SmolStr;
 
-use super::catalog::{Port, Service, Slice};
+use super::{
+    catalog::{Port, Service},
+    endpoints::{Listed, Slice},
+};
+
+const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 
 pub fn name(metadata: &ObjectMeta) -> ObjectName {
     ObjectName {
         namespace: metadata.namespace.as_deref().unwrap_or("default").into(),
         name: metadata.name.as_deref().unwrap_or_default().into(),
     }
+}
+
+/// The latest moment at which the object can have been written. Its dates are cut to whole seconds.
+pub fn written_at(metadata: &ObjectMeta, clock: Clock) -> Option<Moment> {
+    let updates = metadata.managed_fields.iter().flatten().filter_map(|entry| entry.time.as_ref());
+    let last = updates.chain(&metadata.creation_timestamp).map(|time| time.0.as_second()).max()?;
+    Some(clock.moment_of(jiff::Timestamp::from_second(last + 1).ok()?))
+}
+
+fn protocol(name: &Option<String>) -> SmolStr {
+    name.as_deref().unwrap_or("TCP").into()
 }
 
 fn port_name(name: &Option<String>) -> Option<SmolStr> {
@@ -34,6 +51,7 @@ fn port_number(number: i32) -> Option<u16> {
 
 pub fn service(service: core::Service) -> Service {
     let spec = service.spec.unwrap_or_default();
+    let external_name = spec.external_name.filter(|_| spec.type_.as_deref() == Some("ExternalName"));
     let ingress = service.status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
     // kube-proxy writes no rule for a load balancer that proxies connections itself.
     let balancers = ingress
@@ -41,14 +59,19 @@ pub fn service(service: core::Service) -> Service {
         .filter(|ingress| ingress.ip_mode.as_deref() != Some("Proxy"))
         .filter_map(|ingress| ingress.ip);
     let cluster_ips = spec.cluster_ips.or(spec.cluster_ip.map(|ip| vec![ip])).unwrap_or_default();
-    let roles = (cluster_ips.into_iter().map(|ip| (ip, Role::ClusterIp)))
-        .chain(balancers.map(|ip| (ip, Role::LoadBalancer)))
-        .chain(spec.external_ips.into_iter().flatten().map(|ip| (ip, Role::ExternalIp)));
-    let addresses: Vec<(IpAddr, Role)> = roles.filter_map(|(ip, role)| Some((ip.parse().ok()?, role))).collect();
+    let is_skipped = external_name.is_some() || cluster_ips.iter().any(|ip| ip == "None");
+    let with_role = |role| move |ip: String| Some((ip.parse::<IpAddr>().ok()?.to_canonical(), role));
+    let mut addresses: Vec<_> = cluster_ips.into_iter().filter_map(with_role(Role::ClusterIp)).collect();
+    let families: Vec<_> = addresses.iter().map(|(ip, _)| Family::of(*ip)).collect();
+    let external = spec.external_ips.into_iter().flatten().filter_map(with_role(Role::ExternalIp));
+    // kube-proxy serves a family only if the Service has a ClusterIP in it. A hand-written file may have none at all.
+    let is_served =
+        |(ip, _): &(IpAddr, Role)| families.contains(&Family::of(*ip)) || families.is_empty() && !is_skipped;
+    addresses.extend(balancers.filter_map(with_role(Role::LoadBalancer)).chain(external).filter(is_served));
     let ports = spec.ports.into_iter().flatten().filter_map(|port| {
         Some(Port {
             name: port_name(&port.name),
-            protocol: port.protocol.as_deref().unwrap_or("TCP").into(),
+            protocol: protocol(&port.protocol),
             port: port_number(port.port)?,
             target_port: match port.target_port {
                 Some(IntOrString::String(_)) => None,
@@ -60,11 +83,7 @@ pub fn service(service: core::Service) -> Service {
     });
     Service {
         ports: ports.collect(),
-        families: addresses
-            .iter()
-            .filter(|(_, role)| *role == Role::ClusterIp)
-            .map(|(ip, _)| Family::of(*ip))
-            .collect(),
+        families,
         addresses,
         selector: spec.selector.unwrap_or_default(),
         is_external_policy_local: spec.external_traffic_policy.as_deref() == Some("Local"),
@@ -76,6 +95,8 @@ pub fn service(service: core::Service) -> Service {
             .filter_map(|range| range.trim().parse().ok())
             .collect(),
         health_check_port: spec.health_check_node_port.and_then(port_number),
+        proxy_name: service.metadata.labels.and_then(|labels| labels.get(PROXY_NAME).map(Into::into)),
+        external_name,
     }
 }
 
@@ -96,14 +117,15 @@ impl ListsEndpoints for EndpointSlice {
         for port in self.ports.iter().flatten() {
             for listed in Option::<Vec<_>>::from(self.endpoints.clone()).iter().flatten() {
                 let conditions = listed.conditions.clone().unwrap_or_default();
-                let is_usable = conditions.ready != Some(false)
-                    || conditions.serving == Some(true) && conditions.terminating == Some(true);
+                let is_ready = conditions.ready != Some(false);
+                let is_usable = is_ready || conditions.serving != Some(false) && conditions.terminating == Some(true);
                 // kube-proxy uses only an endpoint's first address.
                 let found = listed
                     .addresses
                     .first()
                     .and_then(|ip| endpoint(ip, port.port?, is_usable, &listed.target_ref, &listed.node_name));
-                slice.extend(found.map(|endpoint| (port_name(&port.name), endpoint)));
+                let (port_name, protocol) = (port_name(&port.name), protocol(&port.protocol));
+                slice.extend(found.map(|endpoint| Listed { port_name, protocol, is_ready, endpoint }));
             }
         }
         slice.shrink_to_fit();
@@ -121,7 +143,8 @@ impl ListsEndpoints for core::Endpoints {
             {
                 for port in subset.ports.iter().flatten() {
                     let found = endpoint(&listed.ip, port.port, is_usable, &listed.target_ref, &listed.node_name);
-                    slice.extend(found.map(|endpoint| (port_name(&port.name), endpoint)));
+                    let (port_name, protocol) = (port_name(&port.name), protocol(&port.protocol));
+                    slice.extend(found.map(|endpoint| Listed { port_name, protocol, is_ready: is_usable, endpoint }));
                 }
             }
         }
@@ -151,8 +174,9 @@ pub fn pod(pod: &core::Pod) -> Pod {
     let status = pod.status.clone().unwrap_or_default();
     let waiting =
         status.container_statuses.iter().flatten().find_map(|container| container.state.clone()?.waiting?.reason);
-    let ports =
-        pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|container| container.ports.iter().flatten());
+    let containers =
+        pod.spec.iter().flat_map(|spec| spec.containers.iter().chain(spec.init_containers.iter().flatten()));
+    let ports = containers.clone().flat_map(|container| container.ports.iter().flatten());
     Pod {
         name: name(&pod.metadata),
         is_ready: status
@@ -165,5 +189,21 @@ pub fn pod(pod: &core::Pod) -> Pod {
             .filter(|port| port.protocol.as_deref().is_none_or(|protocol| protocol == "TCP"))
             .filter_map(|port| port_number(port.container_port))
             .collect(),
+        probed_ports: containers.flat_map(probed_ports).collect(),
+        is_terminating: pod.metadata.deletion_timestamp.is_some(),
     }
+}
+
+fn probed_ports(container: &core::Container) -> impl Iterator<Item = u16> {
+    let number = |port: &IntOrString| match port {
+        IntOrString::Int(number) => Some(*number),
+        IntOrString::String(name) => {
+            container.ports.iter().flatten().find(|it| it.name.as_ref() == Some(name)).map(|it| it.container_port)
+        }
+    };
+    let probes = [&container.startup_probe, &container.readiness_probe, &container.liveness_probe];
+    probes.into_iter().flatten().filter_map(move |probe| {
+        let port = probe.tcp_socket.as_ref().map(|it| &it.port).or(probe.http_get.as_ref().map(|it| &it.port));
+        port_number(port.and_then(number).or(probe.grpc.as_ref().map(|it| it.port))?)
+    })
 }

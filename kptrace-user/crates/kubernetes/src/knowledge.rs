@@ -5,7 +5,7 @@ use std::time::Duration;
 use kube::Client;
 use model::{
     facts::{
-        Answer, Topic,
+        Answer, ObjectName, Topic,
         cluster::{ServiceLookup, Source},
     },
     net::Address,
@@ -23,8 +23,8 @@ pub struct Knowledge {
     pub file: Option<Catalog>,
     /// The last complete listing, with the changes since.
     pub api: Option<Catalog>,
-    /// A listing that is not complete yet.
-    pub filling: Option<Catalog>,
+    /// The Services that the operator asked about, which are named first where several share a pod.
+    pub preferred: Vec<ObjectName>,
     pub is_live: bool,
     pub wrong_cluster: Option<String>,
     pub node: Option<SmolStr>,
@@ -46,7 +46,9 @@ impl Knowledge {
             source: catalog.map_or(Source::Rules, |(_, source)| source),
             is_live: self.is_live,
             wrong_cluster: self.wrong_cluster.clone(),
-            matches: catalog.map(|(catalog, _)| catalog.matches(destination)).unwrap_or_default(),
+            matches: catalog
+                .map(|(catalog, _)| catalog.matches(destination, &self.preferred, host::now()))
+                .unwrap_or_default(),
             node: self.node.clone(),
             deleted_at: catalog.and_then(|(catalog, _)| catalog.deleted_at),
         }

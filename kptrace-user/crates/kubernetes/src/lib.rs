@@ -6,10 +6,14 @@ pub mod api;
 mod catalog;
 mod convert;
 pub mod credentials;
+mod endpoints;
 mod file;
+pub mod follow;
 mod knowledge;
 mod snapshot;
 mod sources;
+#[cfg(test)]
+mod tests;
 
 pub use catalog::{Catalog, Port, Service};
 pub use knowledge::Knowledge;

@@ -1,6 +1,6 @@
 //! What Kubernetes intends at one moment, for commands that look once and end.
 
-use std::{net::IpAddr, time::Duration};
+use std::{cell::Cell, net::IpAddr, time::Duration};
 
 use anyhow::{Result, anyhow};
 use kube::Client;
@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use super::{
     Catalog, Knowledge, Server, Sources,
     api::{self, Membership},
+    follow::{self, Listing},
 };
 
 const TIME_LIMIT: Duration = Duration::from_secs(4);
@@ -48,7 +49,7 @@ impl Snapshot {
         let Some(server) = server else { return Self { catalog: file, ..Self::default() } };
         let late = |_| Err(anyhow!("it did not answer in {} s", TIME_LIMIT.as_secs()));
         let (listing, membership) = tokio::join!(
-            timeout(TIME_LIMIT, api::list(&server.client)),
+            timeout(TIME_LIMIT, async { follow::list(&server.client, &Cell::default()).await }),
             timeout(TIME_LIMIT, own_node(&server, addresses))
         );
         let (url, (membership, node_addresses)) = (server.url, membership.unwrap_or((Membership::Unknown, Vec::new())));
@@ -56,13 +57,13 @@ impl Snapshot {
         match (membership, listing.unwrap_or_else(late)) {
             (Membership::Stranger, _) => without_server(Trouble::WrongCluster { url }),
             (_, Err(error)) => without_server(Trouble::Unusable { url, reason: error.to_string() }),
-            (membership, Ok((catalog, lack))) => Self {
+            (membership, Ok(Listing { catalog, without_endpoints, .. })) => Self {
                 catalog: Some(catalog),
                 is_live: true,
                 node: if let Membership::Node(name) = membership { Some(name) } else { None },
                 node_addresses,
                 client: Some(server.client),
-                trouble: lack.map(|reason| Trouble::NoEndpoints { reason }),
+                trouble: without_endpoints.map(|reason| Trouble::NoEndpoints { reason }),
             },
         }
     }

@@ -40,6 +40,7 @@ pub struct Tracer {
     /// Packet events came in the last cycle, so their hits need one more.
     was_busy: bool,
     lost: Loss,
+    skipped_runs: u64,
     /// When the ring buffer was last seen empty.
     caught_up: Moment,
     last_cycle: Moment,
@@ -74,6 +75,7 @@ impl Tracer {
             hits,
             was_busy,
             lost,
+            skipped_runs: 0,
             caught_up: now,
             last_cycle: now,
             next_guard: now,
@@ -198,6 +200,11 @@ impl Tracer {
         if loss != Loss::default() {
             self.lost += loss;
             give(Input::Lost { loss, from: self.last_cycle, to: host::now() });
+        }
+        let runs = self.probes.skipped_runs()? - self.skipped_runs;
+        if runs > 0 {
+            self.skipped_runs += runs;
+            give(Input::Skipped { runs, from: self.last_cycle, to: host::now() });
         }
         self.last_cycle = started;
         give(Input::Tick(std::mem::replace(&mut self.caught_up, read_up_to).min(read_up_to)));

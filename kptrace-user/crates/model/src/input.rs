@@ -33,6 +33,12 @@ pub enum Input {
         from: Moment,
         to: Moment,
     },
+    /// The kernel skipped some runs of the tracepoints' programs between these moments, for any packets.
+    Skipped {
+        runs: u64,
+        from: Moment,
+        to: Moment,
+    },
     Evidence(EvidenceChange),
     ApiBack,
     ApiLost(String),

@@ -43,4 +43,9 @@ impl Clock {
         let offset = SignedDuration::from_nanos(moment.0.wrapping_sub(self.moment.0) as i64);
         self.wall.checked_add(offset).unwrap_or(self.wall)
     }
+
+    /// When a date was. One that is still to come, by another machine's clock, is now.
+    pub fn moment_of(self, date: Timestamp) -> Moment {
+        self.moment - date.duration_until(self.wall).try_into().unwrap_or_default()
+    }
 }

@@ -21,6 +21,7 @@ pub fn serving(proxies: &[Arc<ProxyRules>], destination: Address) -> Option<Prox
         backend: rules.backend,
         hooked: rules.hooked.clone(),
         node_port_addresses: rules.node_port_addresses.clone(),
+        excluded_addresses: rules.excluded_addresses,
         entries: rules.entries.iter().filter(is_for_it).cloned().collect(),
     });
     // A change of mode can leave an old set of rules behind.
@@ -34,8 +35,10 @@ pub fn from_iptables(
 ) -> io::Result<Option<ProxyRules>> {
     let Some(services) = chain("nat", "KUBE-SERVICES")? else { return Ok(None) };
     let to_node_ports = services.rules.iter().filter(|rule| rule.target() == Some("KUBE-NODEPORTS"));
+    let excluded_addresses = to_node_ports.clone().find_map(|rule| rule.excluded_destination);
     let node_port_addresses = to_node_ports.map(|rule| rule.destination).collect();
-    let mut rules = ProxyRules { backend, hooked: Vec::new(), node_port_addresses, entries: Vec::new() };
+    let mut rules =
+        ProxyRules { backend, hooked: Vec::new(), node_port_addresses, excluded_addresses, entries: Vec::new() };
     for hook in NAT_HOOKS {
         rules.hooked.extend(chain("nat", hook.name())?.and_then(|base| base.jump_to("KUBE-SERVICES")).map(|_| hook));
     }

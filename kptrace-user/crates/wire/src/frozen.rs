@@ -6,6 +6,7 @@ use std::{
     net::IpAddr,
     ops::RangeInclusive,
     sync::Arc,
+    time::Duration,
 };
 
 use ipnet::IpNet;
@@ -147,7 +148,7 @@ macro_rules! unchanged {
 }
 
 unchanged!((), bool, u8, u16, u32, u64, usize, i32, i64, String, SmolStr, IpAddr, IpNet, Timestamp);
-unchanged!(RangeInclusive<u16>, BTreeMap<String, String>);
+unchanged!(Duration, RangeInclusive<u16>, BTreeMap<String, String>);
 
 impl<F: Frozen> Frozen for Option<F> {
     type Model = Option<F::Model>;

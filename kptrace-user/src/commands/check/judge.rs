@@ -6,7 +6,7 @@ use model::{
     check::{State, Verdict},
     facts::cluster::Source,
     net::Address,
-    report::{CauseCode, Outcome, Report},
+    report::{self, CauseCode, Outcome, Report},
     text,
 };
 
@@ -16,7 +16,7 @@ use super::{
     result::{Path, PortResult},
     trace::Trial,
 };
-use crate::commands::ports::{Handling, NoteCode, Role, Survey};
+use crate::commands::ports::{Handling, NoteCode, Role, SYNC_PENDING, Survey};
 
 /// `predictions` are the verdicts on the outside path, by destination.
 pub fn port(survey: &Survey, role: &Role, trial: &Trial, predictions: &HashMap<Address, Verdict>) -> PortResult {
@@ -42,13 +42,15 @@ pub fn port(survey: &Survey, role: &Role, trial: &Trial, predictions: &HashMap<A
         .cloned()
         .unwrap_or_else(|| Verdict::new(State::Unknown, "This node has no address of the Service's IP family."));
     let verdict = outside::with_predicted_cause(verdict, role, predictions);
+    let is_served_otherwise = !survey.has_kube_proxys_rules() && paths.iter().any(|it| it.local.state == State::Ok);
+    let notes = role.notes.iter().filter(|note| !is_served_otherwise || note.code != NoteCode::RulesMissing);
     PortResult {
         protocol: role.protocol,
         port: role.port,
         service: role.service.clone(),
         verdict,
         paths,
-        notes: role.notes.clone(),
+        notes: notes.cloned().collect(),
     }
 }
 
@@ -62,6 +64,15 @@ pub fn without_connecting(survey: &Survey, role: &Role) -> Option<Verdict> {
         survey.cluster.is_live && role.service.as_ref().is_some_and(|service| service.source == Source::Rules);
     if is_deleted {
         return role.note(NoteCode::StaleRule).map(|note| Verdict::new(State::Warning, &note.summary));
+    }
+    if let Some(proxy) = &role.proxy_name {
+        return Some(Verdict::new(
+            State::Ok,
+            format!("Not checked: its label service-proxy-name leaves it to {proxy}."),
+        ));
+    }
+    if role.is_sync_pending {
+        return Some(Verdict::new(State::Ok, format!("Not checked. {SYNC_PENDING}")));
     }
     let all = |handling| !role.serving.is_empty() && role.serving.iter().all(|serving| serving.handling == handling);
     // Without its Node's name, an endpoint on this node could be taken for one elsewhere.
@@ -100,15 +111,22 @@ fn path(
 ) -> Path {
     let destination = connection.destination;
     let is_missing = handling(role, destination) == Some(Handling::RulesMissing);
+    let local = local(survey, role, connection, report);
+    let judge_outside = |verdict: &Verdict| match verdict.cause {
+        _ if is_missing && !survey.has_kube_proxys_rules() && local.state == State::Ok => {
+            outside::cannot_judge(&"the port answers with no rules of kube-proxy's, so another proxy serves it")
+        }
+        // The jump from OUTPUT may be there while the one from PREROUTING is not.
+        None if is_missing => rules_missing(role),
+        _ => verdict.clone(),
+    };
     Path {
         destination,
         is_traced: report.is_some(),
         dnat: report.and_then(|report| report.dnat),
         pod: report.and_then(|report| report.pod.clone()),
-        local: local(survey, role, connection, report),
-        // The jump from OUTPUT may be there while the one from PREROUTING is not.
-        outside: outside
-            .map(|verdict| if is_missing && verdict.cause.is_none() { rules_missing(role) } else { verdict.clone() }),
+        outside: outside.map(judge_outside),
+        local,
     }
 }
 
@@ -119,6 +137,10 @@ fn local(survey: &Survey, role: &Role, connection: &Connection, report: Option<&
     let report = report.filter(|report| !is_connected || report.outcome == Outcome::Answered);
     if let Some(cause) = report.and_then(|report| report.cause.clone()) {
         return Verdict::failure(cause);
+    }
+    if report.is_some_and(|it| !is_connected && it.notes.iter().any(|note| note.code == report::NoteCode::SyncPending))
+    {
+        return Verdict::new(State::Ok, format!("Not checked. {SYNC_PENDING}"));
     }
     let dnat = report.and_then(|report| report.dnat);
     let is_endpoint = role.endpoints.iter().flatten().any(|endpoint| *endpoint == destination);

@@ -57,7 +57,7 @@ fn verdict(paths: &[PredictedPath]) -> Verdict {
     }
 }
 
-fn cannot_judge(reason: &dyn std::fmt::Display) -> Verdict {
+pub fn cannot_judge(reason: &dyn std::fmt::Display) -> Verdict {
     Verdict::new(State::Unknown, format!("The outside path cannot be judged: {reason}. --local-only leaves it out."))
 }
 

@@ -8,7 +8,7 @@ use linux::{
     rulebook::{Rulebook, tools},
 };
 use model::{
-    facts::{ebpf_proxy::EbpfProxy, node::Link, rules::Backend},
+    facts::{node::Link, other_proxy::OtherProxy, rules::Backend},
     net::Family,
     text,
 };
@@ -74,8 +74,8 @@ fn proxy(mode_of_rules: Option<String>, links: &[Link]) -> Finding {
     const READ_LOG: &str = "Read kube-proxy's log on this node, and restart it";
     let health = kube_proxy::health(&mut Socket::new());
     let Some(mode) = mode_of_rules else {
-        return match (EbpfProxy::among(links), health.process) {
-            (Some(proxy), _) => Check::Proxy.limited(proxy.blind_spot(), proxy.advice().trim_end_matches('.')),
+        return match (OtherProxy::among(links), health.process) {
+            (Some(proxy), _) => Check::Proxy.limited(proxy.blind_spot(), proxy.advice.trim_end_matches('.')),
             (None, Some(process)) => Check::Proxy.limited(format!("{process} runs, and has no rules here"), READ_LOG),
             (None, None) => Check::Proxy.ok("no kube-proxy; packets are explained as on any Linux host"),
         };

@@ -17,6 +17,7 @@ pub mod table;
 
 use std::ops::RangeInclusive;
 
+pub use node_ports::SYNC_PENDING;
 pub use notes::general as general_notes;
 pub use role::{Kind, Note, NoteCode, Role};
 pub use serving::{Handling, Serving};

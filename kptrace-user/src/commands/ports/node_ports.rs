@@ -3,13 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kubernetes::{Catalog, Port, Service};
+use linux::node::kube_proxy;
 use model::{
     facts::{ObjectName, cluster::Source, rules::ProxyEntry},
-    net::{Address, Family},
+    net::{Address, Family, Hook},
     report, text,
 };
 
 use super::{Handling, Kind, Note, NoteCode, Protocol, Role, Serving, Survey, ipvs};
+
+pub const SYNC_PENDING: &str = "The Service has only just changed, and kube-proxy's next sync is not late yet.";
 
 /// The entries for one NodePort of one Service.
 type Entries<'a> = Vec<(Family, &'a ProxyEntry)>;
@@ -54,7 +57,8 @@ pub fn describe_port(
     service: &Service,
     port: &Port,
 ) -> Role {
-    let ready = || catalog.endpoints(name, port).filter(|endpoint| endpoint.is_usable);
+    let endpoints = catalog.endpoints(name, port);
+    let ready = || endpoints.iter().filter(|endpoint| endpoint.is_usable);
     let addresses: BTreeSet<_> = ready().map(|endpoint| endpoint.address).collect();
     Role {
         service: Some(report::Service {
@@ -65,8 +69,11 @@ pub fn describe_port(
         service_port: Some(port.port),
         target_port: port.target_port.or(common_port(&addresses)),
         node_port: port.node_port,
-        endpoints: catalog.slices.is_some().then(|| addresses.into_iter().collect()),
-        endpoint_nodes: catalog.slices.as_ref().and_then(|_| ready().map(|endpoint| endpoint.node.clone()).collect()),
+        endpoints: catalog.endpoints.is_some().then(|| addresses.into_iter().collect()),
+        endpoint_nodes: catalog
+            .endpoints
+            .as_ref()
+            .and_then(|_| ready().map(|endpoint| endpoint.node.clone()).collect()),
         is_policy_local: Some(service.is_external_policy_local),
         ..role
     }
@@ -80,8 +87,16 @@ fn intended(survey: &Survey, mut role: Role, service: &Service, entries: &Entrie
     // A hand-written file may have no ClusterIP, which is what tells the families.
     let wants = |family| service.families.contains(&family) || service.families.is_empty() && family == Family::Ipv4;
     role.serving = serving(survey, &role, entries, wants);
+    role.proxy_name = service.proxy_name.clone().filter(|_| role.serving.iter().all(|it| !it.handling.is_by_rule()));
+    if role.proxy_name.is_some() {
+        role.serving.iter_mut().for_each(|serving| (serving.handling, serving.lack) = (Handling::Unknown, None));
+    }
     let (name, port) = (role.service_name(), role.port);
+    let has_process = survey.owners.values().any(|owner| owner.process == kube_proxy::NAME);
     let doubt = match survey.cluster.is_live {
+        true if !has_process && !survey.has_kube_proxys_rules() => {
+            "If this cluster uses kube-proxy, find why it does not run on this node. If it has another proxy, ask that one."
+        }
         true => "Unless that changed a moment ago, restart kube-proxy on this node and read its log.",
         false => "Or the --services file is out of date.",
     };
@@ -110,6 +125,12 @@ fn intended(survey: &Survey, mut role: Role, service: &Service, entries: &Entrie
         };
         role.notes
             .extend(what.map(|what| Note::new(NoteCode::StaleRule, format!("{} {what}. {doubt}", means(entries)))));
+    }
+    // A sync of one Service does not bring back rules that were flushed.
+    let has_rules =
+        survey.virtual_services.is_some() || survey.proxies().any(|it| it.rules.hooked.contains(&Hook::Prerouting));
+    if has_rules && role.service.as_ref().is_some_and(|service| survey.is_sync_pending(&service.name)) {
+        role.is_sync_pending = !std::mem::take(&mut role.notes).is_empty();
     }
     tell(survey, role)
 }
@@ -202,12 +223,20 @@ fn tell(survey: &Survey, mut role: Role) -> Role {
             "dropped: policy Local, and no endpoint here".into(),
             "Its externalTrafficPolicy is Local and kube-proxy finds no endpoint on this node, so its rules drop what comes from outside.".into(),
         ),
-        Some(_) => match survey.other_proxy.filter(|_| survey.rules.is_some()) {
+        Some(_) if let Some(proxy) = &role.proxy_name => (
+            format!("{ready}; left to {proxy}"),
+            format!("Its label service.kubernetes.io/service-proxy-name leaves it to {proxy}, so kube-proxy writes no rules for it."),
+        ),
+        Some(_) => match survey.other_proxy.as_ref().filter(|_| survey.rules.is_some()) {
             Some(proxy) => (format!("{ready}; left to {proxy}"), format!("No rule has it, but this node runs {proxy}, whose tables kptrace does not read.")),
             None => (format!("{ready}; rules not read"), "The rules could not be read, so whether this node serves it is unconfirmed. A NodePort needs no socket.".into()),
         },
         None if role.serving.is_empty() => ("not served: no address of its family".into(), "This node has no address of the Service's IP family.".into()),
         None => ("not served: rules missing".into(), "No rule translates what comes from outside.".into()),
+    };
+    let (fate, why) = match role.is_sync_pending {
+        true => ("kube-proxy's next sync is pending".into(), format!("{why} {SYNC_PENDING}")),
+        false => (fate, why),
     };
     let name = role.service_name();
     let is_confirmed = served().all(|serving| serving.handling.is_by_rule());

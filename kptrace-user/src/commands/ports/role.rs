@@ -43,6 +43,10 @@ pub struct Role {
     pub is_policy_local: Option<bool>,
     /// The nodes of the ready endpoints, if each names one.
     pub endpoint_nodes: Option<Vec<SmolStr>>,
+    /// The proxy that the Service's label names, if kube-proxy has indeed no rules for it.
+    pub proxy_name: Option<SmolStr>,
+    /// Whether the rules differ from the Service, which has changed too lately for that to be a fault.
+    pub is_sync_pending: bool,
 }
 
 impl Role {
@@ -67,6 +71,8 @@ impl Role {
             brief: String::new(),
             is_policy_local: None,
             endpoint_nodes: None,
+            proxy_name: None,
+            is_sync_pending: false,
         }
     }
 

@@ -14,29 +14,26 @@ use linux::{
 };
 use model::{
     facts::{
+        ObjectName,
         ipvs::{self, VirtualService},
+        kube_proxy::KubeProxyHealth,
         node::{Link, Listener, Process},
+        other_proxy::OtherProxy,
         rules::Backend,
     },
     net::{Family, SocketId},
     text,
+    time::Moment,
 };
 use smol_str::SmolStr;
 
 use super::{Protocol, ephemeral::Ephemeral};
 
-/// Devices that show that something other than netfilter rules serves Services, and its name.
-const OTHER_PROXIES: [(&str, &str); 5] = [
-    ("kube-ipvs0", "IPVS"),
-    ("kube-dummy-if", "kube-router"),
-    ("antrea-gw0", "Antrea"),
-    ("cilium_host", "Cilium"),
-    ("bpfin.cali", "Calico's eBPF data plane"),
-];
-
 #[derive(Default)]
 pub struct Survey {
     pub node: SmolStr,
+    /// Before the rules were read.
+    pub started: Moment,
     /// Those that another machine could use, the likeliest first.
     pub addresses: Vec<IpAddr>,
     pub listeners: Vec<(Protocol, Listener)>,
@@ -48,7 +45,10 @@ pub struct Survey {
     pub moved_ports: [Option<u16>; 2],
     /// `None` if they could not be read.
     pub rules: Option<Rules>,
-    pub other_proxy: Option<&'static str>,
+    /// What serves the Services with tables that are not read, where kube-proxy's rules do not.
+    pub other_proxy: Option<String>,
+    /// Only if a Service has changed lately.
+    pub kube_proxy: Option<KubeProxyHealth>,
     /// `None` unless kube-proxy is in IPVS mode, and its table could be read.
     pub virtual_services: Option<Vec<VirtualService>>,
     pub ephemeral: Option<Ephemeral>,
@@ -74,15 +74,17 @@ impl Survey {
         let mut survey = Self { cluster, ..on_node.await?? };
         survey.addresses.sort_by_key(|ip| !survey.cluster.node_addresses.contains(ip));
         survey.gaps.extend(survey.cluster.gap());
+        if survey.cluster.catalog.as_ref().is_some_and(|catalog| !catalog.written_at.is_empty()) {
+            survey.kube_proxy = Some(tokio::task::spawn_blocking(|| kube_proxy::health(&mut Socket::new())).await?);
+        }
         Ok(survey)
     }
 
     fn of_node(links: &[Link]) -> Result<Self> {
-        let has = |device| links.iter().any(|link| link.name == device);
         let mut survey = Self {
             node: host::name(),
+            started: host::now(),
             addresses: reachable_addresses(links),
-            other_proxy: OTHER_PROXIES.into_iter().find(|(device, _)| has(*device)).map(|(_, name)| name),
             virtual_services: ipvs::is_proxy_mode(links).then(|| node::ipvs::read().ok()).flatten(),
             ephemeral: Ephemeral::read(),
             tunnels: links.iter().filter_map(|link| Some((link.tunnel_port?, link.name.clone()))).collect(),
@@ -101,7 +103,17 @@ impl Survey {
                     .push(format!("cannot read the rules ({why}), so NodePorts are unconfirmed and hostPorts unseen"));
             }
         }
+        survey.other_proxy = match ipvs::is_proxy_mode(links) {
+            true => Some("IPVS".into()),
+            false => OtherProxy::among(links).filter(|_| survey.proxies().next().is_none()).map(ToString::to_string),
+        };
         Ok(survey)
+    }
+
+    /// Whether kube-proxy may still have the Service's last change to apply, without being late.
+    pub fn is_sync_pending(&self, service: &ObjectName) -> bool {
+        let written_at = self.cluster.catalog.as_ref().and_then(|catalog| catalog.written_at.get(service));
+        written_at.zip(self.kube_proxy.as_ref()).is_some_and(|(at, health)| health.may_be_in_time(*at, self.started))
     }
 
     fn read_sockets(&mut self) -> io::Result<()> {
@@ -145,6 +157,10 @@ impl Survey {
 
     pub fn is_kube_proxys(&self, socket: SocketId) -> bool {
         self.owners.get(&socket).is_some_and(|owner| owner.process == kube_proxy::NAME)
+    }
+
+    pub fn has_kube_proxys_rules(&self) -> bool {
+        self.proxies().next().is_some() || self.virtual_services.is_some()
     }
 
     pub fn proxies(&self) -> impl Iterator<Item = &ServicePorts> {

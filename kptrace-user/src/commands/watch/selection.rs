@@ -76,8 +76,9 @@ impl Selection {
             for port in service.tcp_ports() {
                 let by_node_port = port.node_port.is_some_and(|number| has(number) || self.is_every_node_port());
                 if by_node_port || has(port.port) || self.services.contains(name) {
-                    let here =
-                        catalog.endpoints(name, port).filter(|it| it.node.is_none() || it.node == self.among_others);
+                    let here = catalog
+                        .listed_endpoints(name, port)
+                        .filter(|it| it.node.is_none() || it.node == self.among_others);
                     onward.extend(here.map(|endpoint| endpoint.address));
                 }
             }
@@ -112,7 +113,9 @@ impl Selection {
                             selected
                                 .addresses
                                 .extend(service.addresses.iter().map(|&(ip, _)| Address { ip, port: port.port }));
-                            selected.addresses.extend(catalog.endpoints(name, port).map(|endpoint| endpoint.address));
+                            selected
+                                .addresses
+                                .extend(catalog.listed_endpoints(name, port).map(|endpoint| endpoint.address));
                         }
                     }
                 }
@@ -132,7 +135,7 @@ impl Selection {
         selected
     }
 
-    /// Fails if a Service that was asked for is not known.
+    /// Fails if a Service that was asked for is not known, or has no traffic to follow.
     pub fn check(&self, known: &Known) -> Result<()> {
         let (names, source): (Vec<&ObjectName>, _) = match known {
             Known::Catalog { catalog, is_live } => {
@@ -147,6 +150,16 @@ impl Selection {
                 |name: &&&ObjectName| name.name.contains(&*missing.name) || missing.name.contains(&*name.name);
             let hint = names.iter().find(is_alike).map(|name| format!(". Did you mean {name}?")).unwrap_or_default();
             bail!("there is no Service {missing} in {source}{hint}");
+        }
+        let Known::Catalog { catalog, .. } = known else { return Ok(()) };
+        for name in &self.services {
+            if let Some(target) = catalog.services.get(name).and_then(|service| service.external_name.as_ref()) {
+                bail!(
+                    "{name} is an ExternalName Service: only a name in DNS for {target}, with no address or rules of its own. \
+                     Find that name's address with `getent hosts {}`, and watch it with --to ADDRESS",
+                    text::word(target)
+                );
+            }
         }
         Ok(())
     }

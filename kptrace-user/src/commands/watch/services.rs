@@ -1,12 +1,19 @@
 //! The thread that follows the cluster: it answers questions about Services, and keeps the
 //! selection in step with them.
 
-use std::{cell::RefCell, io, net::IpAddr, thread, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    io,
+    net::IpAddr,
+    thread,
+    time::Duration,
+};
 
 use anyhow::Result;
 use kubernetes::{
-    Catalog, Knowledge, Server, Sources,
-    api::{self, Membership, News},
+    Knowledge, Server, Sources,
+    api::{self, Membership},
+    follow::{self, Interruption, News, Versions},
 };
 use linux::{netlink::Socket, node, rulebook::Rulebook};
 use model::{
@@ -30,6 +37,9 @@ const FIRST_WORD: Duration = Duration::from_millis(800);
 const LISTING: Duration = Duration::from_secs(5);
 const RESELECT: Duration = Duration::from_millis(50);
 const REREAD_RULES: Duration = Duration::from_secs(5);
+/// While the server seems to be another cluster's. Its Nodes are also read again when an address changes.
+const REREAD_ADDRESSES: Duration = Duration::from_secs(1);
+const REREAD_NODES: Duration = Duration::from_secs(60);
 const MAX_BACKOFF: Duration = Duration::from_secs(8);
 
 pub fn start(sources: Sources, selection: Selection, events: Events) -> io::Result<mpsc::Sender<Need>> {
@@ -50,14 +60,28 @@ struct Follower<'a> {
     events: &'a Events,
     /// Wakes whatever waits for the knowledge to change.
     changed: Notify,
+    /// Whether the loss of the API server has been announced.
+    is_lost: Cell<bool>,
 }
 
 async fn run(sources: &Sources, selection: &Selection, needs: mpsc::Receiver<Need>, events: &Events) -> Result<()> {
     let (server, file) = sources.open().await?;
-    let knowledge = Knowledge { file, is_awaited: server.is_some(), is_changed: true, ..Knowledge::default() };
+    let knowledge = Knowledge {
+        file,
+        preferred: selection.services.clone(),
+        is_awaited: server.is_some(),
+        is_changed: true,
+        ..Knowledge::default()
+    };
     let words = server.as_ref().map_or(knowledge.fallback().into(), |server| format!("the API server {}", server.url));
-    let follower =
-        Follower { server, knowledge: knowledge.into(), backlog: RefCell::default(), events, changed: Notify::new() };
+    let follower = Follower {
+        server,
+        knowledge: knowledge.into(),
+        backlog: RefCell::default(),
+        events,
+        changed: Notify::new(),
+        is_lost: Cell::new(false),
+    };
     follower.send(Event::Source(words)).await;
     tokio::select! {
         () = follower.follow_forever() => Ok(()),
@@ -86,86 +110,120 @@ impl Follower<'_> {
     }
 
     async fn follow_forever(&self) {
-        if let Some(server) = &self.server {
-            let (mut backoff, mut is_lost) = (RESELECT, false);
-            while let Some(error) = self.follow(server, &mut is_lost).await {
-                let was_live = self.knowledge.borrow().is_live;
-                self.update(|knowledge| (knowledge.is_live, knowledge.filling) = (false, None));
-                if !api::is_expired(&error) {
-                    self.lose(server, &api::describe(error.as_ref()), &mut is_lost).await;
-                }
-                backoff = if was_live { RESELECT * 5 } else { (backoff * 2).min(MAX_BACKOFF) };
-                sleep(backoff).await;
+        let Some(server) = &self.server else { return std::future::pending().await };
+        let (mut backoff, mut versions) = (RESELECT, None);
+        loop {
+            let interruption = match &mut versions {
+                Some(versions) => self.watch(server, versions).await,
+                None => match self.list(server).await {
+                    Ok(listed) => {
+                        versions = listed;
+                        continue;
+                    }
+                    Err(error) => Interruption::Broken(error.to_string()),
+                },
+            };
+            let was_live = self.knowledge.borrow().is_live;
+            self.update(|knowledge| knowledge.is_live = false);
+            match interruption {
+                Interruption::Broken(reason) => self.lose(server, &reason).await,
+                Interruption::Expired => versions = None,
             }
+            backoff = if was_live { RESELECT * 5 } else { (backoff * 2).min(MAX_BACKOFF) };
+            sleep(backoff).await;
         }
-        std::future::pending().await
     }
 
-    async fn lose(&self, server: &Server, reason: &str, is_lost: &mut bool) {
+    async fn lose(&self, server: &Server, reason: &str) {
         self.update(|knowledge| knowledge.is_awaited = false);
-        if !std::mem::replace(is_lost, true) {
+        if !self.is_lost.replace(true) {
             let fallback = self.knowledge.borrow().fallback();
             let reason = format!("cannot use the API server {}: {reason}. Services come from {fallback}", server.url);
             self.announce(Input::ApiLost(reason)).await;
         }
     }
 
-    /// Returns what ended it, or `None` if the server is another cluster's.
-    async fn follow(&self, server: &Server, is_lost: &mut bool) -> Option<anyhow::Error> {
-        self.knowledge.borrow_mut().filling = Some(Catalog::default());
-        let (listed, lack) = (Notify::new(), RefCell::new(None));
-        let following = api::follow(&server.client, |news| match news {
-            News::Change(change) => self.update(|knowledge| {
-                knowledge.filling.as_mut().or(knowledge.api.as_mut()).map(change).unwrap_or_default()
-            }),
-            News::Complete { without_endpoints } => {
-                lack.replace(without_endpoints);
-                listed.notify_one();
+    async fn regain(&self) {
+        self.update(|knowledge| (knowledge.is_live, knowledge.is_awaited) = (true, false));
+        if self.is_lost.take() {
+            self.announce(Input::ApiBack).await;
+        }
+    }
+
+    /// `None` if the server seemed to be another cluster's, and no longer does.
+    async fn list(&self, server: &Server) -> Result<Option<Versions>> {
+        let (has_begun, known_node) = (Cell::new(false), self.knowledge.borrow().node.clone());
+        // A node does not change its cluster, even if it changes its address.
+        let membership = async {
+            let asked = timeout(REREAD_NODES, membership(server));
+            Ok(if let Some(name) = known_node {
+                Membership::Node(name)
+            } else {
+                asked.await.unwrap_or(Membership::Unknown)
+            })
+        };
+        let mut ready =
+            std::pin::pin!(async { tokio::try_join!(membership, follow::list(&server.client, &has_begun)) });
+        let mut answer = timeout(FIRST_WORD, &mut ready).await.ok();
+        if answer.is_none() && has_begun.get() {
+            answer = timeout(LISTING, &mut ready).await.ok();
+        }
+        if answer.is_none() && self.knowledge.borrow().is_awaited {
+            self.lose(server, "it is slow to answer").await;
+        }
+        let (membership, listing) = if let Some(answer) = answer { answer } else { ready.await }?;
+        let node = match membership {
+            Membership::Node(name) => Some(name),
+            Membership::Unknown => None,
+            Membership::Stranger => {
+                drop(listing);
+                self.wait_while_stranger(server).await;
+                return Ok(None);
             }
+        };
+        self.update(|knowledge| {
+            (knowledge.api, knowledge.node, knowledge.wrong_cluster) = (Some(listing.catalog), node, None)
         });
-        let supervising = async {
-            let mut ready = std::pin::pin!(async { tokio::join!(membership(server), listed.notified()).0 });
-            let is_listing =
-                || self.knowledge.borrow().filling.as_ref().is_some_and(|catalog| !catalog.services.is_empty());
-            let mut membership = timeout(FIRST_WORD, &mut ready).await.ok();
-            if membership.is_none() && is_listing() {
-                membership = timeout(LISTING, &mut ready).await.ok();
+        if let Some(reason) = listing.without_endpoints {
+            log::warn!("cannot read endpoints from the API server, so pods go unnamed: {reason}");
+        }
+        self.regain().await;
+        Ok(Some(listing.versions))
+    }
+
+    /// The node's address may only be away for a moment, or its Node may be behind.
+    async fn wait_while_stranger(&self, server: &Server) {
+        self.update(|knowledge| (knowledge.wrong_cluster, knowledge.api) = (Some(server.url.clone()), None));
+        // This is news even if the server was slow before.
+        self.is_lost.set(false);
+        self.lose(server, "none of its Nodes has this node's addresses, so it is another cluster's").await;
+        loop {
+            sleep(REREAD_ADDRESSES).await;
+            let addresses = own_addresses();
+            // A connection from an address that has gone never answers.
+            match timeout(LISTING, membership(server)).await {
+                Ok(Membership::Node(_)) => return,
+                Ok(Membership::Stranger) => _ = timeout(REREAD_NODES, wait_for_change(addresses)).await,
+                Ok(Membership::Unknown) => sleep(MAX_BACKOFF).await,
+                Err(_) => {}
             }
-            if membership.is_none() && self.knowledge.borrow().is_awaited {
-                self.lose(server, "it is slow to answer", is_lost).await;
-            }
-            let node = match if let Some(membership) = membership { membership } else { ready.await } {
-                Membership::Node(name) => Some(name),
-                Membership::Unknown => None,
-                Membership::Stranger => {
-                    self.update(|knowledge| {
-                        (knowledge.wrong_cluster, knowledge.api, knowledge.filling) =
-                            (Some(server.url.clone()), None, None)
-                    });
-                    return self
-                        .lose(
-                            server,
-                            "none of its Nodes has this node's addresses, so it is another cluster's",
-                            &mut false,
-                        )
-                        .await;
-                }
-            };
-            self.update(|knowledge| {
-                (knowledge.api, knowledge.node, knowledge.is_live, knowledge.is_awaited) =
-                    (knowledge.filling.take(), node, true, false)
-            });
-            if let Some(reason) = lack.take() {
-                log::warn!("cannot read endpoints from the API server, so pods go unnamed: {reason}");
-            }
-            if std::mem::take(is_lost) {
-                self.announce(Input::ApiBack).await;
-            }
+        }
+    }
+
+    async fn watch(&self, server: &Server, versions: &mut Versions) -> Interruption {
+        let accepted = Notify::new();
+        let watching = follow::watch(&server.client, versions, |news| match news {
+            News::Change(change) => self.update(|knowledge| knowledge.api.as_mut().map(change).unwrap_or_default()),
+            News::Watching => accepted.notify_one(),
+        });
+        let regaining = async {
+            accepted.notified().await;
+            self.regain().await;
             std::future::pending().await
         };
         tokio::select! {
-            error = following => Some(error),
-            () = supervising => None,
+            interruption = watching => interruption,
+            never = regaining => never,
         }
     }
 
@@ -246,17 +304,23 @@ impl Follower<'_> {
 }
 
 async fn membership(server: &Server) -> Membership {
-    match node::links::addresses(&mut Socket::new()) {
-        Ok(addresses) => {
-            api::membership(
-                &server.client,
-                &host::name(),
-                &addresses.iter().map(|(_, address)| address.addr()).collect::<Vec<IpAddr>>(),
-            )
-            .await
-        }
-        Err(_) => Membership::Unknown,
+    match own_addresses() {
+        Some(addresses) => api::membership(&server.client, &host::name(), &addresses).await,
+        None => Membership::Unknown,
     }
+}
+
+async fn wait_for_change(addresses: Option<Vec<IpAddr>>) {
+    while own_addresses() == addresses {
+        sleep(REREAD_ADDRESSES).await;
+    }
+}
+
+fn own_addresses() -> Option<Vec<IpAddr>> {
+    let addresses = node::links::addresses(&mut Socket::new()).ok()?;
+    let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    // Each pod's device brings a link-local address.
+    Some(addresses.iter().map(|(_, address)| address.addr()).filter(|ip| !is_link_local(ip)).collect())
 }
 
 fn proxy_entries() -> Vec<ProxyEntry> {

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, env, fs, path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
 pub use node::WANTED_SYSCTLS;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use self::{cgroup::Cgroup, node::Kubelet};
 use super::{
@@ -105,26 +105,11 @@ impl KubeletLab {
         self.kubelets.remove(&node).context("it has been killed already")?.kill()
     }
 
-    /// The pod runs the lab's own server, with the machine's libraries.
     fn add_dashboard(&mut self) -> Result<()> {
-        let mounts = [("server", host::lab_binary()?, "/lab"), ("libraries", "/usr/lib".into(), "/libraries")];
-        let pod = json!({
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": {"name": DASHBOARD, "labels": {"app": DASHBOARD}},
-            "spec": {
-                "nodeName": Node::Master2.to_string(),
-                "volumes": mounts.each_ref().map(|(name, path, _)| json!({"name": name, "hostPath": {"path": path}})),
-                "containers": [{
-                    "name": "server",
-                    "image": IMAGE,
-                    "command": ["/lab", "serve", DASHBOARD, format!("0.0.0.0:{POD_PORT}")],
-                    "env": [{"name": "LD_LIBRARY_PATH", "value": format!("/libraries/{}-linux-gnu", env::consts::ARCH)}],
-                    "securityContext": {"runAsUser": 65534},
-                    "volumeMounts": mounts.each_ref().map(|(name, _, path)| json!({"name": name, "mountPath": path, "readOnly": true})),
-                }],
-            },
-        });
+        let mut spec = server_pod_spec(DASHBOARD, &[])?;
+        spec["nodeName"] = Node::Master2.to_string().into();
+        let metadata = json!({"name": DASHBOARD, "labels": {"app": DASHBOARD}});
+        let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec});
         let ports = json!([{"port": 443, "targetPort": POD_PORT, "nodePort": NODE_PORT}]);
         let service = json!({
             "apiVersion": "v1",
@@ -142,6 +127,23 @@ impl KubeletLab {
     }
 }
 
+/// The pod runs the lab's own server with these `flags`, and with the machine's libraries.
+pub fn server_pod_spec(greeting: &str, flags: &[&str]) -> Result<Value> {
+    let mounts = [("server", host::lab_binary()?, "/lab"), ("libraries", "/usr/lib".into(), "/libraries")];
+    Ok(json!({
+        "volumes": mounts.each_ref().map(|(name, path, _)| json!({"name": name, "hostPath": {"path": path}})),
+        "containers": [{
+            "name": "server",
+            "image": IMAGE,
+            "command": ["/lab", "serve", greeting, format!("0.0.0.0:{POD_PORT}")],
+            "args": flags,
+            "env": [{"name": "LD_LIBRARY_PATH", "value": format!("/libraries/{}-linux-gnu", env::consts::ARCH)}],
+            "securityContext": {"runAsUser": 65534},
+            "volumeMounts": mounts.each_ref().map(|(name, _, path)| json!({"name": name, "mountPath": path, "readOnly": true})),
+        }],
+    }))
+}
+
 /// As a user would, from the binary under test.
 fn build_image(archive: &Path) -> Result<()> {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
@@ -153,8 +155,7 @@ fn build_image(archive: &Path) -> Result<()> {
 
 fn start_controllers(host: &Host) -> Result<Vec<Process>> {
     let shared = [&format!("--kubeconfig={FILES}/kubeconfig"), "--leader-elect=false", "--secure-port=0"];
-    let controllers =
-        "daemonset,endpointslice,serviceaccount,serviceaccount-token,root-ca-cert-publisher,nodelifecycle";
+    let controllers = "daemonset,deployment,replicaset,endpointslice,serviceaccount,serviceaccount-token,root-ca-cert-publisher,nodelifecycle";
     let mut manager = host::command("kube-controller-manager")?;
     manager.args(shared).args([
         format!("--controllers={controllers}"),

@@ -9,9 +9,14 @@ use foldhash::HashMap;
 use model::{
     event::{OuterHeader, Packet, PacketEvent, Place, RuleHit, TracedPacket},
     net::{Hook, Namespace, Tuple},
+    report::Outcome,
+    time::Moment,
 };
 
-use super::{Attempt, TransmissionEvents};
+use super::{
+    Attempt, TransmissionEvents,
+    evicted::{Evicted, EvictedAttempts, Reported},
+};
 
 const MAX_TRANSMISSIONS: usize = 3;
 const MAX_EVENTS: usize = 160;
@@ -40,12 +45,13 @@ pub struct Assembler {
     /// The attempt that each buffer last belonged to, for a NAT that conntrack does not show.
     recent: Vec<Option<AttemptId>>,
     observations: usize,
+    evicted: EvictedAttempts,
 }
 
 impl Assembler {
     pub fn new(node: Namespace) -> Self {
-        let (attempts, index) = Default::default();
-        Self { node, opened: 0, attempts, index, recent: vec![None; RECENT_BUFFERS], observations: 0 }
+        let (attempts, index, evicted) = Default::default();
+        Self { node, opened: 0, attempts, index, recent: vec![None; RECENT_BUFFERS], observations: 0, evicted }
     }
 
     pub fn get(&self, id: AttemptId) -> &Attempt {
@@ -62,6 +68,25 @@ impl Assembler {
         if let Some((attempt, _)) = self.attempts.remove(&id) {
             self.observations -= attempt.transmissions.iter().map(size).sum::<usize>();
         }
+    }
+
+    /// Lets a SYN that comes again before `expires` continue the attempt, which is about to be removed.
+    /// Returns how many others had to be forgotten for that.
+    pub fn remember(&mut self, id: AttemptId, result: Reported, now: Moment, expires: Moment) -> u64 {
+        // With no keys, its client has reset it.
+        let Some((attempt, _)) = self.attempts.get(&id).filter(|(_, keys)| !keys.is_empty()) else { return 0 };
+        let events = attempt.transmissions.iter().flat_map(|transmission| &transmission.events);
+        let mut answers = events.filter(|event| event.packet == Packet::SynAck && result.outcome == Outcome::Answered);
+        let evicted = Evicted {
+            id,
+            started: attempt.started(),
+            last_syn: attempt.latest().started,
+            syns: attempt.syns,
+            answered_at: attempt.answered_before_eviction().or_else(|| Some(answers.next()?.time)),
+            result,
+            expires,
+        };
+        self.evicted.insert(attempt.sequence, attempt.tuple, evicted, now)
     }
 
     /// Leaves each open attempt as it would have been seen without netfilter's programs.
@@ -87,7 +112,12 @@ impl Assembler {
         let id = match known(origin.unwrap_or(tuple)).or(previous.map(|(id, _)| id)) {
             Some(id) => id,
             None if event.selected => self.open(&event, origin.unwrap_or(tuple)),
-            None => return None,
+            None => {
+                if event.packet == Packet::ClientReset && is_on_node {
+                    self.evicted.take(sequence, tuple, event.time);
+                }
+                return None;
+            }
         };
         if event.packet == Packet::ClientReset {
             // The client has had its answer, so the same SYN again would be a new probe.
@@ -142,10 +172,21 @@ impl Assembler {
     }
 
     fn open(&mut self, first: &PacketEvent, tuple: Tuple) -> AttemptId {
-        self.opened += 1;
-        let id = AttemptId(self.opened);
         let events = TransmissionEvents { started: first.time, ..TransmissionEvents::default() };
-        self.attempts.insert(id, (Attempt::new(first.sequence, tuple, events), Vec::new()));
+        let mut attempt = Attempt::new(first.sequence, tuple, events);
+        attempt.evicted = self.evicted.take(first.sequence, tuple, first.time);
+        let id = match attempt.evicted {
+            Some(evicted) => {
+                // A SYN that waited for ARP is dropped seconds after it came.
+                attempt.syns = evicted.syns.saturating_add(first.drop().is_none().into());
+                evicted.id
+            }
+            None => {
+                self.opened += 1;
+                AttemptId(self.opened)
+            }
+        };
+        self.attempts.insert(id, (attempt, Vec::new()));
         self.learn(id, Key::Syn(first.sequence, tuple));
         id
     }

@@ -1,11 +1,15 @@
 //! Gathers observations into connection attempts. Pure: no I/O and no clock.
 
 mod assembler;
+mod evicted;
 mod skips;
 mod transmission;
 
 pub use assembler::{Assembler, AttemptId};
+pub use evicted::{Evicted, Reported};
 pub use transmission::{PacketDrop, PacketPath, PathEvent, Transmission};
+
+use std::time::Duration;
 
 use model::{
     event::{PacketEvent, RuleHit},
@@ -24,6 +28,8 @@ pub struct Attempt {
     pub transmissions: Vec<TransmissionEvents>,
     /// The skipped tracepoints of the transmissions that are no longer kept.
     forgotten_skips: u32,
+    /// What came before `transmissions`, if it was closed to make room and its SYN came again.
+    pub evicted: Option<Evicted>,
 }
 
 /// One sending of the SYN, and all that was seen until the next.
@@ -37,11 +43,21 @@ pub struct TransmissionEvents {
 
 impl Attempt {
     pub fn new(sequence: u32, tuple: Tuple, first: TransmissionEvents) -> Self {
-        Self { sequence, tuple, syns: 1, transmissions: vec![first], forgotten_skips: 0 }
+        Self { sequence, tuple, syns: 1, transmissions: vec![first], forgotten_skips: 0, evicted: None }
     }
 
     pub fn started(&self) -> Moment {
-        self.transmissions[0].started
+        self.evicted.map_or(self.transmissions[0].started, |evicted| evicted.started)
+    }
+
+    pub fn answered_before_eviction(&self) -> Option<Moment> {
+        self.evicted?.answered_at
+    }
+
+    /// The time between its last two SYNs.
+    pub fn last_gap(&self) -> Option<Duration> {
+        let before = self.transmissions.iter().rev().nth(1).map(|transmission| transmission.started);
+        Some(self.latest().started.since(before.or(self.evicted.map(|evicted| evicted.last_syn))?))
     }
 
     pub fn latest(&self) -> &TransmissionEvents {

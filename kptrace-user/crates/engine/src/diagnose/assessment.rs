@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use model::{
-    event::{CodeLocation, Drop, Packet, Place, Verdict},
-    facts::Facts,
+    event::{CodeLocation, Drop, Packet, PacketEvent, Place, Verdict},
+    facts::{Facts, Reading},
     net::{Address, Hook, Namespace},
     report::{Direction, Outcome, Scope},
     time::Moment,
@@ -29,6 +29,8 @@ pub struct Assessment<'a> {
     pub came_again: bool,
     /// Whether part of the story may be missing, so that no cause can be named.
     pub is_lossy: bool,
+    /// Whether the kernel skipped a tracepoint's program at the time. What was seen is still true.
+    pub may_lack_step: bool,
     /// How many of its packets the hooks saw and a tracepoint missed.
     pub skips: u32,
 }
@@ -68,16 +70,13 @@ impl<'a> Assessment<'a> {
             .map(|sent| Transmission::new(attempt, sent, scope_of, |drop| reason(drop, facts)))
             .collect();
 
-        // A server that has answered may ignore the same SYN again, which says nothing new.
         let first_syn_ack = transmissions.iter().position(Transmission::has_syn_ack);
         let is_informative = |index: &usize| {
             let transmission = &transmissions[*index];
-            let is_stopped = transmission.packet_drop().is_some_and(|dropped| dropped.is_on_the_way_in());
             // A kernel may skip the tracepoints' programs in the timer that sends a SYN again.
             let is_half_seen =
                 *index > 0 && transmission.reply.is_empty() && transmission.request.is_seen_only_in_hooks();
-            !is_half_seen
-                && first_syn_ack.is_none_or(|first| *index <= first || transmission.has_syn_ack() || is_stopped)
+            !is_half_seen && first_syn_ack.is_none_or(|first| *index <= first || is_news_after_answer(transmission))
         };
         let candidates: Vec<usize> = (0..transmissions.len()).filter(is_informative).collect();
         let last = candidates[candidates.len() - 1];
@@ -100,11 +99,14 @@ impl<'a> Assessment<'a> {
             None if circumstances.reported.is_some() => return Err(deadline),
             None => (Outcome::Unknown, now),
         };
-        let is_lossy =
-            outcome == Outcome::Unknown || (circumstances.was_lossy)(transmission.started, decided_at + SETTLE);
+        let (losses, from, to) = (circumstances.losses, transmission.started, decided_at + SETTLE);
+        let may_lack_step = losses.skipped_runs.any_between(from, to);
+        let is_lossy = outcome == Outcome::Unknown
+            || losses.lost_events.any_between(from, to)
+            || may_lack_step && !is_end_seen(transmission);
         let first_answer =
             transmissions.iter().find(|transmission| transmission.is_replied && transmission.has_syn_ack());
-        let answered_at = first_answer.and_then(|transmission| transmission.reply.last()).map(|seen| seen.time);
+        let answered_at = attempt.answered_before_eviction().or_else(|| Some(first_answer?.reply.last()?.time));
         Ok(Self {
             outcome: if is_lossy && !transmission.is_replied { Outcome::Unknown } else { outcome },
             came_again: answered_at.is_some_and(|time| attempt.latest().started.since(time) >= CROSSING),
@@ -112,6 +114,7 @@ impl<'a> Assessment<'a> {
             chosen,
             decided_at,
             is_lossy,
+            may_lack_step,
             skips: attempt.skipped_tracepoints(circumstances.start.namespace),
         })
     }
@@ -125,8 +128,14 @@ impl<'a> Assessment<'a> {
             chosen: 0,
             came_again: false,
             is_lossy: false,
+            may_lack_step: false,
             skips: 0,
         }
+    }
+
+    /// Whether a server has only ignored a SYN that it had answered before the attempt was evicted.
+    pub fn is_ignored_repeat(&self, attempt: &Attempt) -> bool {
+        attempt.answered_before_eviction().is_some() && !is_news_after_answer(self.transmission())
     }
 
     pub fn transmission(&self) -> &Transmission<'a> {
@@ -150,6 +159,19 @@ impl<'a> Assessment<'a> {
             is_unconfirmed: false,
         }
     }
+}
+
+/// A server that has answered may ignore the same SYN again, which says nothing new.
+fn is_news_after_answer(transmission: &Transmission) -> bool {
+    transmission.has_syn_ack() || transmission.packet_drop().is_some_and(|dropped| dropped.is_on_the_way_in())
+}
+
+/// Whether what ended it was seen, so that its cause does not rest on having seen nothing.
+fn is_end_seen(transmission: &Transmission) -> bool {
+    let has_left_in_tunnel =
+        transmission.request.last().is_some_and(|it| it.place == Place::Sent && it.tunnel.is_some());
+    transmission.packet_drop().is_some()
+        || transmission.is_replied && (transmission.has_syn_ack() || has_left_in_tunnel)
 }
 
 /// Kernels before 5.17 give no reason, but a few functions drop for one reason only.
@@ -188,15 +210,28 @@ fn scopes(attempt: &Attempt, node: Namespace, facts: Facts) -> Vec<(Namespace, O
         if scopes.iter().any(|(known, _)| *known == namespace) {
             continue;
         }
-        let wiring = facts.wiring(namespace).known().and_then(Option::as_ref);
-        let scope = wiring.and_then(|wiring| {
-            if wiring.addresses.iter().copied().any(is_target) {
-                Some(Scope::Pod)
-            } else {
+        let scope = match facts.wiring(namespace) {
+            Reading::Known(Some(wiring)) if wiring.addresses.iter().copied().any(is_target) => Some(Scope::Pod),
+            Reading::Known(Some(wiring)) => {
                 (!wiring.is_uplink && wiring.addresses.contains(&attempt.tuple.source.ip)).then_some(Scope::ClientPod)
             }
-        });
+            // A pod may be deleted before its wiring is read.
+            Reading::Known(None) => has_answered_next_door(attempt, node, namespace).then_some(Scope::Pod),
+            Reading::Unreadable | Reading::Pending => None,
+        };
         scopes.push((namespace, scope));
     }
     scopes
+}
+
+/// Whether the namespace got the SYN straight from the node, passed it to nobody, and answered it.
+fn has_answered_next_door(attempt: &Attempt, node: Namespace, namespace: Namespace) -> bool {
+    attempt.transmissions.iter().any(|sent| {
+        let is_sent = |it: &&PacketEvent| it.place == Place::Sent;
+        let last_sent = sent.events.iter().filter(|it| it.packet == Packet::Syn).rfind(is_sent);
+        let first_reply = sent.events.iter().filter(|it| it.packet.is_reply()).find(is_sent);
+        last_sent.is_some_and(|it| it.namespace == Some(node) && it.tunnel.is_none())
+            && first_reply
+                .is_some_and(|it| it.namespace == Some(namespace) && !matches!(it.packet, Packet::IcmpError(_)))
+    })
 }

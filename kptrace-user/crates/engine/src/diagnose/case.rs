@@ -7,14 +7,14 @@ use model::{
     facts::{
         Facts,
         counter::Count,
-        ebpf_proxy::EbpfProxy,
         evaluation::Finding,
         node::{Link, Listener},
-        rules::{Action, Backend, ProxyEntry, ProxyRules, TableId},
+        other_proxy::OtherProxy,
+        rules::{Action, Backend, ProxyEntry, ProxyRules, TableId, Treatment},
     },
     input::Start,
     net::{Address, Family, Hook, Namespace, SocketId},
-    report::{Outcome, Pod, Scope},
+    report::{Direction, Outcome, Pod, Scope},
 };
 use smol_str::SmolStr;
 
@@ -104,7 +104,7 @@ impl<'a> Case<'a> {
             case.translation = case.traced_translation();
             case.find_verdict();
         }
-        case.intent = Intent::find(case.destination(), case.is_for_node(), case.transmission.dnat.is_some(), facts);
+        case.intent = Intent::find(&case);
         // This reads the whole nat table, so it waits its turn, and is needless where another rule is to blame.
         let is_to_endpoint = case.intent.as_ref().and_then(|intent| intent.has_endpoint(case.target())) == Some(true);
         let is_needless = case.translation.is_some() || case.is_predicted() || is_to_endpoint && case.verdict.is_some();
@@ -264,13 +264,23 @@ impl<'a> Case<'a> {
     pub fn untranslated(&self) -> Option<&Intent<'a>> {
         let has_had_its_turn =
             if self.sees_hooks() { self.has_passed(self.nat_hook()) } else { unseen::is_past_nat(self) };
-        self.intent
-            .as_ref()
-            .filter(|intent| intent.wants_translation() && self.transmission.dnat.is_none() && has_had_its_turn)
+        let intent = self.intent.as_ref().filter(|it| it.wants_translation() && self.transmission.dnat.is_none());
+        intent.filter(|_| has_had_its_turn || self.is_stopped_in_output_for_lack_of_endpoints())
+    }
+
+    /// For a client on the node, kube-proxy's filter rules are on the same hook as its nat rules.
+    fn is_stopped_in_output_for_lack_of_endpoints(&self) -> bool {
+        self.transmission.is_client_local
+            && self.netfilter_drop().is_some_and(|it| it.is_on_node() && it.direction() == Direction::Request)
+            && self.entry().is_some_and(|entry| entry.treatment != Treatment::Translate)
     }
 
     /// Whether the SYN met an entry from before this attempt, so that no nat chain ran for it.
     pub fn has_met_old_entry(&self) -> bool {
+        // Its first SYN, which made the entry, is no longer kept.
+        if self.attempt.evicted.is_some() {
+            return false;
+        }
         let states = || {
             self.assessment
                 .transmissions
@@ -289,14 +299,20 @@ impl<'a> Case<'a> {
         self.facts.proxy(self.destination()).known()?.as_ref()
     }
 
-    /// What serves Services with eBPF, on a node where kube-proxy has no rules.
-    pub fn ebpf_proxy(&self) -> Option<EbpfProxy> {
-        EbpfProxy::among(self.links()?)
+    /// What serves Services on a node where kube-proxy has no rules.
+    pub fn other_proxy(&self) -> Option<&'static OtherProxy> {
+        OtherProxy::among(self.links()?)
             .filter(|_| self.facts.proxy(self.destination()).known().is_some_and(Option::is_none))
     }
 
     pub fn entry(&self) -> Option<&'a ProxyEntry> {
         intent::entry(self.proxy()?, self.is_for_node())
+    }
+
+    /// This node's name in the cluster.
+    pub fn node_name(&self) -> &'a SmolStr {
+        let lookup = self.facts.services(self.destination()).known();
+        lookup.and_then(|lookup| lookup.node.as_ref()).unwrap_or(&self.start.node)
     }
 
     pub fn pod(&self) -> Option<Pod> {

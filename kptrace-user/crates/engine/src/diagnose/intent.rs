@@ -2,24 +2,30 @@
 
 use model::{
     facts::{
-        Facts,
         cluster::{Endpoint, Role, ServicePort, Source},
         rules::{ProxyEntry, ProxyRules},
     },
     net::Address,
     report::Service,
+    time::Moment,
 };
+
+use super::case::Case;
 
 pub struct Intent<'a> {
     pub service: Service,
     pub role: Role,
     /// What Kubernetes says of it. `None` if only the rules name it.
     pub port: Option<&'a ServicePort>,
+    /// When the attempt's first SYN came, and kube-proxy's rules chose its endpoint.
+    started: Moment,
 }
 
 impl<'a> Intent<'a> {
-    /// `is_local` says whether the destination's address is the node's, which a NodePort needs.
-    pub fn find(destination: Address, is_local: bool, is_translated: bool, facts: Facts<'a>) -> Option<Self> {
+    pub fn find(case: &Case<'a>) -> Option<Self> {
+        let (destination, started, facts) = (case.destination(), case.attempt.started(), case.facts);
+        // A NodePort needs an address of the node's.
+        let (is_local, is_translated) = (case.is_for_node(), case.transmission.dnat.is_some());
         let lookup = facts.services(destination).known();
         let mut ports =
             lookup.iter().flat_map(|lookup| &lookup.matches).filter(|port| port.role != Role::NodePort || is_local);
@@ -27,7 +33,7 @@ impl<'a> Intent<'a> {
         let best = ports.clone().find(|port| port.role != Role::Endpoint).or_else(|| ports.next());
         if let (Some(port), Some(lookup)) = (best, lookup) {
             let service = Service { name: port.name.clone(), port_name: port.port_name.clone(), source: lookup.source };
-            return Some(Self { service, role: port.role, port: Some(port) });
+            return Some(Self { service, role: port.role, port: Some(port), started });
         }
         // Reading all of kube-proxy's rules is dear, and pointless where the API server knows better.
         if !is_translated && lookup.is_some_and(|lookup| lookup.is_live) {
@@ -38,6 +44,7 @@ impl<'a> Intent<'a> {
             service: Service { name: entry.service.clone(), port_name: entry.port_name.clone(), source: Source::Rules },
             role: if entry.ip.is_some() { Role::ClusterIp } else { Role::NodePort },
             port: None,
+            started,
         })
     }
 
@@ -45,13 +52,19 @@ impl<'a> Intent<'a> {
         self.role != Role::Endpoint
     }
 
+    /// In any state, even one that has left the Service a short while ago.
     pub fn endpoint(&self, address: Address) -> Option<&'a Endpoint> {
-        self.port?.endpoint(address)
+        self.port?.endpoint(address).or_else(|| self.port?.former_endpoint(address))
     }
 
-    /// `None` if the endpoints are not known.
+    /// Whether the rules may have sent the SYN there. `None` if the endpoints are not known.
     pub fn has_endpoint(&self, address: Address) -> Option<bool> {
-        self.port?.endpoints.as_ref().map(|_| self.endpoint(address).is_some_and(|endpoint| endpoint.is_usable))
+        self.port.filter(|port| port.endpoints.is_some()).map(|port| port.is_or_was_usable(address, self.started))
+    }
+
+    /// The proxy that the Service's label names in place of kube-proxy.
+    pub fn proxy_name(&self) -> Option<&'a str> {
+        self.port?.proxy_name.as_deref()
     }
 
     /// The Service as `kubectl` takes it.

@@ -2,6 +2,7 @@
 //! learns about the node only by asking [`Facts`].
 
 mod allow;
+mod as_designed;
 mod assessment;
 mod case;
 mod causes;
@@ -31,7 +32,10 @@ use model::{
 use smol_str::{SmolStr, format_smolstr};
 
 use self::{assessment::Assessment, case::Case, ranking::Diagnosis};
-use crate::attempt::{Attempt, AttemptId, Transmission};
+use crate::{
+    attempt::{Attempt, AttemptId, Transmission},
+    scheduler::Losses,
+};
 
 pub use assessment::Fingerprint;
 pub use case::{Evidence, MatchedRules};
@@ -48,8 +52,7 @@ pub struct Circumstances<'a> {
     pub now: Moment,
     /// The attempt is about to close, so it must be reported whatever is known.
     pub is_last_chance: bool,
-    /// Whether events were lost between two moments.
-    pub was_lossy: &'a dyn Fn(Moment, Moment) -> bool,
+    pub losses: &'a Losses,
     /// What it had come to when it was last reported.
     pub reported: Option<&'a Fingerprint>,
 }
@@ -68,7 +71,7 @@ pub fn judge(attempt: &Attempt, circumstances: &Circumstances, facts: Facts) -> 
         Err(moment) => return Judgement::NotBefore(moment),
     };
     let mut fingerprint = assessment.fingerprint();
-    if circumstances.reported == Some(&fingerprint) {
+    if circumstances.reported == Some(&fingerprint) || assessment.is_ignored_repeat(attempt) {
         return Judgement::Unchanged;
     }
     let (facts, unknown) = (facts.at(assessment.decided_at), facts.unknown());
@@ -108,8 +111,9 @@ pub fn judge_prediction(
 
 fn report(case: &Case, id: SmolStr) -> Report {
     let (attempt, transmission) = (case.attempt, case.transmission);
-    let diagnosis =
+    let mut diagnosis =
         if case.assessment.is_lossy { Diagnosis::default() } else { ranking::choose(case, &causes::ALL_FINDERS) };
+    let excuse = as_designed::excuse(case, &mut diagnosis);
     let listener = case.taker();
     let reply_time = transmission.reply.on_node().next_back().filter(|_| transmission.is_replied);
     Report {
@@ -138,7 +142,7 @@ fn report(case: &Case, id: SmolStr) -> Report {
             .as_ref()
             .or(case.translation.as_ref())
             .map(|decision| decision.rule(case.verdict.is_none(), case.facts)),
-        notes: notes::find(case, &diagnosis),
+        notes: excuse.into_iter().chain(notes::find(case, &diagnosis)).collect(),
         cause: diagnosis.cause,
         path: path::steps(transmission, case.start.clock),
         hops: Vec::new(),

@@ -20,7 +20,7 @@ pub struct Finder {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     Checksum,
-    EbpfProxy,
+    OtherProxy,
     Conntrack,
     /// Whether the Service's rules are for this client and this address.
     ServiceMatch,

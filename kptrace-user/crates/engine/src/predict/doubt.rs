@@ -4,10 +4,12 @@ use std::fmt;
 
 use model::{
     facts::{
-        ebpf_proxy::EbpfProxy,
+        cluster::Role,
+        other_proxy::OtherProxy,
         rules::{Action, Rule},
     },
     net::{Family, Hook, Mark},
+    report::NoteCode,
 };
 use rules::{
     evaluate::{Branch, Effect, Obstacle, Outcome, Step},
@@ -41,7 +43,10 @@ pub enum Doubt {
     /// A routing rule, of this priority, selects by a mark that native nftables rules may set.
     RoutingRule(u32),
     Ipvs,
-    EbpfProxy(EbpfProxy),
+    OtherProxy(&'static OtherProxy),
+    /// The Service's label names this proxy in place of kube-proxy.
+    ProxyName(String),
+    SyncPending,
     TooComplex,
     Unreadable(String),
     NoRules(Family),
@@ -68,7 +73,11 @@ impl fmt::Display for Doubt {
                 "routing rule {priority} selects by a mark that native nftables rules may set, and those are not evaluated"
             ),
             Self::Ipvs => f.write_str("in IPVS mode no rule says what becomes of the SYN"),
-            Self::EbpfProxy(proxy) => f.write_str(&proxy.blind_spot()),
+            Self::OtherProxy(proxy) => f.write_str(&proxy.blind_spot()),
+            Self::ProxyName(name) => write!(f, "the Service's label service-proxy-name leaves it to {name}"),
+            Self::SyncPending => {
+                f.write_str("the Service has only just changed, and kube-proxy's next sync is not late yet")
+            }
             Self::TooComplex => f.write_str("the rules branch or loop too often to be followed"),
             Self::Unreadable(error) => write!(f, "the rules cannot be read: {error}"),
             Self::NoRules(family) => write!(f, "the dump has no {family} rules"),
@@ -79,6 +88,9 @@ impl fmt::Display for Doubt {
 
 impl Assumptions<'_> {
     pub fn doubt(&self, branches: &[Branch], paths: &[PredictedPath]) -> Option<Doubt> {
+        if let Some(name) = self.proxy_name() {
+            return Some(Doubt::ProxyName(name));
+        }
         let dumps = self.rules.dumps();
         if let Some(table) = dumps.iter().flat_map(|dump| &dump.tables).find(|it| it.extent == Extent::Unprintable) {
             return Some(Doubt::Unprintable(table.name.to_string()));
@@ -102,10 +114,22 @@ impl Assumptions<'_> {
         if does_order_matter || self.native_entry().is_some() && branches.iter().any(|it| translation(it).is_some()) {
             return Some(Doubt::RivalTranslations);
         }
+        let mut notes = paths.iter().flat_map(|predicted| &predicted.report.notes);
+        if notes.any(|note| note.code == NoteCode::SyncPending) {
+            return Some(Doubt::SyncPending);
+        }
         let fate = |it: &PredictedPath| (it.report.handled_by, it.report.cause.as_ref().map(|cause| cause.code));
         let Some(first) = paths.first() else { return Some(Doubt::TooComplex) };
         let is_open = paths.iter().any(|predicted| !predicted.assumptions.is_empty());
         (is_open && paths.iter().any(|predicted| fate(predicted) != fate(first))).then_some(Doubt::Undecided)
+    }
+
+    fn proxy_name(&self) -> Option<String> {
+        let destination = self.address(self.packet.destination);
+        with_facts(self.outside, |facts| {
+            let port = facts.services(destination).known()?.matches.iter().find(|it| it.role != Role::Endpoint)?;
+            port.proxy_name.as_ref().filter(|_| self.entry.is_none()).map(ToString::to_string)
+        })
     }
 
     fn obstacle(&self, branch: &Branch) -> Option<Doubt> {

@@ -18,7 +18,7 @@ mod tests;
 use std::net::IpAddr;
 
 use model::{
-    facts::{Answer, Topic, ebpf_proxy::EbpfProxy},
+    facts::{Answer, Topic, other_proxy::OtherProxy},
     input::Start,
     net::{Family, Namespace},
     report::Setup,
@@ -88,10 +88,10 @@ impl Outside {
             Ok(rules) => rules,
             Err(reason) => return Prediction::CannotJudge { reason: reason.clone(), possible: Vec::new() },
         };
-        if let Some(proxy) = self.node.as_ref().and_then(|node| EbpfProxy::among(&node.links))
+        if let Some(proxy) = self.node.as_ref().and_then(|node| OtherProxy::among(&node.links))
             && rules.proxies.is_empty()
         {
-            return Prediction::CannotJudge { reason: Doubt::EbpfProxy(proxy), possible: Vec::new() };
+            return Prediction::CannotJudge { reason: Doubt::OtherProxy(proxy), possible: Vec::new() };
         }
         let Some(assumptions) = Assumptions::new(syn, rules, self) else {
             return Prediction::CannotJudge { reason: Doubt::NoAddress(syn.family), possible: Vec::new() };

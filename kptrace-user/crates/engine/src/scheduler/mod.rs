@@ -18,11 +18,12 @@ use model::{
     time::Moment,
 };
 
-use self::losses::Losses;
 use crate::{
-    attempt::{Assembler, Attempt, AttemptId},
+    attempt::{Assembler, Attempt, AttemptId, Reported},
     diagnose::{self, Circumstances, Fingerprint, Judgement},
 };
+
+pub use losses::Losses;
 
 /// How long an attempt must be quiet before it is judged: a reject's drop, its ICMP error and its
 /// rule trace come one after the other.
@@ -34,7 +35,7 @@ const SILENCE: Duration = Duration::from_secs(5);
 /// An attempt closes after this quiet time, or longer if its SYNs have come further apart.
 const QUIET: Duration = Duration::from_secs(5);
 const MAX_QUIET: Duration = Duration::from_secs(130);
-/// Past this many held observations, the oldest attempts close early.
+/// Past this many held observations, attempts are evicted: they close early, and little of them is kept.
 const MAX_OBSERVATIONS: usize = 32_000;
 
 pub struct Engine {
@@ -69,6 +70,8 @@ struct Progress {
     waiting_since: Option<Moment>,
     fingerprint: Option<Fingerprint>,
     report: Option<Arc<Report>>,
+    /// False while an attempt that was evicted only repeats what it was closed with.
+    has_news: bool,
 }
 
 impl Engine {
@@ -114,6 +117,7 @@ impl Engine {
                 self.has_new_facts = true;
             }
             Input::Lost { loss, from, to } => self.losses.add(loss, from, to),
+            Input::Skipped { runs, from, to } => self.losses.add_skipped_runs(runs, from, to),
             Input::Evidence(change) => {
                 // A path that has hooks only in its first half would seem to end in one.
                 if self.start.setup.hooks && !change.hooks {
@@ -238,7 +242,7 @@ impl Engine {
             id,
             now: self.now,
             is_last_chance,
-            was_lossy: &|from, to| self.losses.any_between(from, to),
+            losses: &self.losses,
             reported: progress.fingerprint.as_ref(),
         };
         let judgement = diagnose::judge(attempt, &circumstances, Facts::new(&self.store, &gaps, attempt.started()));
@@ -266,53 +270,73 @@ impl Engine {
             Judgement::Report(report, fingerprint) => {
                 // Without all its facts it is judged again when they come.
                 progress.fingerprint = progress.missing.is_empty().then_some(fingerprint);
-                if !progress.report.as_ref().is_some_and(|earlier| earlier.tells_same_story(&report)) {
-                    self.records.push(Record::Attempt(progress.report.insert(report.into()).clone()));
+                if progress.report.as_ref().is_some_and(|earlier| earlier.tells_same_story(&report)) {
+                    return;
+                }
+                let report: &Arc<Report> = progress.report.insert(report.into());
+                progress.has_news |= attempt.evicted.is_none_or(|evicted| evicted.result != Reported::of(report));
+                if progress.has_news {
+                    self.records.push(Record::Attempt(report.clone()));
                 }
             }
         }
     }
 
     fn close(&mut self, id: AttemptId) {
-        if self
-            .open
-            .get(&id)
-            .is_some_and(|progress| progress.report.is_none() || progress.due.is_some() && progress.missing.is_empty())
-        {
-            self.judge(id, true);
-        }
-        if let Some(mut report) = self.open.remove(&id).and_then(|progress| progress.report) {
-            let attempt = self.assembler.get(id);
-            // The diagnosis may also know of one, from the neighbour table.
-            let is_noted = report.notes.iter().any(|note| note.code == NoteCode::TracepointSkipped);
-            let skipped_tracepoints = attempt.skipped_tracepoints(self.start.namespace).max(is_noted.into()).into();
-            self.losses.add(Loss { skipped_tracepoints, ..Loss::default() }, self.now, self.now);
-            let syns = attempt.syns;
-            if report.syns != syns {
-                Arc::make_mut(&mut report).syns = syns;
-            }
-            self.attempts += 1;
-            self.failures += u64::from(report.cause.is_some());
-            self.records.push(Record::Closed(report));
-        }
+        self.give_last_report(id);
         self.assembler.remove(id);
     }
 
-    /// Attempts that have been reported go first, since the others would end as unknown.
+    /// Returns what the attempt has come to.
+    fn give_last_report(&mut self, id: AttemptId) -> Option<Reported> {
+        if self.open.get(&id).is_some_and(|it| it.report.is_none() || it.due.is_some() && it.missing.is_empty()) {
+            self.judge(id, true);
+        }
+        let (progress, attempt) = (self.open.remove(&id)?, self.assembler.get(id));
+        let before = attempt.evicted.map(|evicted| evicted.result);
+        let Some(mut report) = progress.report.filter(|_| progress.has_news) else { return before };
+        // The diagnosis may also know of one, from the neighbour table.
+        let is_noted = report.notes.iter().any(|note| note.code == NoteCode::TracepointSkipped);
+        let skipped_tracepoints = attempt.skipped_tracepoints(self.start.namespace).max(is_noted.into()).into();
+        self.losses.count(Loss { skipped_tracepoints, ..Loss::default() });
+        if report.syns != attempt.syns {
+            Arc::make_mut(&mut report).syns = attempt.syns;
+        }
+        let result = Reported::of(&report);
+        self.attempts += u64::from(before.is_none());
+        self.failures += u64::from(result.cause.is_some());
+        self.failures -= u64::from(before.is_some_and(|before| before.cause.is_some()));
+        self.records.push(Record::Closed(report));
+        Some(result)
+    }
+
+    /// Attempts that worked go first. Those not yet reported go last, since they would lack their facts or their fate.
     fn make_room(&mut self) {
         if self.assembler.observations() <= MAX_OBSERVATIONS {
             return;
         }
-        let (reported, others): (Vec<_>, Vec<_>) =
-            self.open.keys().copied().partition(|id| self.open[id].due.is_none());
-        for id in reported.into_iter().chain(others) {
+        let rank = |it: &Progress| (it.due.is_some(), it.report.as_ref().is_none_or(|report| report.cause.is_some()));
+        let mut queue: Vec<_> = self.open.iter().map(|(id, progress)| (rank(progress), *id)).collect();
+        queue.sort_unstable();
+        for (_, id) in queue {
             if self.assembler.observations() <= MAX_OBSERVATIONS / 8 * 7 {
                 break;
             }
-            self.close(id);
+            self.evict(id);
         }
         self.waiting.retain(|id| self.open.contains_key(id));
         self.timers.retain(|Reverse((_, id))| self.open.contains_key(id));
+    }
+
+    fn evict(&mut self, id: AttemptId) {
+        let (progress, attempt) = (&self.open[&id], self.assembler.get(id));
+        let expires = progress.last_seen + quiet_time(attempt);
+        let mut closed_early = u64::from(progress.report.is_none() && attempt.evicted.is_none());
+        if let Some(result) = self.give_last_report(id) {
+            closed_early += self.assembler.remember(id, result, self.now, expires);
+        }
+        self.assembler.remove(id);
+        self.losses.count(Loss { closed_early, ..Loss::default() });
     }
 
     fn explain_silence(&mut self, due: Moment) {
@@ -348,8 +372,5 @@ impl Engine {
 
 /// TCP doubles its wait between SYNs, so the next one is due within twice the last gap.
 fn quiet_time(attempt: &Attempt) -> Duration {
-    match &attempt.transmissions[..] {
-        [.., before, last] => last.started.since(before.started).mul_f32(2.5).clamp(QUIET, MAX_QUIET),
-        _ => QUIET,
-    }
+    attempt.last_gap().map_or(QUIET, |gap| gap.mul_f32(2.5).clamp(QUIET, MAX_QUIET))
 }

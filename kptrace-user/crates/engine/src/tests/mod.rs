@@ -2,6 +2,7 @@
 
 mod attempts;
 mod causes;
+mod eviction;
 mod ranking;
 mod scheduling;
 mod unreadable;

@@ -82,6 +82,23 @@ fn an_attempt_with_lost_events_gets_no_cause() {
 }
 
 #[test]
+fn a_skipped_run_withholds_only_what_rests_on_having_seen_nothing() {
+    let cases = [
+        ("silent-master", Some(CauseCode::FirewallDrop)),
+        ("target-port-closed", Some(CauseCode::TargetPortClosed)),
+        ("reply-lost", Some(CauseCode::ReplyLost)),
+        ("no-reply", None),
+        ("accept-queue-full-in-pod", None),
+    ];
+    for (name, expected) in cases {
+        let mut run = Run::scenario(name);
+        let from = run.events().next().unwrap().time;
+        run.inputs.insert(0, Input::Skipped { runs: 1, from, to: from + Duration::from_secs(60) });
+        assert_eq!(run.report().cause.as_ref().map(|cause| cause.code), expected, "{name}");
+    }
+}
+
+#[test]
 fn after_a_stop_no_new_attempt_is_taken() {
     let mut run = Run::scenario("healthy");
     run.inputs.insert(0, Input::Stop);

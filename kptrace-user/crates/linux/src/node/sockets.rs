@@ -26,6 +26,8 @@ const LISTEN: u32 = 1 << 10;
 const WITH_PEER: u32 = 0x1ffe & !(CLOSED | LISTEN);
 /// The bindings take this byte for a flag without a value.
 const INET_DIAG_SKV6ONLY: u16 = 11;
+const INET_DIAG_SKMEMINFO: u16 = 7;
+const SK_MEMINFO_DROPS: usize = libc::SK_MEMINFO_DROPS as usize;
 
 /// A TCP socket that has a peer.
 #[derive(Clone, Copy, Debug)]
@@ -40,7 +42,12 @@ pub fn listeners(socket: &mut Socket) -> io::Result<Vec<Listener>> {
     if !TCP_DIAG.is_in_kernel() {
         return listed("tcp", LISTEN);
     }
-    dump(socket, libc::IPPROTO_TCP, LISTEN, listener)
+    let mut listeners = dump(socket, libc::IPPROTO_TCP, LISTEN, listener)?;
+    // A socket's own count has other drops in it too.
+    if listeners.iter().any(|it| it.has_overflows) && socket_tables::listen_overflows() == Some(0) {
+        listeners.iter_mut().for_each(|it| it.has_overflows = false);
+    }
+    Ok(listeners)
 }
 
 /// The UDP sockets that take datagrams from anyone.
@@ -67,13 +74,14 @@ fn listed(protocol: &str, states: u32) -> io::Result<Vec<Listener>> {
 }
 
 fn listener(address: Address, message: &Msg, attributes: Attributes) -> Option<Listener> {
+    let drops = attributes.bytes(INET_DIAG_SKMEMINFO).and_then(|counts| counts.chunks(4).nth(SK_MEMINFO_DROPS));
     Some(Listener {
         socket: SocketId(message.inode.into()),
         address,
         is_ipv6_only: attributes.bytes(INET_DIAG_SKV6ONLY).is_some_and(|flag| flag != [0]),
         queued: message.rqueue,
         backlog: Some(message.wqueue),
-        has_overflows: false,
+        has_overflows: drops.is_some_and(|count| count != [0; 4]),
     })
 }
 
@@ -117,7 +125,8 @@ fn dump<T>(
 ) -> io::Result<Vec<T>> {
     let mut kept = Vec::new();
     for family in Family::BOTH {
-        let header = ReqV2 { family: family.number(), protocol: protocol as u8, states, ..Default::default() };
+        let ext = u8::from(states == LISTEN) << (INET_DIAG_SKMEMINFO - 1);
+        let header = ReqV2 { family: family.number(), protocol: protocol as u8, ext, states, ..Default::default() };
         kept.extend(netlink::dump(socket, &Request::new().op_tcp_diag_dump(&header), |(message, attributes)| {
             let address = Address { ip: family.ip(&message.sockid.src)?, port: message.sockid.sport() };
             keep(address, &message, Attributes(attributes.get_buf()))

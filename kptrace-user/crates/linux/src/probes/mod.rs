@@ -127,12 +127,13 @@ impl Probes {
 
     /// What has been lost since the start.
     pub fn lost(&self) -> Result<Loss> {
-        let mut events = self.lost.get(&lost::EVENTS, 0)?;
-        for (program, _) in &self.tracepoints {
-            // How often the kernel skipped it because it was already running on that CPU.
-            events += syscall::program_info(program.as_fd())?.recursion_misses;
-        }
-        Ok(Loss { events, syns: self.lost.get(&lost::SYNS, 0)?, ..Loss::default() })
+        Ok(Loss { events: self.lost.get(&lost::EVENTS, 0)?, syns: self.lost.get(&lost::SYNS, 0)?, ..Loss::default() })
+    }
+
+    /// How often the kernel has skipped a tracepoint's program because it was already running on that CPU.
+    pub fn skipped_runs(&self) -> Result<u64> {
+        let misses = |(program, _): &(OwnedFd, _)| Ok(syscall::program_info(program.as_fd())?.recursion_misses);
+        self.tracepoints.iter().map(misses).sum()
     }
 
     /// Lets most probes return at once until the next selected SYN. Every attempt that was seen

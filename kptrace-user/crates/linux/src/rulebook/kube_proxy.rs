@@ -105,6 +105,7 @@ impl Rulebook {
             backend: Backend::Nftables,
             hooked: Vec::new(),
             node_port_addresses: None,
+            excluded_addresses: None,
             entries: Vec::new(),
         };
         for hook in NAT_HOOKS {

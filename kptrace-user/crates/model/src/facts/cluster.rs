@@ -55,16 +55,34 @@ pub struct ServicePort {
     pub selector: BTreeMap<String, String>,
     pub is_external_policy_local: bool,
     pub is_internal_policy_local: bool,
+    /// Those of the destination's family.
     pub source_ranges: Vec<IpNet>,
     /// Those of the destination's family; `None` if they could not be read.
     pub endpoints: Option<Vec<Endpoint>>,
+    /// Endpoints as they were before a recent change, each with the moment of that change. Oldest first.
+    pub former_endpoints: Vec<(Moment, Endpoint)>,
     /// When it or its endpoints last changed, if they did while kptrace ran.
     pub changed_at: Option<Moment>,
+    /// The same by the API server's own dates, if that was shortly before they were listed.
+    pub written_at: Option<Moment>,
+    /// The label `service.kubernetes.io/service-proxy-name`, with which kube-proxy leaves the Service to another.
+    pub proxy_name: Option<SmolStr>,
 }
 
 impl ServicePort {
     pub fn endpoint(&self, address: Address) -> Option<&Endpoint> {
         self.endpoints.iter().flatten().find(|endpoint| endpoint.address == address)
+    }
+
+    /// What the address last was, if it is no endpoint now.
+    pub fn former_endpoint(&self, address: Address) -> Option<&Endpoint> {
+        self.former_endpoints.iter().map(|(_, endpoint)| endpoint).rfind(|endpoint| endpoint.address == address)
+    }
+
+    /// Whether kube-proxy should use the address now, or should have at `moment`.
+    pub fn is_or_was_usable(&self, address: Address, moment: Moment) -> bool {
+        let former = self.former_endpoints.iter().filter(|(until, _)| *until > moment).map(|(_, endpoint)| endpoint);
+        self.endpoints.iter().flatten().chain(former).any(|endpoint| endpoint.address == address && endpoint.is_usable)
     }
 
     /// Whether a load balancer's source ranges leave this client out.
@@ -92,7 +110,7 @@ pub enum Role {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Endpoint {
     pub address: Address,
-    /// Ready, or terminating but still serving.
+    /// Ready, or else terminating and still serving where kube-proxy has no ready one to choose.
     pub is_usable: bool,
     pub pod: Option<ObjectName>,
     pub node: Option<SmolStr>,
@@ -121,4 +139,7 @@ pub struct Pod {
     pub state: String,
     /// The TCP ports that its containers declare.
     pub ports: Vec<u16>,
+    /// The ports to which the kubelet connects, for its startup, readiness and liveness probes.
+    pub probed_ports: Vec<u16>,
+    pub is_terminating: bool,
 }

@@ -6,12 +6,13 @@
 
 pub mod cluster;
 pub mod counter;
-pub mod ebpf_proxy;
 pub mod evaluation;
 mod history;
 pub mod hook_query;
 pub mod ipvs;
+pub mod kube_proxy;
 pub mod node;
+pub mod other_proxy;
 mod query;
 mod reading;
 pub mod rules;

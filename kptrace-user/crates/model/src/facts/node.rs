@@ -59,7 +59,8 @@ pub struct Listener {
     pub queued: u32,
     /// `None` if the kernel could only be asked by loading a module.
     pub backlog: Option<u32>,
-    /// Without a backlog, whether any listener of its namespace has ever been full.
+    /// Whether it has ever dropped a SYN, in a namespace where a queue has overflowed. Without a backlog, only
+    /// the second is known.
     pub has_overflows: bool,
 }
 
@@ -171,16 +172,6 @@ pub struct Classifier {
     pub program: Option<String>,
     /// A tc filter's preference, by which it is deleted.
     pub preference: Option<u16>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct KubeProxyHealth {
-    /// A process of that name in the node's network namespace.
-    pub process: Option<Process>,
-    pub is_stopped: bool,
-    /// The HTTP status of its `/healthz`, if it answered.
-    pub status: Option<u16>,
-    pub mode: Option<String>,
 }
 
 impl Refusal {

@@ -9,6 +9,7 @@ use super::{
     evaluation::*,
     hook_query::{Fate, HookQuery},
     ipvs::Balancing,
+    kube_proxy::KubeProxyHealth,
     node::*,
     rules::*,
 };

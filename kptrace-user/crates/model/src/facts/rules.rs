@@ -149,6 +149,8 @@ pub struct Rule {
     pub comment: Option<String>,
     pub protocol: Option<u8>,
     pub destination: Option<IpNet>,
+    /// As in `! -d 127.0.0.0/8`.
+    pub excluded_destination: Option<IpNet>,
     pub ports: Vec<RangeInclusive<u16>>,
     pub action: Action,
     /// The map in which it looks up its verdict.
@@ -228,6 +230,8 @@ pub struct ProxyRules {
     pub hooked: Vec<Hook>,
     /// Where NodePorts are served: every local address if `None`, nowhere if empty.
     pub node_port_addresses: Option<Vec<IpNet>>,
+    /// Where they are not served all the same, as on loopback under `--iptables-localhost-nodeports=false`.
+    pub excluded_addresses: Option<IpNet>,
     pub entries: Vec<ProxyEntry>,
 }
 

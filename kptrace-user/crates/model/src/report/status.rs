@@ -114,6 +114,8 @@ pub struct Loss {
     pub records: u64,
     /// Packets that netfilter's programs saw and a tracepoint missed.
     pub skipped_tracepoints: u64,
+    /// Attempts that were judged, or forgotten, before their time for lack of memory.
+    pub closed_early: u64,
 }
 
 impl fmt::Display for Loss {
@@ -124,6 +126,7 @@ impl fmt::Display for Loss {
             (self.rule_traces, "rule-trace burst"),
             (self.records, "output record"),
             (self.skipped_tracepoints, "tracepoint event"),
+            (self.closed_early, "open attempt"),
         ];
         let lost = kinds
             .into_iter()
@@ -140,5 +143,6 @@ impl std::ops::AddAssign for Loss {
         self.rule_traces = self.rule_traces.saturating_add(more.rule_traces);
         self.records = self.records.saturating_add(more.records);
         self.skipped_tracepoints = self.skipped_tracepoints.saturating_add(more.skipped_tracepoints);
+        self.closed_early = self.closed_early.saturating_add(more.closed_early);
     }
 }

@@ -103,13 +103,14 @@ impl Metrics {
         }
     }
 
-    fn count_losses(&self, Loss { syns, events, rule_traces, records, skipped_tracepoints }: Loss) {
+    fn count_losses(&self, Loss { syns, events, rule_traces, records, skipped_tracepoints, closed_early }: Loss) {
         let kinds = [
             ("syns", syns),
             ("events", events),
             ("rule_traces", rule_traces),
             ("records", records),
             ("skipped_tracepoints", skipped_tracepoints),
+            ("closed_early", closed_early),
         ];
         for (kind, count) in kinds {
             self.lost.get_or_create(&[("kind", kind)]).inc_by(count);

@@ -16,9 +16,11 @@ const EXTENSIONS: [&str; 12] =
 /// `table` tells a jump to a chain from a target.
 pub fn summarize(text: &str, table: &Table) -> Rule {
     let mut rule = Rule::default();
-    for option in options(text).filter(|option| !option.is_negated) {
+    for option in options(text) {
         let value = option.value;
         match option.name {
+            "-d" | "--destination" if option.is_negated => rule.excluded_destination = network(value),
+            _ if option.is_negated => {}
             "--comment" if rule.comment.is_none() => rule.comment = Some(unquote(value).into_owned()),
             "-p" | "--protocol" => rule.protocol = protocol(value).filter(|number| *number != 0),
             "-d" | "--destination" => rule.destination = network(value),

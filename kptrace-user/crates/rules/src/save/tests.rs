@@ -83,7 +83,8 @@ fn targets_become_actions() {
     ] {
         assert_eq!(summary(&format!("-j {target}")).action, action, "{target}");
     }
-    assert_eq!(summary("! -d 10.0.0.1 ! -p udp ! --dport 80"), Rule::default());
+    let excluding = Rule { excluded_destination: "10.0.0.1/32".parse().ok(), ..Rule::default() };
+    assert_eq!(summary("! -d 10.0.0.1 ! -p udp ! --dport 80"), excluding);
 }
 
 #[test]

@@ -88,5 +88,9 @@ frozen! {
         // The schema must not require what the first release did not write.
         #[schemars(skip_serializing_if = "schema::is_zero")]
         skipped_tracepoints: u64,
+        /// Attempts that were judged, or forgotten, before their time for lack of memory.
+        #[serde(default)]
+        #[schemars(skip_serializing_if = "schema::is_zero")]
+        closed_early: u64,
     }
 }

@@ -69,6 +69,9 @@ impl Encoder {
                     to: Frozen::from_model(to),
                 },
             },
+            Input::Skipped { runs, from, to } => {
+                Line::Skipped { runs: *runs, from: Frozen::from_model(from), to: Frozen::from_model(to) }
+            }
             Input::Evidence(change) => Line::Evidence(Frozen::from_model(change)),
             Input::ApiBack => Line::ApiBack {},
             Input::ApiLost(reason) => Line::ApiLost { reason: reason.clone() },

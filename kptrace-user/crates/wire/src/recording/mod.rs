@@ -66,6 +66,11 @@ enum Line {
         from: Moment,
         to: Moment,
     },
+    Skipped {
+        runs: u64,
+        from: Moment,
+        to: Moment,
+    },
     Evidence(EvidenceChange),
     ApiBack {},
     ApiLost {

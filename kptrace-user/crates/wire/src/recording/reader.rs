@@ -109,6 +109,7 @@ impl Sums {
                 return self.hit();
             }
             Line::Fact(fact) => Input::Fact(fact.into_model(self.node)),
+            Line::Skipped { runs, from, to } => Input::Skipped { runs, from: from.into_model(), to: to.into_model() },
             Line::Lost { loss, from, to } => {
                 Input::Lost { loss: loss.into_model(), from: from.into_model(), to: to.into_model() }
             }

@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use kptrace_lab::{Lab, cluster::Mode, host, wait, watch};
 use rustix::pty::{self, OpenptFlags};
 
-use super::tools::{Echo, RUNS, Spread, memory, milliseconds};
+use super::tools::{Echo, RUNS, Spread, milliseconds};
 
 /// A word that only the help page has.
 const HELP: &str = "PgUp";
@@ -69,7 +69,7 @@ pub fn run() -> Result<()> {
         (times, traffic.join().expect("connecting does not panic"))
     });
     let (times, rate) = (times?, connections? / started.elapsed().as_secs_f64());
-    let (slowest, peak) = (times.iter().copied().fold(0.0, f64::max), memory(&process, "VmHWM")?);
+    let (slowest, peak) = (times.iter().copied().fold(0.0, f64::max), process.memory("VmHWM")?);
     println!(
         "| Attempts a second | Milliseconds, median of {RUNS} (quartiles) | Slowest | Peak memory |\n|---|---|---|---|"
     );

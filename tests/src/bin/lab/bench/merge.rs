@@ -10,7 +10,7 @@ use kptrace_lab::{
 use rustix::process::Signal;
 use serde_json::Value;
 
-use super::tools::{cpu_time, memory};
+use super::tools::cpu_time;
 
 const NODES: usize = 100;
 const SECONDS: f64 = 15.0;
@@ -39,9 +39,9 @@ fn measure((offered, flags): (f64, &str)) -> Result<()> {
         process.ensure_running()?;
         Ok(simulation.has_sent_all().then_some(()))
     })?;
-    let (mut peak, busy) = (memory(&process, "VmHWM")?, cpu_time(&process)? - idle);
+    let (mut peak, busy) = (process.memory("VmHWM")?, cpu_time(&process)? - idle);
     process.signal(Signal::TERM)?;
-    while let Ok(now) = memory(&process, "VmHWM") {
+    while let Ok(now) = process.memory("VmHWM") {
         peak = peak.max(now);
         std::thread::sleep(Duration::from_millis(10));
     }

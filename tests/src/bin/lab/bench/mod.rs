@@ -1,5 +1,6 @@
 //! Benchmarks of the real binary in the lab. Each is one file that prints one table.
 
+mod busy;
 mod drop_report;
 mod explain;
 mod flood;
@@ -19,11 +20,12 @@ use anyhow::{Result, ensure};
 
 type Benchmark = (&'static str, fn() -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 11] = [
+const BENCHMARKS: [Benchmark; 12] = [
     ("start", start::run),
     ("drop-report", drop_report::run),
     ("overhead", overhead::run),
     ("throughput", throughput::run),
+    ("busy", busy::run),
     ("flood", flood::run),
     ("keys", keys::run),
     ("explain", explain::run),

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use super::{
     drop_report::{send_syn, wait_for_record},
-    tools::{Spread, memory},
+    tools::Spread,
 };
 
 const SIZES: [u32; 2] = [1000, 10_000];
@@ -50,7 +50,7 @@ pub fn run() -> Result<()> {
                 record["pod"].is_object() && record["rule"]["text"].is_string() && record["cause"].is_object()
             };
             diagnosis.push((wait_for_record(&process, is_full)? - started).as_secs_f64() * 1e3);
-            peak.push(memory(&process, "VmHWM")?);
+            peak.push(process.memory("VmHWM")?);
         }
         println!(
             "| {size} | {} | {} | {} | {} |",

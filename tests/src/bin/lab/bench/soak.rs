@@ -13,7 +13,7 @@ use kptrace_lab::{
     network::plan::Node,
 };
 
-use super::tools::{Echo, Stream, memory};
+use super::tools::{Echo, Stream};
 
 const MINUTES: u64 = 20;
 /// Each round makes one Service, deletes another, and opens this many connections.
@@ -39,7 +39,7 @@ pub fn run() -> Result<()> {
         lab.connect(Node::Master1.port(32_000 + (round % 700) as u16), &Sees::Refused)?;
         thread::sleep((ROUND * round).saturating_sub(started.elapsed()));
         if started.elapsed().as_secs() / 120 > readings.len() as u64 {
-            readings.push(format!("{:.1}", memory(&stream.process, "VmRSS")?));
+            readings.push(format!("{:.1}", stream.process.memory("VmRSS")?));
         }
     }
     let tally = stream.stop()?;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use kptrace_lab::{Lab, cluster::Mode, watch};
 
-use super::tools::{Echo, Stream, cpu_time, memory};
+use super::tools::{Echo, Stream, cpu_time};
 
 const CONNECTIONS: u32 = 60_000;
 const RECORDED: u32 = 10_000;
@@ -24,7 +24,7 @@ pub fn run() -> Result<()> {
         connect(CONNECTIONS)?;
         let rate = f64::from(CONNECTIONS) / started.elapsed().as_secs_f64();
         std::thread::sleep(Duration::from_secs(1));
-        let (peak, each) = (memory(&stream.process, "VmHWM")?, (cpu_time(&stream.process)? - idle) / CONNECTIONS);
+        let (peak, each) = (stream.process.memory("VmHWM")?, (cpu_time(&stream.process)? - idle) / CONNECTIONS);
         let tally = stream.stop()?;
         let answered = tally.outcomes.get("answered").copied().unwrap_or(0);
         let lost: u64 = ["syns", "events", "records"].map(|kind| tally.lost(kind)).iter().sum();

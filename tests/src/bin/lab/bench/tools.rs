@@ -1,29 +1,24 @@
 //! What the benchmarks share.
 
 use std::{
-    collections::HashMap,
-    fmt,
-    fs::{self, File},
-    io::{BufRead, BufReader},
+    fmt, fs,
     net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
-    path::PathBuf,
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use kptrace_lab::{
     Lab,
     cluster::{
         Mode,
         objects::{Pod, Service},
     },
-    host::{self, Host, Process},
+    host::Process,
     network::plan::{Node, POD_PORT},
-    watch,
 };
-use rustix::process::Signal;
-use serde::Deserialize;
 use socket2::{Domain, SockRef, Socket, Type};
+
+pub use kptrace_lab::load::{Stream, forget_closed_connections};
 
 pub const RUNS: usize = 21;
 
@@ -61,13 +56,6 @@ pub fn time_in_each_mode(
         println!("| {mode} | {} |", Spread::of(samples));
     }
     Ok(())
-}
-
-/// A field of `/proc/PID/status`, such as `VmHWM`, in MiB.
-pub fn memory(process: &Process, field: &str) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{}/status", process.pid()))?;
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).context("no such field")?;
-    Ok(line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<f64>()? / 1024.0)
 }
 
 /// The processor time that a process's threads have used.
@@ -119,63 +107,5 @@ impl Echo {
         let client = TcpStream::from(socket);
         SockRef::from(&client).set_linger(Some(Duration::ZERO))?;
         Ok((client, self.listener.accept()?.0))
-    }
-}
-
-/// Conntrack's limit is machine-wide, so closed connections must not linger in it.
-pub fn forget_closed_connections(host: &Host) -> Result<()> {
-    host.set_net_sysctl("netfilter/nf_conntrack_tcp_timeout_close", "1")
-}
-
-/// A JSON watch that writes to a file, for more records than this process should hold.
-pub struct Stream {
-    pub process: Process,
-    path: PathBuf,
-}
-
-#[derive(Default)]
-pub struct Tally {
-    /// The attempts' last outcomes, counted.
-    pub outcomes: HashMap<String, u64>,
-    pub lost: HashMap<String, u64>,
-}
-
-impl Stream {
-    pub fn start(host: &Host, flags: &str) -> Result<Self> {
-        let script = format!("exec \"$0\" watch --output json {flags} > ~/stream.json");
-        let mut process = host.spawn(host::command("sh")?.args(["-c", &script]).arg(watch::binary()?))?;
-        process.wait_for_stderr(watch::READY)?;
-        Ok(Self { process, path: host.file("stream.json") })
-    }
-
-    pub fn stop(mut self) -> Result<Tally> {
-        #[derive(Deserialize)]
-        struct Record {
-            id: Option<String>,
-            outcome: Option<String>,
-            lost: Option<HashMap<String, u64>>,
-        }
-        self.process.signal(Signal::TERM)?;
-        ensure!(self.process.wait()?.success(), "kptrace failed\n{}", self.process.log());
-        let (mut outcomes, mut tally) = (HashMap::new(), Tally::default());
-        for line in BufReader::new(File::open(&self.path)?).lines() {
-            let record: Record = serde_json::from_str(&line?)?;
-            outcomes.extend(record.id.zip(record.outcome));
-            // The last record that has any is the end's, with the totals.
-            tally.lost = record.lost.unwrap_or(tally.lost);
-        }
-        outcomes.into_values().for_each(|outcome| *tally.outcomes.entry(outcome).or_default() += 1);
-        fs::remove_file(&self.path)?;
-        Ok(tally)
-    }
-}
-
-impl Tally {
-    pub fn reported(&self) -> u64 {
-        self.outcomes.values().sum()
-    }
-
-    pub fn lost(&self, kind: &str) -> u64 {
-        self.lost.get(kind).copied().unwrap_or(0)
     }
 }

@@ -1,9 +1,9 @@
-use crate::diagnose::words;
-use model::report::Scope;
+use model::report::{Outcome, Scope};
 
 use super::*;
+use crate::diagnose::words;
 
-pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Server, find)];
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Server, find), Finder::describes(Stage::Server, was_full)];
 
 fn find(case: &Case) -> Option<Cause> {
     let (scope, namespace) = case.server().filter(|_| case.transmission.reply.is_empty())?;
@@ -13,7 +13,7 @@ fn find(case: &Case) -> Option<Cause> {
         return None;
     }
     let owner = listener.map_or("the server".into(), |listener| case.owner_name(listener.socket));
-    let place = if scope == Scope::Node { format!("{} on this node", case.target()) } else { case.target_name() };
+    let place = place(case, scope);
     let summary = format!(
         "The SYN reached {place}, but {owner} is not accepting connections: its queue is full, so TCP ignores new SYNs."
     );
@@ -30,4 +30,33 @@ fn find(case: &Case) -> Option<Cause> {
     );
     let cause = Cause::new(CauseCode::AcceptQueueFull, Certainty::observed_if(is_seen), summary).also(queue);
     Some(cause.also(case.packet_drop().and_then(|dropped| words::drop_evidence(case, dropped))).fix(fix))
+}
+
+/// A live server empties its queue long before the SYN counts as unanswered, and most kernels show no drop.
+fn was_full(case: &Case) -> Option<Cause> {
+    if case.assessment.outcome != Outcome::Unanswered || !case.transmission.reply.is_empty() {
+        return None;
+    }
+    let (scope, namespace) = case.server()?;
+    let listener = case.listener(namespace, case.target()).filter(|listener| listener.has_overflows)?;
+    // A SYN-ACK that waits for ARP is unseen too.
+    let unresolved = case.facts.inside(namespace).unresolved_neighbours(case.family()).known()?;
+    if unresolved.iter().any(|neighbour| scope != Scope::Node || neighbour.ip == case.client().ip) {
+        return None;
+    }
+    let (place, owner) = (place(case, scope), case.owner_name(listener.socket));
+    let summary = format!(
+        "The SYN reached {place}, and TCP ignored it. Most likely the accept queue of {owner} was full at that moment."
+    );
+    let backlog = listener.backlog.map(|backlog| format!("Its backlog is {backlog}."));
+    let advice = "If this comes in bursts, raise the server's backlog, and net.core.somaxconn where it runs. \
+                  Otherwise find why the process is slow to accept.";
+    let cause = Cause::new(CauseCode::AcceptQueueFull, Certainty::Inferred, summary)
+        .because("The queue has room now, but it has overflowed before (ListenOverflows).")
+        .because("No reply waits for ARP there.");
+    Some(cause.also(backlog).fix(Fix::new(advice)))
+}
+
+fn place(case: &Case, scope: Scope) -> String {
+    if scope == Scope::Node { format!("{} on this node", case.target()) } else { case.target_name() }
 }

@@ -65,6 +65,9 @@ fn other_address(case: &Case) -> Option<Cause> {
     let is_unserved_loopback = ip.is_loopback() && (ip.is_ipv6() || proxy.backend == Backend::Nftables);
     let evidence = match &proxy.node_port_addresses {
         _ if is_unserved_loopback => format!("kube-proxy's {} rules serve no NodePort on {ip}.", proxy.backend),
+        _ if let Some(excluded) = proxy.excluded_addresses.filter(|excluded| excluded.contains(&ip)) => {
+            format!("kube-proxy's rules leave out {excluded}, as --iptables-localhost-nodeports=false makes them do.")
+        }
         Some(served) if !served.is_empty() && !served.iter().any(|network| network.contains(&ip)) => {
             let served = served.iter().map(|network| {
                 if network.prefix_len() == network.max_prefix_len() {

@@ -1,10 +1,14 @@
 use model::{
-    facts::rules::{Backend, Treatment},
+    facts::{
+        evaluation::Hazard,
+        rules::{Action, Backend, Rule, Treatment},
+    },
+    net::Address,
     text,
 };
 
 use super::*;
-use crate::diagnose::{Decision, allow, ipvs, words};
+use crate::diagnose::{Decision, allow, hook_query, ipvs, words};
 
 pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::Translation, find)];
 
@@ -19,6 +23,10 @@ fn find(case: &Case) -> Option<Cause> {
         return None;
     }
     if case.translation.is_none() && (*case.facts.proxy_targets(target).known()? || case.has_met_old_entry()) {
+        return None;
+    }
+    // kube-proxy's own rule may have gone since, with its endpoint.
+    if case.translation.is_none() && has_no_foreign_rule(case, target) {
         return None;
     }
     let target = words::address(target);
@@ -60,4 +68,18 @@ fn find(case: &Case) -> Option<Cause> {
             .also(case.translation.is_none().then(|| format!("No rule of kube-proxy's translates to {target}.")))
             .fix(fix),
     )
+}
+
+/// Whether all the rules were read, and none of anyone else's can have made this translation.
+fn has_no_foreign_rule(case: &Case, target: Address) -> bool {
+    let facts = case.facts.for_detail();
+    let is_translating = |hazard: &Hazard| {
+        matches!(hazard.action, Action::Dnat(_) | Action::Divert)
+            && hazard.may_apply(Rule::TCP, &[case.destination().port])
+    };
+    let native = facts.hazards((case.family(), Some(case.nat_hook()))).known();
+    native.is_some_and(|hazards| !hazards.iter().any(is_translating))
+        && hook_query::evaluate_dnat(case, target).is_some_and(|evaluation| {
+            evaluation.gaps.is_empty() && evaluation.findings.iter().all(|it| Decision::inferred(it).is_kube_proxys())
+        })
 }

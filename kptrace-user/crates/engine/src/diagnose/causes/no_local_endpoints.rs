@@ -37,8 +37,12 @@ fn find(case: &Case) -> Option<Cause> {
 
 /// The summary, where the endpoints are, and the fix. `verb` says who stops the SYN, and how.
 pub fn tell(case: &Case, intent: &Intent, verb: &str) -> (String, Option<String>, Fix) {
-    let is_internal = intent.port.is_some_and(|port| port.role == Role::ClusterIp);
-    let policy = if is_internal { "internalTrafficPolicy" } else { "externalTrafficPolicy" };
+    let is_internal = is_internal(case, intent);
+    let policy = match is_internal {
+        Some(true) => "internalTrafficPolicy",
+        Some(false) => "externalTrafficPolicy",
+        None => "a traffic policy of",
+    };
     let name = &intent.service.name;
     let nodes: BTreeSet<_> = intent
         .port
@@ -46,12 +50,7 @@ pub fn tell(case: &Case, intent: &Intent, verb: &str) -> (String, Option<String>
         .flat_map(|port| port.usable_endpoints())
         .filter_map(|endpoint| endpoint.node.as_ref())
         .collect();
-    let here = case
-        .facts
-        .services(case.destination())
-        .known()
-        .and_then(|lookup| lookup.node.as_ref())
-        .unwrap_or(&case.start.node);
+    let here = case.node_name();
     let (summary, fix) = if nodes.contains(here) {
         (
             format!(
@@ -63,8 +62,9 @@ pub fn tell(case: &Case, intent: &Intent, verb: &str) -> (String, Option<String>
             )),
         )
     } else if intent.port.is_none_or(|port| port.endpoints.is_none()) {
+        let remedy = if is_internal == Some(false) { "connect to a node that has one" } else { "run one here" };
         let advice = format!(
-            "If no pod is on this node, this is as designed: connect to a node that has one. Otherwise kube-proxy has the wrong node name. To see the pods: {}",
+            "If no pod is on this node, this is as designed: {remedy}. Otherwise kube-proxy has the wrong node name. To see the pods: {}",
             intent.kubectl("describe")
         );
         (
@@ -73,7 +73,14 @@ pub fn tell(case: &Case, intent: &Intent, verb: &str) -> (String, Option<String>
         )
     } else {
         let set = |value| format!(r#"{} -p '{{"spec":{{"{policy}":"{value}"}}}}'"#, intent.kubectl("patch"));
-        let advice = "This is as designed. Connect to a node that has a pod, or let every node forward, which hides the client's address from the pod.";
+        let advice = match is_internal {
+            Some(true) => {
+                "This is as designed: a client reaches only the pods on its own node. Run one on this node, as a DaemonSet does, or let clients reach every node's pods."
+            }
+            _ => {
+                "This is as designed. Connect to a node that has a pod, or let every node forward, which hides the client's address from the pod."
+            }
+        };
         (
             format!("{name} has {policy} Local and no ready pod on this node, so {verb} the SYN."),
             Fix::new(advice)
@@ -82,4 +89,16 @@ pub fn tell(case: &Case, intent: &Intent, verb: &str) -> (String, Option<String>
         )
     };
     (summary, (!nodes.is_empty()).then(|| format!("Its ready endpoints are on {}.", text::list(&nodes))), fix)
+}
+
+/// Whether the address is the ClusterIP. In nftables mode, the rules alone do not tell it from an external one.
+fn is_internal(case: &Case, intent: &Intent) -> Option<bool> {
+    if intent.port.is_some() || intent.role == Role::NodePort {
+        return Some(intent.role == Role::ClusterIp);
+    }
+    match case.verdict.as_ref()?.chain() {
+        "KUBE-SERVICES" => Some(true),
+        "KUBE-EXTERNAL-SERVICES" => Some(false),
+        _ => None,
+    }
 }

@@ -29,8 +29,7 @@ fn sent_to_another_node(case: &Case) -> Option<Cause> {
     let intent = case.intent.as_ref().filter(|intent| !matches!(intent.role, Role::ClusterIp | Role::Endpoint))?;
     let port = intent.port.filter(|port| port.is_external_policy_local)?;
     ipvs::balancer(case)?;
-    let lookup = case.facts.services(case.destination()).known()?;
-    let here = lookup.node.as_ref().unwrap_or(&case.start.node);
+    let here = case.node_name();
     // The reply to one of this node's pods does come back through it. Their links have the node's side
     // in a bridge, or without a subnet.
     let arrival = case.link(case.transmission.request.inputs().next()?.index)?;

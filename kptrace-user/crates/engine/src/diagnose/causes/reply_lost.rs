@@ -15,11 +15,11 @@ fn find(case: &Case) -> Option<Cause> {
         "Look beyond this node: a firewall on {client} or on the way that does not let replies from port {} in, or a NAT or anti-spoofing filter that drops them.",
         case.destination().port
     ));
-    let cause = Cause::new(CauseCode::ReplyLost, Certainty::Observed, summary).on_reply();
-    Some(
-        cause
-            .because("The same SYN came again after its SYN-ACK had left.")
-            .because("Nothing on this node dropped the reply.")
-            .fix(fix),
-    )
+    let is_whole = !case.assessment.may_lack_step;
+    let cause = Cause::new(CauseCode::ReplyLost, Certainty::observed_if(is_whole), summary).on_reply();
+    let cause = cause.because("The same SYN came again after its SYN-ACK had left.").because(match is_whole {
+        true => "Nothing on this node dropped the reply.",
+        false => "No drop of the reply was seen, but the kernel skipped a run of a probe at that time.",
+    });
+    Some(cause.fix(fix))
 }

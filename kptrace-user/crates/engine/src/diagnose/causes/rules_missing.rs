@@ -14,6 +14,9 @@ use crate::diagnose::{allow, intent::Intent, ipvs, words};
 const RESTART: &str =
     "Restart kube-proxy on this node, read its log if the rules stay away, and find what removed them.";
 
+const FIND_THE_PROXY: &str = "If this cluster uses kube-proxy, find why it does not run on this node: \
+                              kubectl -n kube-system get pods -o wide. If another program serves its Services, ask that one.";
+
 const UNCHANGED: &str = "The Service has an entry in kube-proxy's rules, yet the SYN passed the nat chains unchanged.";
 
 const OLD_ENTRY: &str = "Without seeing inside netfilter's hooks, kptrace cannot rule out that the SYN met an older \
@@ -69,7 +72,7 @@ fn find(case: &Case) -> Option<Cause> {
 
 /// Whether the Service can work although netfilter translates nothing.
 fn is_served_without_rules(case: &Case, intent: &Intent) -> bool {
-    let is_other_proxy = case.ebpf_proxy().is_some();
+    let is_other_proxy = intent.proxy_name().is_some() || case.other_proxy().is_some();
     is_other_proxy && case.entry().is_none()
         || ranking::has_reached_right_server(case)
         || intent.endpoint(case.destination()).is_some()
@@ -89,7 +92,9 @@ fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
             .then(|| ("The SYN passed the nat chains unchanged, and the rules could not be read.".into(), restart));
     };
     let Some(rules) = rules else {
-        return Some((format!("This node has no {} rules of kube-proxy's at all.", case.family()), restart));
+        let is_absent = case.facts.kube_proxy(()).known().is_some_and(|it| it.process.is_none() && it.status.is_none());
+        let fix = if is_absent { Fix::new(FIND_THE_PROXY) } else { restart };
+        return Some((format!("This node has no {} rules of kube-proxy's at all.", case.family()), fix));
     };
     let Some(entry) = case.entry() else {
         return Some((format!("kube-proxy's {} rules have nothing for {name} on this port.", rules.backend), restart));

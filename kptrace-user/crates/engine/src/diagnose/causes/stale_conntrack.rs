@@ -1,6 +1,7 @@
 use model::facts::rules::Treatment;
 
 use super::*;
+use crate::diagnose::as_designed;
 
 pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::Conntrack, find)];
 
@@ -9,6 +10,14 @@ fn find(case: &Case) -> Option<Cause> {
     if case.transmission.dnat.is_some_and(|target| intent.has_endpoint(target) != Some(false))
         || !case.has_met_old_entry()
     {
+        return None;
+    }
+    // A busy client soon uses a port again, and a pod that has only just left the Service may well answer it.
+    let is_services_pod = |target| {
+        intent.port.is_some_and(|port| port.endpoint(target).is_some())
+            || intent.endpoint(target).is_some() && as_designed::is_sync_pending(case, intent.port, None)
+    };
+    if case.is_answered() && case.transmission.dnat.is_some_and(is_services_pod) {
         return None;
     }
     let effect = match case.transmission.dnat {

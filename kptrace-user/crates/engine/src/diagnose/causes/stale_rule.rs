@@ -3,7 +3,7 @@ use std::time::Duration;
 use model::{facts::cluster::Source, text};
 
 use super::*;
-use crate::diagnose::{ipvs, words};
+use crate::diagnose::{as_designed, ipvs, words};
 
 /// A new endpoint can reach kube-proxy before it reaches kptrace.
 const API_LAG: Duration = Duration::from_millis(250);
@@ -36,9 +36,13 @@ fn find(case: &Case) -> Option<Cause> {
     let port = lookup.matches.iter().find(|port| port.name == intent.service.name);
     let changed_at = port.map_or(lookup.deleted_at, |port| port.changed_at);
     let is_recent = changed_at.is_some_and(|changed| case.attempt.started().since(changed) < SYNC_LAG);
-    let is_endpoint = port.is_some_and(|port| port.usable_endpoints().any(|endpoint| endpoint.address == target));
+    let is_endpoint = port.is_some_and(|port| port.is_or_was_usable(target, case.attempt.started()));
     let is_frozen = || case.facts.kube_proxy(()).known().is_some_and(|health| health.is_stopped);
     if is_endpoint || is_recent && case.is_answered() && !is_frozen() {
+        return None;
+    }
+    let is_in_time = as_designed::is_sync_pending(case, port, lookup.deleted_at);
+    if is_in_time && (case.is_answered() || case.is_predicted()) {
         return None;
     }
     let name = &intent.service.name;
@@ -58,13 +62,21 @@ fn find(case: &Case) -> Option<Cause> {
     let means = if ipvs::balancer(case).is_some() { "IPVS servers" } else { "rules" };
     let summary =
         format!("kube-proxy's {means} on this node are out of date: they sent the SYN to {target}, which {what}.");
-    let lag =
-        is_recent.then(|| "That changed within two seconds of the SYN, so kube-proxy may only have been late.".into());
-    let lag = lag
-        .or(case.is_predicted().then(|| "If the Service has only just changed, kube-proxy may only be late.".into()));
-    let fix = Fix::new(
-        "Restart kube-proxy on this node, and read its log for why it stopped syncing, such as a lost API server or a failing iptables-restore.",
-    );
+    let lag = match as_designed::allowed_delay(case) {
+        Some(delay) if is_in_time => Some(format!("That had only just changed, and {delay}.")),
+        _ if is_recent => {
+            Some("That changed within two seconds of the SYN, so kube-proxy may only have been late.".into())
+        }
+        _ => case.is_predicted().then(|| "If the Service has only just changed, kube-proxy may only be late.".into()),
+    };
+    let fix = Fix::new(match is_in_time {
+        true => {
+            "kube-proxy is in time, so the pod stopped too soon. Keep its server up for that long after it leaves the Service, as with a preStop delay."
+        }
+        false => {
+            "Restart kube-proxy on this node, and read its log for why it stopped syncing, such as a lost API server or a failing iptables-restore."
+        }
+    });
     let cause = Cause::new(CauseCode::StaleRule, Certainty::observed_if(lookup.is_live), summary);
     Some(cause.because(evidence).also(lag).also(words::kube_proxy_evidence(case)).fix(fix))
 }

@@ -34,6 +34,13 @@ fn find(case: &Case) -> Option<Cause> {
             .because("The reset came from beyond this node, where a reject rule could also have made it.");
         return Some(cause.also(declared).fix(Fix::new(advice).command(case.watch_command(), None)));
     };
+    if scope == Scope::Pod && case.facts.wiring(namespace).known().is_some_and(Option::is_none) {
+        let summary = format!("The SYN reached {name}, which answered with a reset and has been deleted since.");
+        let advice = "If the pod was shutting down, keep its server up until the Service has stopped sending to it, as with a preStop delay.";
+        let cause = Cause::new(CauseCode::TargetPortClosed, Certainty::Inferred, summary)
+            .because("The reset came from the pod. Its network namespace has gone, so its sockets cannot be read.");
+        return Some(cause.also(declared).fix(Fix::new(advice)));
+    }
     let listeners = case.listeners(namespace)?;
     let is_turned_away = case.transmission.request.packet_drop().is_some_and(|dropped| dropped.reason() == "NO_SOCKET");
     if !is_turned_away && listeners.iter().any(|listener| listener.takes(target)) {

@@ -1,7 +1,7 @@
 //! Things that limit a report, or that will bite later.
 
 use model::{
-    facts::rules::Backend,
+    facts::{other_proxy::Means, rules::Backend},
     net::Family,
     report::{Cause, CauseCode, Outcome},
     text,
@@ -47,8 +47,8 @@ pub fn ebpf_proxy(case: &Case, cause: Option<&Cause>) -> Option<String> {
     if !may_be_for_service || cause.is_some_and(|cause| cause.code == CauseCode::ProxyNotVisible) {
         return None;
     }
-    let proxy = case.ebpf_proxy()?;
-    Some(format!("{}. {}", text::capitalized(&proxy.blind_spot()), proxy.advice()))
+    let proxy = case.other_proxy().filter(|proxy| proxy.means == Means::Ebpf)?;
+    Some(format!("{}. {}", text::capitalized(&proxy.blind_spot()), proxy.advice))
 }
 
 pub fn two_rule_sets(case: &Case) -> Option<String> {

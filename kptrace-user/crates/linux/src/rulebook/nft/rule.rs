@@ -126,8 +126,10 @@ fn compare(rule: &mut Rule, loaded: Loaded, data: IterableExprCmpAttrs) -> Optio
     let value = value(data.get_data())?;
     match (loaded, data.get_op().ok()? as i32) {
         (Loaded::Protocol, libc::NFT_CMP_EQ) => rule.protocol = value.first().copied(),
-        (Loaded::Destination(family, bits), libc::NFT_CMP_EQ) => {
-            rule.destination = IpNet::new(family.ip(&[value, &[0; 16]].concat())?, bits.try_into().ok()?).ok();
+        (Loaded::Destination(family, bits), operator @ (libc::NFT_CMP_EQ | libc::NFT_CMP_NEQ)) => {
+            let field =
+                if operator == libc::NFT_CMP_EQ { &mut rule.destination } else { &mut rule.excluded_destination };
+            *field = IpNet::new(family.ip(&[value, &[0; 16]].concat())?, bits.try_into().ok()?).ok();
         }
         (Loaded::Port, libc::NFT_CMP_EQ) => rule.ports.push(port(Some(value))?..=port(Some(value))?),
         (Loaded::Port, libc::NFT_CMP_GTE) => return port(Some(value)).map(Loaded::PortFrom),

@@ -28,7 +28,13 @@ frozen! {
         is_internal_policy_local: bool,
         source_ranges: Vec<IpNet>,
         endpoints: Option<Vec<Endpoint>>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        former_endpoints: Vec<(Moment, Endpoint)>,
         changed_at: Option<Moment>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        written_at: Option<Moment>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        proxy_name: Option<SmolStr>,
     }
 
     enum Role = cluster::Role { Endpoint, ClusterIp, ExternalIp, LoadBalancer, NodePort, }
@@ -54,5 +60,9 @@ frozen! {
         is_ready: bool,
         state: String,
         ports: Vec<u16>,
+        #[serde(default)]
+        probed_ports: Vec<u16>,
+        #[serde(default)]
+        is_terminating: bool,
     }
 }

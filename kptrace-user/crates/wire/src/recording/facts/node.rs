@@ -1,12 +1,12 @@
 //! Facts about devices, routes, sockets and IPVS.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, time::Duration};
 
 use ipnet::IpNet;
-use model::facts::{ipvs, node};
+use model::facts::{ipvs, kube_proxy, node};
 use smol_str::SmolStr;
 
-use crate::net::{Address, Mark, Process, SocketId};
+use crate::net::{Address, Mark, Moment, Process, SocketId};
 
 frozen! {
     struct Link = node::Link {
@@ -86,11 +86,14 @@ frozen! {
         preference: Option<u16>,
     }
 
-    struct KubeProxyHealth = node::KubeProxyHealth {
+    struct KubeProxyHealth = kube_proxy::KubeProxyHealth {
         process: Option<Process>,
         is_stopped: bool,
         status: Option<u16>,
         mode: Option<String>,
+        min_sync_period: Option<Duration>,
+        sync_duration: Option<Duration>,
+        idle_since: Option<Moment>,
     }
 
     struct VirtualService = ipvs::VirtualService {

@@ -35,6 +35,8 @@ frozen! {
         comment: Option<String>,
         protocol: Option<u8>,
         destination: Option<IpNet>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        excluded_destination: Option<IpNet>,
         ports: Vec<RangeInclusive<u16>>,
         action: Action,
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -53,6 +55,8 @@ frozen! {
         backend: Backend,
         hooked: Vec<Hook>,
         node_port_addresses: Option<Vec<IpNet>>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        excluded_addresses: Option<IpNet>,
         entries: Vec<ProxyEntry>,
     }
 
