@@ -28,6 +28,12 @@ impl Key {
         Self(mix(ends, sequence))
     }
 
+    /// Tells a SYN that comes again from a scanner's next, even once its key has made way for newer ones.
+    #[inline(always)]
+    pub fn tag(self) -> u32 {
+        self.0 as u32
+    }
+
     #[inline(always)]
     pub fn is_admitted(self) -> bool {
         ADMITTED.get_ptr(self).is_some()

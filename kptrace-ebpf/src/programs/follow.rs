@@ -36,6 +36,8 @@ static FOLLOWED: LruHashMap<u32, Followed> = LruHashMap::with_max_entries(FOLLOW
 #[repr(C)]
 pub struct Followed {
     pub sequence: u32,
+    /// The tag of the first SYN that had this number.
+    pub tag: u32,
     /// 1 once another SYN with this number has been turned away, after which the number alone is not enough.
     pub is_ambiguous: u32,
 }
@@ -91,8 +93,8 @@ fn is_listed(list: u16, version: u32, address: &Address) -> Option<bool> {
 
 /// Starts to follow a SYN. Returns false if the kernel could not store it.
 #[inline(always)]
-pub fn remember(sequence: u32, data_length: u32) -> bool {
-    let stored = |number: u32| FOLLOWED.insert(number, Followed { sequence, is_ambiguous: 0 }, 0).is_ok();
+pub fn remember(sequence: u32, tag: u32, data_length: u32) -> bool {
+    let stored = |number: u32| FOLLOWED.insert(number, Followed { sequence, tag, is_ambiguous: 0 }, 0).is_ok();
     stored(sequence) && (data_length == 0 || stored(sequence.wrapping_add(data_length)))
 }
 

@@ -98,7 +98,7 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
     if selected && !admit(parsed, if origin.version != 0 { &origin } else { &packet.flow }) {
         return;
     }
-    let Some(Followed { sequence, is_ambiguous }) = follow::syn_of(parsed.sequence) else {
+    let Some(Followed { sequence, is_ambiguous, .. }) = follow::syn_of(parsed.sequence) else {
         return;
     };
     if !selected
@@ -151,13 +151,18 @@ fn admit(parsed: &Parsed, flow: &Flow) -> bool {
     // SAFETY: The helper has no preconditions.
     let now = unsafe { bpf_ktime_get_ns() };
     let key = Key::new(parsed.sequence, flow);
-    let is_number_followed = follow::syn_of(parsed.sequence).is_some_and(|it| it.sequence == parsed.sequence);
-    if !(is_number_followed && key.is_admitted()) {
+    let first = follow::syn_of(parsed.sequence).filter(|first| first.sequence == parsed.sequence);
+    if !(first.is_some() && key.is_admitted()) {
         if key.was_just_turned_away(now) {
             return false;
         }
-        let limit = if is_number_followed { RING_FULL_FOR_SCANS } else { RING_FULL };
-        let is_stored = || (is_number_followed || follow::remember(parsed.sequence, parsed.data_length)) && key.admit();
+        let limit = match first {
+            None => RING_FULL,
+            Some(first) if first.tag == key.tag() => RING_BYTES.into(),
+            Some(_) => RING_FULL_FOR_SCANS,
+        };
+        let is_stored =
+            || (first.is_some() || follow::remember(parsed.sequence, key.tag(), parsed.data_length)) && key.admit();
         if EVENTS.query(BPF_RB_AVAIL_DATA) > limit || !is_stored() {
             key.turn_away(now);
             follow::mark_ambiguous(parsed.sequence);

@@ -207,7 +207,9 @@ impl Tracer {
             give(Input::Skipped { runs, from: self.last_cycle, to: host::now() });
         }
         self.last_cycle = started;
-        give(Input::Tick(std::mem::replace(&mut self.caught_up, read_up_to).min(read_up_to)));
+        // Rule hits are given a cycle late, so with them time is too.
+        let before = std::mem::replace(&mut self.caught_up, read_up_to);
+        give(Input::Tick(if self.has_rule_trace() { before.min(read_up_to) } else { read_up_to }));
         self.guard(started).into_iter().for_each(give);
         self.was_busy |= count > 0;
         Ok(match count {

@@ -29,7 +29,10 @@ pub fn run() -> Result<()> {
     let mut keyboard = File::from(pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?);
     pty::unlockpt(&keyboard)?;
     let terminal = pty::ptsname(&keyboard, Vec::new())?.into_string()?;
-    let script = format!("exec <>{terminal} >&0; stty cols 200 rows 50; exec \"$0\" watch --port {}", Echo::NODE_PORT);
+    let script = format!(
+        "exec <>{terminal} >&0; stty cols 200 rows 50; exec \"$0\" watch --output tui --port {}",
+        Echo::NODE_PORT
+    );
     let process = lab.master1().spawn(host::command("sh")?.args(["-c", &script]).arg(watch::binary()?))?;
 
     let ((sender, drawn), mut screen) = (mpsc::channel(), keyboard.try_clone()?);
