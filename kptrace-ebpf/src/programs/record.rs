@@ -28,12 +28,11 @@ static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 #[map]
 static LOST: Array<u64> = Array::with_max_entries(2, 0);
 
-/// Room for a burst of about 7,000 dropped SYNs beyond those that are read meanwhile.
-const RING_BYTES: u32 = 16 << 20;
+const RING_BYTES: u32 = 8 << 20;
 /// Past this, the rest of the ring is kept for the SYNs that are followed already.
 const RING_FULL: u64 = RING_BYTES as u64 / 8 * 7;
 /// SYNs that share a sequence number stop sooner, which leaves room for real clients.
-const RING_FULL_FOR_SCANS: u64 = RING_BYTES as u64 / 8;
+const RING_FULL_FOR_SCANS: u64 = RING_BYTES as u64 / 4;
 const BPF_RB_AVAIL_DATA: u64 = 0;
 
 /// What a probe knows of its own position.

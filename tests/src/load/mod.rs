@@ -90,7 +90,10 @@ impl Trial {
             }
             sending.join().unwrap_or_else(|why| std::panic::resume_unwind(why))
         })?;
-        thread::sleep(RETRANSMISSION);
+        // A watch that is still behind must account for every SYN too.
+        if !self.are_others_dropped() {
+            thread::sleep(RETRANSMISSION);
+        }
         drop(failing);
         let peak_mebibytes = stream.process.memory("VmHWM")?;
         Ok(Outcome { trial: self, sent: count.into(), a_second, peak_mebibytes, tally: stream.stop()? })

@@ -165,6 +165,11 @@ impl Tracer {
         self.probes.descriptor()
     }
 
+    /// Whether every packet event from before `moment` has been given.
+    pub fn has_read_up_to(&self, moment: Moment) -> bool {
+        self.caught_up >= moment
+    }
+
     /// To be called while no attempt is open.
     pub fn rest(&mut self) -> Result<()> {
         self.probes.rest(self.caught_up - IN_FLIGHT)
@@ -182,6 +187,7 @@ impl Tracer {
             count += 1;
             if count == BATCH {
                 read_up_to = time.min(started);
+                self.probes.drain_ring();
                 break;
             }
         }

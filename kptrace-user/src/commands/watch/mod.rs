@@ -173,7 +173,7 @@ impl Session {
         // SAFETY: The tracer owns the descriptor, and is dropped after this.
         let ring = unsafe { AsyncFd::register_with_interest(self.tracer.descriptor(), Interest::READABLE)? };
         let (mut stop, mut deadline, mut clock) = (std::pin::pin!(stop), None, self.start.clock);
-        let mut inputs = std::mem::take(&mut self.early);
+        let (mut inputs, mut stopped_at) = (std::mem::take(&mut self.early), None);
         let result = loop {
             let mut give = |input| {
                 if engine.can_use(&input) {
@@ -207,6 +207,11 @@ impl Session {
             if feed.is_full() || deadline.is_some_and(|deadline| now.moment >= deadline || engine.is_settled()) {
                 break Ok(());
             }
+            // What came before the stop is still wanted.
+            if deadline.is_none() && stopped_at.is_some_and(|moment| self.tracer.has_read_up_to(moment)) {
+                deadline = Some(now.moment + LAST_WORDS);
+                inputs.push(Input::Stop);
+            }
             let due = engine.next_due().into_iter().chain(self.tracer.next_guard()).min();
             let due = due.map_or(IDLE, |due| due.since(now.moment).clamp(CYCLE / 2, IDLE));
             let pause = async {
@@ -221,11 +226,8 @@ impl Session {
             };
             let first = tokio::select! {
                 biased;
-                () = &mut stop, if deadline.is_none() => {
-                    deadline = Some(host::now() + LAST_WORDS);
-                    // What came before the stop is still wanted.
-                    self.tracer.cycle(|input| inputs.push(input))?;
-                    inputs.push(Input::Stop);
+                () = &mut stop, if stopped_at.is_none() => {
+                    stopped_at = Some(host::now());
                     None
                 }
                 wish = feed.next_wish() => match wish {

@@ -13,7 +13,7 @@ mod syscall;
 mod trial;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     os::fd::{AsFd, AsRawFd, OwnedFd, RawFd},
 };
 
@@ -43,6 +43,9 @@ pub use trial::verify;
 /// Built from `kptrace-ebpf` by `cargo xtask ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("kptrace.bpf.o");
 
+/// The packet events of about 13,000 dropped SYNs.
+const MAX_BACKLOG: usize = 1 << 16;
+
 /// The drop probe comes first, so that no SYN is followed whose drop would be missed.
 const TRACEPOINTS: [(&str, &str); 3] =
     [("kpt_dropped", "kfree_skb"), ("kpt_sent", "net_dev_queue"), ("kpt_received", "netif_receive_skb")];
@@ -62,6 +65,8 @@ pub struct TunnelPorts {
 }
 
 pub struct Probes {
+    /// Packet events that have left the ring buffer and are still to be read.
+    backlog: VecDeque<PacketEvent>,
     pub filter: Filter,
     events: RingBuf<MapData>,
     lost: Array<MapData, u64>,
@@ -97,6 +102,7 @@ impl Probes {
             lost: maps.take("LOST")?.try_into()?,
             drop_reasons: kernel.drop_reasons.clone(),
             logger: tracepoints.first().filter(|_| is_debugging).and_then(|(program, _)| logger(program)),
+            backlog: VecDeque::new(),
             brackets,
             tracepoints,
         })
@@ -113,9 +119,27 @@ impl Probes {
 
     /// The next packet event, if one is waiting.
     pub fn read(&mut self) -> Option<PacketEvent> {
+        while let Some(event) = self.backlog.pop_front().or_else(|| self.read_ring()) {
+            if self.brackets.is_some() || !event.place.is_in_hook() {
+                return Some(event);
+            }
+        }
+        self.backlog.shrink_to_fit();
+        None
+    }
+
+    /// Makes room in the ring buffer for a burst. Unlike a larger ring, this takes memory only while it lasts.
+    pub fn drain_ring(&mut self) {
+        while self.backlog.len() < MAX_BACKLOG
+            && let Some(event) = self.read_ring()
+        {
+            self.backlog.push_back(event);
+        }
+    }
+
+    fn read_ring(&mut self) -> Option<PacketEvent> {
         while let Some(event) = self.events.next() {
-            let event = decode::event(&event, &self.drop_reasons);
-            if let Some(event) = event.filter(|it| self.brackets.is_some() || !it.place.is_in_hook()) {
+            if let Some(event) = decode::event(&event, &self.drop_reasons) {
                 return Some(event);
             }
         }
