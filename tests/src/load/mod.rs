@@ -51,8 +51,8 @@ pub struct Outcome {
 }
 
 impl Trial {
-    /// Sends `count` other connections or SYNs, at `a_second`.
-    pub fn run(self, mode: Mode, count: u32, a_second: u32) -> Result<Outcome> {
+    /// Sends `count` other connections or SYNs, at `a_second`. `flags` are for the watch.
+    pub fn run(self, mode: Mode, flags: &str, count: u32, a_second: u32) -> Result<Outcome> {
         let mut lab = Lab::start(mode)?;
         let _servers = add_service(&mut lab)?;
         match self {
@@ -66,7 +66,7 @@ impl Trial {
                 CLIENT.v4
             ))?,
         };
-        let stream = Stream::start(lab.master1(), &format!("--port {NODE_PORT} --failures"))?;
+        let stream = Stream::start(lab.master1(), &format!("--port {NODE_PORT} --failures {flags}"))?;
         let client = lab.client().clone();
         let mut raw = RawSyns::new(&client, (Node::Master1.addresses().v4, NODE_PORT))?;
         let (to, mut failing, mut ports) = (Node::Master1.port(NODE_PORT), Vec::new(), FAILING);

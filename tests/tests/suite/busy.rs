@@ -26,29 +26,39 @@ tests![
     replies_are_lost,
     syns_are_dropped_while_endpoints_change,
     the_same_in_nftables_mode,
+    the_same_without_the_api_server,
+    the_same_without_hooks,
     syns_are_dropped_among_a_scan,
     syns_are_dropped_among_a_flood,
     an_accept_queue_overflows_for_a_moment,
 ];
 
 fn replies_are_lost() -> Result<()> {
-    Trial::RepliesLost.run(Mode::IptablesNft, 200, 100)?.require_exact()
+    Trial::RepliesLost.run(Mode::IptablesNft, "", 200, 100)?.require_exact()
 }
 
 fn syns_are_dropped_while_endpoints_change() -> Result<()> {
-    Trial::DroppedWhileEndpointsChange.run(Mode::IptablesNft, 400, 100)?.require_exact()
+    Trial::DroppedWhileEndpointsChange.run(Mode::IptablesNft, "", 400, 100)?.require_exact()
 }
 
 fn the_same_in_nftables_mode() -> Result<()> {
-    Trial::DroppedWhileEndpointsChange.run(Mode::Nftables, 400, 100)?.require_exact()
+    Trial::DroppedWhileEndpointsChange.run(Mode::Nftables, "", 400, 100)?.require_exact()
+}
+
+fn the_same_without_the_api_server() -> Result<()> {
+    Trial::DroppedWhileEndpointsChange.run(Mode::IptablesNft, "--no-api", 400, 100)?.require_exact()
+}
+
+fn the_same_without_hooks() -> Result<()> {
+    Trial::DroppedWhileEndpointsChange.run(Mode::IptablesNft, "--no-hooks", 400, 100)?.require_exact()
 }
 
 fn syns_are_dropped_among_a_scan() -> Result<()> {
-    Trial::DroppedAmongScan.run(Mode::IptablesNft, 500, 500)?.require_exact()
+    Trial::DroppedAmongScan.run(Mode::IptablesNft, "", 500, 500)?.require_exact()
 }
 
 fn syns_are_dropped_among_a_flood() -> Result<()> {
-    Trial::DroppedAmongFlood.run(Mode::IptablesNft, 500, 500)?.require_exact()
+    Trial::DroppedAmongFlood.run(Mode::IptablesNft, "", 500, 500)?.require_exact()
 }
 
 /// The queue has room again long before the SYN is called unanswered, and the client has given up by then.

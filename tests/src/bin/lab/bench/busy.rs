@@ -3,14 +3,16 @@
 use anyhow::Result;
 use kptrace_lab::{cluster::Mode, load::Trial};
 
-/// Each with how many others are sent, and how many a second.
-const TRIALS: [(Trial, u32, u32); 6] = [
-    (Trial::RepliesLost, 20_000, 5000),
-    (Trial::Dropped, 24_000, 6000),
-    (Trial::DroppedWhileEndpointsChange, 24_000, 4000),
-    (Trial::DroppedAmongScan, 50_000, 25_000),
-    (Trial::DroppedAmongFlood, 20_000, 20_000),
-    (Trial::DroppedAmongFlood, 40_000, 20_000),
+/// Each with the watch's flags, how many others are sent, and how many a second.
+const TRIALS: [(Trial, &str, u32, u32); 8] = [
+    (Trial::RepliesLost, "", 20_000, 5000),
+    (Trial::Dropped, "", 24_000, 6000),
+    (Trial::DroppedWhileEndpointsChange, "", 24_000, 4000),
+    (Trial::DroppedWhileEndpointsChange, "--no-api", 24_000, 4000),
+    (Trial::DroppedWhileEndpointsChange, "--no-hooks", 24_000, 4000),
+    (Trial::DroppedAmongScan, "", 50_000, 25_000),
+    (Trial::DroppedAmongFlood, "", 20_000, 20_000),
+    (Trial::DroppedAmongFlood, "", 40_000, 20_000),
 ];
 
 pub fn run() -> Result<()> {
@@ -18,11 +20,11 @@ pub fn run() -> Result<()> {
         "| Trial | Others | A second | Found, of 20 | Wrong causes | Others explained | Unaccounted | Lost | Peak memory |"
     );
     println!("|---|---|---|---|---|---|---|---|---|");
-    for (trial, count, a_second) in TRIALS {
-        let outcome = trial.run(Mode::IptablesNft, count, a_second)?;
+    for (trial, flags, count, a_second) in TRIALS {
+        let outcome = trial.run(Mode::IptablesNft, flags, count, a_second)?;
         let lost: Vec<_> = outcome.tally.lost.iter().filter(|(_, count)| **count > 0).collect();
         println!(
-            "| {trial:?} | {count} | {:.0} | {} | {} | {} | {} | {lost:?} | {:.0} MiB |",
+            "| {trial:?} {flags} | {count} | {:.0} | {} | {} | {} | {} | {lost:?} | {:.0} MiB |",
             outcome.a_second,
             outcome.found(),
             outcome.wrong().count(),
