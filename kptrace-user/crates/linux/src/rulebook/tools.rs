@@ -12,7 +12,7 @@ use std::{
 use model::{facts::rules::Backend, net::Family, text};
 use rustix::process::{Pid, Signal, kill_process_group, set_parent_process_death_signal};
 
-/// About three times as long as `iptables-save` takes for the rules of 10,000 Services.
+/// `iptables-save` takes seconds for the rules of 10,000 Services.
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 
 /// The name under which this node has a backend's `iptables`: the plain one, if that is it.
