@@ -44,6 +44,12 @@ pub fn require(scenario: &Scenario, node: &Host, attempt: &Value) -> Result<()> 
     let path =
         paths.iter().find(|path| path["dnat"] == attempt["dnat"]).or(paths.first()).context("explain gave no path")?;
     ensure!(path["doubt"].is_null(), "explain is in doubt: {path}");
+    // On a kernel without netfilter programs, the watch may see too little to give a command.
+    let has_hooks = attempt["path"].as_array().into_iter().flatten().any(|step| step["place"] == "PREROUTING");
+    if scenario.kernel.is_some() && !has_hooks && attempt["cause"]["fix"]["command"].is_null() {
+        ensure!(path["cause"]["code"] == attempt["cause"]["code"], "explain gives another cause: {path}");
+        return Ok(());
+    }
     require_same("explain", &path["cause"], &attempt["cause"])?;
 
     // A virtual machine is too slow for more, and `check` knows only NodePorts.
