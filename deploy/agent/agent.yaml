@@ -61,11 +61,18 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: kptrace-user
+# What the agents may read, to ask on behalf of one that cannot reach the API server.
 rules:
-  # To name a node that has no agent.
   - apiGroups: [""]
-    resources: [nodes]
-    verbs: [list]
+    resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  # Nodes also show which of them has no agent.
+  - apiGroups: [""]
+    resources: [pods, nodes]
+    verbs: [get, list]
 ---
 apiVersion: apps/v1
 kind: DaemonSet

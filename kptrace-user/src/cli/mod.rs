@@ -2,6 +2,7 @@
 
 mod check;
 mod doctor;
+mod elsewhere;
 mod explain;
 mod generate;
 mod nodes;
@@ -14,9 +15,11 @@ mod watch;
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
-use clap::{ArgAction, Parser, Subcommand};
+use clap::{ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use host::logging;
 use linux::trace::unhook;
+
+use self::elsewhere::{Errand, OnNodes, Place};
 
 /// Explains what a Kubernetes node did with a TCP SYN, why, and how to fix it.
 #[derive(Parser)]
@@ -36,9 +39,9 @@ enum Command {
     /// Show recordings again; needs no root and no cluster
     Replay(replay::Replay),
     /// Say what the rules would do to a SYN from outside, with no traffic
-    Explain(explain::Explain),
+    Explain(OnNodes<explain::Explain>),
     /// Say who owns each port on this node
-    Ports(ports::Ports),
+    Ports(OnNodes<ports::Ports>),
     /// Test whether the NodePorts work, for monitoring
     Check(check::Check),
     /// Print the DaemonSet that --node and --all-nodes need
@@ -47,7 +50,7 @@ enum Command {
     #[command(hide = true)]
     Agent(nodes::Agent),
     /// Say what this kernel and these permissions allow, and what to change
-    Doctor(doctor::Doctor),
+    Doctor(OnNodes<doctor::Doctor>),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Write the manual pages, for packagers
@@ -71,8 +74,8 @@ pub fn run() -> ExitCode {
     // Its help then shows the command as it is typed.
     let plugin = nodes::is_kubectl_plugin().then(|| std::ffi::OsString::from("kubectl kptrace"));
     let arguments = plugin.clone().into_iter().chain(std::env::args_os().skip(plugin.iter().len()));
-    let cli = match Cli::try_parse_from(arguments) {
-        Ok(cli) => cli,
+    let (cli, matches) = match parse(arguments) {
+        Ok(parsed) => parsed,
         Err(error) if error.use_stderr() && check::is_asked_for() => return check::refuse_usage(&error),
         Err(error) => error.exit(),
     };
@@ -81,24 +84,43 @@ pub fn run() -> ExitCode {
         _ => ExitCode::FAILURE,
     };
     logging::init(cli.verbose);
-    execute(cli.command).unwrap_or_else(|error| {
+    execute(cli.command, &matches).unwrap_or_else(|error| {
         logging::say(&format!("error: {error:#}"));
         failure
     })
 }
 
-fn execute(command: Command) -> Result<ExitCode> {
+fn parse(arguments: impl IntoIterator<Item: Into<std::ffi::OsString> + Clone>) -> clap::error::Result<(Cli, ArgMatches)> {
+    let matches = Cli::command().try_get_matches_from(arguments)?;
+    Ok((Cli::from_arg_matches(&matches)?, matches))
+}
+
+/// Runs `here`, unless `place` names a cluster's nodes.
+async fn look(place: Place, matches: &ArgMatches, here: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+    match Errand::of(place, &Cli::command(), matches)? {
+        Some(errand) => errand.run().await,
+        None => here.await,
+    }
+}
+
+fn execute(command: Command, matches: &ArgMatches) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match command {
         Command::Check(check) => Ok(runtime.block_on(check.run())),
-        Command::Doctor(doctor) => runtime.block_on(doctor.run()),
+        Command::Doctor(OnNodes { command, place }) => runtime.block_on(look(place, matches, command.run())),
         Command::Completions { shell } => generate::completions(shell),
         Command::ManualPages { directory } => generate::manual_pages(&directory),
         Command::Unhook => Ok(unhook::wait_and_close().map(|()| ExitCode::SUCCESS)?),
         Command::Manifest(manifest) => manifest.run().map(|()| ExitCode::SUCCESS),
-        Command::Agent(agent) => runtime.block_on(agent.run()).map(|()| ExitCode::SUCCESS),
-        Command::Ports(ports) => runtime.block_on(ports.run()),
-        Command::Explain(explain) => runtime.block_on(explain.run()),
+        Command::Agent(agent) => match agent.prepare_command()? {
+            Some(words) => {
+                let (cli, matches) = parse(words).unwrap_or_else(|error| error.exit());
+                execute(cli.command, &matches)
+            }
+            None => runtime.block_on(agent.run()).map(|()| ExitCode::SUCCESS),
+        },
+        Command::Ports(OnNodes { command, place }) => runtime.block_on(look(place, matches, command.run())),
+        Command::Explain(OnNodes { command, place }) => runtime.block_on(look(place, matches, command.run())),
         Command::Replay(replay) => runtime.block_on(replay.run()),
         Command::Watch(watch) => runtime.block_on(watch.run()).map(|()| ExitCode::SUCCESS),
     }

@@ -20,7 +20,7 @@ use crate::commands::agent;
 pub struct Nodes {
     /// Use every node, through the API server and kptrace's DaemonSet
     #[arg(short = 'A', long, conflicts_with_all = ["file", "no_api"])]
-    all_nodes: bool,
+    pub all_nodes: bool,
     /// Where the DaemonSet is
     #[arg(long, value_name = "NS", default_value = manifest::NAMESPACE, value_parser = manifest::namespace)]
     agent_namespace: String,
@@ -63,9 +63,19 @@ impl Manifest {
 pub struct Agent {
     /// What a client wants traced. Without it, wait and do nothing, as the DaemonSet's pods do
     request: Option<String>,
+    /// A command to run for the client, in place of tracing
+    #[arg(last = true, requires = "request")]
+    command: Vec<String>,
 }
 
 impl Agent {
+    /// The command line that the client wants run, if it wants no trace.
+    pub fn prepare_command(&self) -> Result<Option<Vec<String>>> {
+        let Some(request) = self.request.as_ref().filter(|_| !self.command.is_empty()) else { return Ok(None) };
+        agent::prepare_command(request)?;
+        Ok(Some([&["kptrace".into()], &self.command[..]].concat()))
+    }
+
     pub async fn run(self) -> Result<()> {
         let mut signals = Signals::catch()?;
         match self.request {

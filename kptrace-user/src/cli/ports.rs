@@ -1,7 +1,7 @@
 //! `kptrace ports`.
 
 use std::{
-    io::{self, BufWriter, IsTerminal, Write},
+    io::{self, BufWriter, Write},
     ops::RangeInclusive,
     process::ExitCode,
 };
@@ -67,5 +67,5 @@ impl Ports {
 /// In a pipe each row stays on one line, for `grep` and for monitoring systems.
 pub(super) fn look() -> Look {
     let look = Look::for_stdout();
-    if io::stdout().is_terminal() { look } else { Look { width: usize::from(u16::MAX), ..look } }
+    if output::story::terminal_columns().is_some() { look } else { Look { width: usize::from(u16::MAX), ..look } }
 }

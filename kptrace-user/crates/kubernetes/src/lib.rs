@@ -10,6 +10,7 @@ mod endpoints;
 mod file;
 pub mod follow;
 mod knowledge;
+pub mod relay;
 mod snapshot;
 mod sources;
 #[cfg(test)]

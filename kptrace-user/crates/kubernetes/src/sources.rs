@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use kube::Client;
 
-use super::{Catalog, credentials::Credentials, file};
+use super::{Catalog, credentials::Credentials, file, relay};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Kubernetes")]
@@ -26,14 +26,14 @@ pub struct Server {
 }
 
 impl Server {
-    /// It does not connect.
+    /// It does not connect, except in an agent.
     pub async fn find(credentials: &Credentials) -> Result<Self> {
         let config = credentials.find().await?;
         // The address goes into reports and recordings, so a user and password must not go with it.
         let userinfo = config.cluster_url.authority().and_then(|authority| authority.as_str().rsplit_once('@'));
         let secret = userinfo.map_or(String::new(), |(userinfo, _)| format!("{userinfo}@"));
         let url = config.cluster_url.to_string().replacen(&secret, "", 1).trim_end_matches('/').into();
-        Ok(Self { client: Client::try_from(config)?, url })
+        Ok(relay::with_fallback(Self { client: Client::try_from(config)?, url }).await)
     }
 }
 

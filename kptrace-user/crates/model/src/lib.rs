@@ -5,6 +5,7 @@
 
 pub mod check;
 pub mod coverage;
+pub mod culprit;
 pub mod event;
 pub mod facts;
 pub mod input;

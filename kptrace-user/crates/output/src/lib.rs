@@ -184,6 +184,6 @@ fn announce(status: &Status, origin: Origin) {
         StatusEvent::NodeBack => say(&format!("{} answers again", status.node)),
         StatusEvent::Lost { lost } => log::warn!("{node}lost {lost}"),
         StatusEvent::Silence { summary, hints } => say(&format!("{summary}. {}", hints.join(" "))),
-        StatusEvent::End { .. } => {}
+        StatusEvent::End { .. } | StatusEvent::Culprit(_) => {}
     }
 }

@@ -3,13 +3,14 @@
 use std::{
     fmt::Write,
     io::{self, IsTerminal},
+    sync::OnceLock,
 };
 
 use anstyle::{AnsiColor, Style};
 use jiff::{Timestamp, tz::TimeZone};
 use model::{
     net::Mark,
-    report::{Certainty, HandledBy, Outcome, Report, Rule, Scope, Step, StepPacket, StepPlace, StepVerdict},
+    report::{Certainty, Fix, HandledBy, Outcome, Report, Rule, Scope, Step, StepPacket, StepPlace, StepVerdict},
     text::printable,
 };
 
@@ -158,6 +159,19 @@ pub fn time_of_day(time: Timestamp) -> String {
     TimeZone::system().to_datetime(time).strftime("%H:%M:%S%.3f").to_string()
 }
 
+static CLIENT_COLUMNS: OnceLock<usize> = OnceLock::new();
+
+/// For an agent, whose output goes to its client's terminal.
+pub fn set_terminal_columns(columns: usize) {
+    CLIENT_COLUMNS.get_or_init(|| columns);
+}
+
+/// `None` unless standard output goes to a terminal, and 0 if that has no size.
+pub fn terminal_columns() -> Option<usize> {
+    let own = || rustix::termios::tcgetwinsize(io::stdout()).ok().map(|size| usize::from(size.ws_col));
+    CLIENT_COLUMNS.get().copied().or_else(own)
+}
+
 /// How text is laid out for one stream.
 #[derive(Clone, Copy)]
 pub struct Look {
@@ -167,7 +181,7 @@ pub struct Look {
 
 impl Look {
     pub fn for_stdout() -> Self {
-        let columns = rustix::termios::tcgetwinsize(io::stdout()).map_or(0, |size| usize::from(size.ws_col));
+        let columns = terminal_columns().unwrap_or(0);
         let is_unwanted = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
             || std::env::var_os("TERM").is_none_or(|term| term == "dumb");
         Self {
@@ -228,15 +242,18 @@ impl Look {
         for note in &report.notes {
             words += &self.labelled("Note", &note.summary);
         }
-        if let Some(fix) = report.cause.as_ref().map(|cause| &cause.fix) {
-            words += &self.labelled("Fix", &fix.summary);
-            // A command is never wrapped, so that it can be pasted.
-            if let Some(command) = &fix.command {
-                let _ = writeln!(words, "          {}", self.paint(AnsiColor::Cyan.on_default(), command));
-            }
-            words.extend(fix.persistence.as_ref().map(|persistence| self.labelled("", persistence)));
-            words.extend(fix.undo.as_ref().map(|undo| format!("  Undo    {}\n", printable(undo))));
+        words.extend(report.cause.as_ref().map(|cause| self.fix(&cause.fix)));
+        words
+    }
+
+    pub fn fix(self, fix: &Fix) -> String {
+        let mut words = self.labelled("Fix", &fix.summary);
+        // A command is never wrapped, so that it can be pasted.
+        if let Some(command) = &fix.command {
+            let _ = writeln!(words, "          {}", self.paint(AnsiColor::Cyan.on_default(), command));
         }
+        words.extend(fix.persistence.as_ref().map(|persistence| self.labelled("", persistence)));
+        words.extend(fix.undo.as_ref().map(|undo| format!("  Undo    {}\n", printable(undo))));
         words
     }
 

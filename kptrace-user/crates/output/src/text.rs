@@ -6,11 +6,13 @@ use std::{
     sync::Arc,
 };
 
+use anstyle::Style;
 use jiff::{SignedDuration, Timestamp};
 use model::{
+    culprit::{Culprit, Finding},
     net::Address,
     report::{CauseCode, Note, Outcome, Record, Report, StatusEvent},
-    text::printable,
+    text::{self, printable},
 };
 use smol_str::SmolStr;
 
@@ -24,6 +26,8 @@ const FOLD: SignedDuration = SignedDuration::from_secs(1);
 /// A story is told again after this long, when its first print has surely scrolled away.
 const RETELL: SignedDuration = SignedDuration::from_mins(10);
 const MAX_KINDS: usize = 1024;
+/// At the end of a cluster's trace, so many culprits get their cause and fix, and the others a line.
+const EXPLAINED: usize = 3;
 
 /// Attempts of one kind have the same story, but for their clients.
 #[derive(PartialEq, Eq, Hash)]
@@ -34,6 +38,7 @@ struct Kind {
     destination: Address,
     dnat: Option<Address>,
     cause: Option<CauseCode>,
+    culprit: Option<Culprit>,
     rule: Option<String>,
 }
 
@@ -54,6 +59,9 @@ pub struct Text {
     open: HashSet<SmolStr>,
     /// A note on attempts that work is said once.
     notes: HashSet<String>,
+    /// When each fault of a culprit last had its story, which is told once for all the ways that lead to it.
+    faults: HashMap<(Culprit, CauseCode, Option<String>), Timestamp>,
+    findings: usize,
 }
 
 impl Stream for Text {
@@ -64,8 +72,11 @@ impl Stream for Text {
                 self.open.remove(&report.id);
                 Ok(())
             }
-            Record::Status(status) if matches!(status.event, StatusEvent::End { .. }) => self.idle(out),
-            Record::Status(_) => Ok(()),
+            Record::Status(status) => match &status.event {
+                StatusEvent::End { .. } => self.idle(out),
+                StatusEvent::Culprit(finding) => self.idle(out).and_then(|()| self.finding(finding, out)),
+                _ => Ok(()),
+            },
         }
     }
 
@@ -78,7 +89,8 @@ impl Stream for Text {
 
 impl Text {
     pub fn new(look: Look, names_nodes: bool) -> Self {
-        Self { look, names_nodes, kinds: HashMap::new(), open: HashSet::new(), notes: HashSet::new() }
+        let (kinds, open, notes, faults, findings) = Default::default();
+        Self { look, names_nodes, kinds, open, notes, faults, findings }
     }
 
     fn attempt(&mut self, report: &Arc<Report>, out: &mut dyn Write) -> io::Result<()> {
@@ -90,6 +102,7 @@ impl Text {
             destination: report.destination,
             dnat: report.dnat,
             cause: report.cause.as_ref().map(|cause| cause.code),
+            culprit: report.cause.as_ref().and_then(|cause| cause.culprit.clone()),
             rule: report.rule.as_ref().map(ToString::to_string),
         };
         match self
@@ -109,12 +122,13 @@ impl Text {
                 }
                 if self.kinds.len() == MAX_KINDS {
                     self.kinds.clear();
+                    self.faults.clear();
                 }
                 let nodes =
                     if self.names_nodes { format!("  [{}]", printable(&report.route())) } else { String::new() };
                 let mut told =
                     Told { story_at: report.time, line_at: report.time, repeats: 1, latest: report.clone(), nodes };
-                if report.cause.is_some() {
+                if report.cause.is_some() && (self.is_new_fault(report) || is_revised) {
                     let revised = if is_revised { "  (revised)" } else { "" };
                     writeln!(
                         out,
@@ -133,6 +147,32 @@ impl Text {
         report.notes.iter().filter(|_| report.cause.is_none()).try_for_each(|note| self.note(note, out))
     }
 
+    fn is_new_fault(&mut self, report: &Report) -> bool {
+        let Some((culprit, code)) = report.cause.as_ref().and_then(|it| Some((it.culprit.clone()?, it.code))) else {
+            return true;
+        };
+        let fault = (culprit, code, report.rule.as_ref().filter(|rule| !rule.is_translation).map(ToString::to_string));
+        let is_new = self.faults.get(&fault).is_none_or(|told_at| told_at.duration_until(report.time) >= RETELL);
+        if is_new {
+            self.faults.insert(fault, report.time);
+        }
+        is_new
+    }
+
+    fn finding(&mut self, finding: &Finding, out: &mut dyn Write) -> io::Result<()> {
+        let Finding { culprit, attempts, services, cause } = finding;
+        let services = if services.is_empty() { String::new() } else { format!(" to {}", text::list(services)) };
+        let attempts = text::count(*attempts as usize, "attempt");
+        let title = format!("At fault: {culprit} ({}), for {attempts}{services}", cause.code);
+        self.findings += 1;
+        let gap = if self.findings <= EXPLAINED + 1 { "\n" } else { "" };
+        writeln!(out, "{gap}{}", self.look.paint(Style::new().bold(), &title))?;
+        if self.findings <= EXPLAINED {
+            write!(out, "{}{}", self.look.labelled("Why", &cause.summary), self.look.fix(&cause.fix))?;
+        }
+        Ok(())
+    }
+
     fn note(&mut self, note: &Note, out: &mut dyn Write) -> io::Result<()> {
         if self.notes.len() < MAX_KINDS && self.notes.insert(note.summary.clone()) {
             write!(out, "{}", self.look.labelled("Note", &note.summary))?;
@@ -144,8 +184,11 @@ impl Text {
 impl Told {
     fn write_line(&mut self, look: Look, out: &mut dyn Write) -> io::Result<()> {
         let report = &self.latest;
-        let rest =
-            report.cause.as_ref().map_or_else(|| story::handling(report), |cause| format!("{}, as above", cause.code));
+        let rest = match report.cause.as_ref().map(|cause| (cause.code, &cause.culprit)) {
+            Some((code, Some(culprit))) => format!("{code} on {culprit}, as above"),
+            Some((code, None)) => format!("{code}, as above"),
+            None => story::handling(report),
+        };
         let count = if self.repeats > 1 { format!("  ×{}", self.repeats) } else { String::new() };
         (self.repeats, self.line_at) = (0, report.time);
         writeln!(out, "{}{}  {}{count}", look.headline(report), self.nodes, printable(&rest))

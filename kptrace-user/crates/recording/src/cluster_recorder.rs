@@ -30,6 +30,11 @@ impl ClusterRecorder {
         cluster::write_header(host::clock(), nodes, &mut self.bytes);
     }
 
+    /// Its place among the nodes is the next.
+    pub fn add_node(&mut self, at: Moment, node: &str) {
+        cluster::write_joined(at, node, &mut self.bytes);
+    }
+
     /// `text` is the JSON from which `message` was read.
     pub fn add(&mut self, node: usize, at: Moment, message: &Message, text: &[u8]) {
         let is_attempt = matches!(message, Message::Attempt(_));

@@ -29,17 +29,18 @@ impl ClusterSource {
 
 impl Source for ClusterSource {
     fn play_line(&mut self, records: &mut VecDeque<Record>) -> Result<Next<()>> {
-        let Line { at, node, said, .. } = match self.reader.read()? {
+        let Line { at, node, said, joined, .. } = match self.reader.read()? {
             Next::Line(line) => line,
             Next::End => return Ok(Next::End),
             Next::Cut => return Ok(Next::Cut),
         };
         self.now = at;
-        match said {
-            Some(message) => {
+        match (said, joined) {
+            (_, Some(name)) => self.merge.add_node(name),
+            (Some(message), None) => {
                 message.tell(&self.reader.nodes[node], at).into_iter().for_each(|said| self.merge.hear(node, at, said))
             }
-            None => self.merge.tick(at),
+            (None, None) => self.merge.tick(at),
         }
         records.extend(self.merge.records.drain(..));
         Ok(Next::Line(()))

@@ -5,21 +5,19 @@
 //!
 //! This crate is internal to kptrace, and may change in any release.
 
+pub mod command;
+mod launcher;
 mod link;
 pub mod manifest;
 mod member;
+mod relay;
 mod roster;
 
-use std::{
-    collections::HashMap,
-    hash::{BuildHasher, RandomState},
-    time::Duration,
-};
+use std::{collections::HashMap, time::Duration};
 
 use anyhow::{Result, bail};
 use engine::merge::{Merge, Timing};
 use jiff::Timestamp;
-use kube::Api;
 use kubernetes::{Server, credentials::Credentials};
 use model::{
     report::{Loss, NodeProblem, Record, Status, StatusEvent},
@@ -27,16 +25,14 @@ use model::{
     time::Moment,
 };
 use recording::ClusterRecorder;
-use smol_str::{SmolStr, format_smolstr};
+use smol_str::SmolStr;
 use tokio::{
-    runtime::{Builder, Handle},
     sync::mpsc,
-    task::JoinSet,
-    time::{Interval, MissedTickBehavior, interval, sleep},
+    time::{Interval, MissedTickBehavior, interval},
 };
 use wire::protocol::{Message, Order, Request};
 
-use self::link::{Event, Link};
+use self::{launcher::Launcher, link::Event, roster::Post};
 
 pub use member::{Member, Trouble};
 
@@ -46,6 +42,8 @@ const PING: Duration = Duration::from_millis(500);
 const STAGGER: Duration = Duration::from_millis(5);
 /// After a stop, how long agents may take over their last words.
 const LAST_WORDS: Duration = Duration::from_secs(6);
+/// How long a watch with no agent left waits for one to start again.
+const LAST_HOPE: Duration = Duration::from_secs(30);
 const QUEUE: usize = 256;
 /// A warning that every node has is shown for so many.
 const ECHOES: usize = 3;
@@ -66,8 +64,12 @@ pub struct Fleet {
     pub answers: Vec<(usize, Message)>,
     recorder: Option<ClusterRecorder>,
     events: mpsc::Receiver<(usize, Event)>,
-    /// Dropping them closes each agent's stdin.
-    links: JoinSet<()>,
+    launcher: Launcher,
+    /// The nodes with a running pod, as they change. A check keeps to those that it began with.
+    listings: Option<mpsc::Receiver<Vec<Post>>>,
+    takes_new_nodes: bool,
+    /// When an agent last said something.
+    heard_at: Moment,
     ticks: Interval,
     next_ping: Moment,
     stopped_at: Option<Moment>,
@@ -86,39 +88,33 @@ impl Fleet {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let merge = Merge::new(posts.iter().map(|post| (post.node.clone(), Timing::Measured)));
-        let (members, answers, links, next_ping, stopped_at, warnings) = Default::default();
-        let mut fleet =
-            Self { members, merge, answers, recorder, events, links, ticks, next_ping, stopped_at, warnings };
-        let readers = start_readers(sender.clone())?;
-        let run = RandomState::new().hash_one(()) >> 40;
-        for (index, post) in posts.into_iter().enumerate() {
-            let delay = STAGGER * index as u32;
-            let (member, orders) = Member::new(post.node.clone(), post.is_unready, host::now() + delay);
-            fleet.members.push(member);
-            match post.pod {
+        let is_watch = !request.is_check;
+        let mut launcher = Launcher::new(server.client, reach.namespace.clone(), request, recorder.is_some(), sender)?;
+        let (members, answers, next_ping, stopped_at, warnings, heard_at) = Default::default();
+        let mut fleet = Self {
+            listings: is_watch.then(|| launcher.relist()),
+            takes_new_nodes: reach.nodes.is_empty(),
+            members,
+            merge,
+            answers,
+            recorder,
+            events,
+            launcher,
+            heard_at,
+            ticks,
+            next_ping,
+            stopped_at,
+            warnings,
+        };
+        for (index, Post { node, is_unready, addresses, pod }) in posts.into_iter().enumerate() {
+            fleet.members.push(Member::new(node, is_unready, addresses));
+            match pod {
+                Ok(pod) => fleet.launch(index, pod, STAGGER * index as u32),
                 Err(trouble) => fleet.lose(index, trouble),
-                Ok(pod) => {
-                    let pods = Api::namespaced(server.client.clone(), &reach.namespace);
-                    let request =
-                        Request { node: post.node, run: format_smolstr!("{run:06x}n{index}"), ..request.clone() };
-                    let link = Link {
-                        index,
-                        pods,
-                        pod,
-                        request,
-                        keeps_text: fleet.recorder.is_some(),
-                        events: sender.clone(),
-                    };
-                    let talking = async move {
-                        sleep(delay).await;
-                        link.run(orders).await;
-                    };
-                    fleet.links.spawn_on(talking, &readers);
-                }
             }
         }
         while !fleet.has_begun() {
-            if fleet.has_ended() {
+            if fleet.has_no_agent() {
                 bail!("no node can be traced: {}", fleet.troubles());
             }
             fleet.step().await;
@@ -153,8 +149,19 @@ impl Fleet {
         self.stopped_at.is_some()
     }
 
-    pub fn has_ended(&self) -> bool {
+    fn has_no_agent(&self) -> bool {
         self.members.iter().all(|member| member.has_ended)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        let may_start_again = self.listings.is_some() && host::now() < self.heard_at + LAST_HOPE;
+        self.has_no_agent() && (self.is_stopping() || !may_start_again)
+    }
+
+    /// On every node, and on those that start later.
+    pub fn trace_rules(&mut self, is_wanted: bool) {
+        (self.launcher.request.trace_rules, self.launcher.request.read_only) = (is_wanted, !is_wanted);
+        self.members.iter().for_each(|member| member.order(Order::TraceRules(is_wanted)));
     }
 
     /// Asks the agents for their last words.
@@ -183,7 +190,7 @@ impl Fleet {
 
     /// Ends the agents that are left. Gives the last records, and whether the recording is whole.
     pub fn finish(mut self) -> (Vec<Record>, bool) {
-        self.links.abort_all();
+        self.launcher.end_all();
         for member in self.members.iter().filter(|member| member.unknown > 0).take(ECHOES) {
             let messages = text::count(member.unknown, "message");
             log::warn!("{}: passed over {messages} that only a later kptrace can read", member.node);
@@ -194,7 +201,39 @@ impl Fleet {
         (self.merge.records, is_whole)
     }
 
+    fn launch(&mut self, index: usize, pod: String, delay: Duration) {
+        let member = &mut self.members[index];
+        let orders = member.begin(&pod, host::now() + delay);
+        self.launcher.launch(index, member.node.clone(), pod, orders, delay);
+    }
+
+    /// Starts an agent on each node that has joined, or whose agent has ended.
+    fn start_again(&mut self, posts: Vec<Post>) {
+        let mut delay = Duration::ZERO;
+        for Post { node, pod, .. } in posts {
+            let known = self.members.iter().position(|member| member.node == node);
+            let Some(pod) = pod.ok().filter(|_| !self.is_stopping()) else { continue };
+            let Some(index) = known.or_else(|| self.takes_new_nodes.then(|| self.add_node(node))) else { continue };
+            if self.members[index].is_worth_starting(&pod, host::now()) {
+                self.launch(index, pod, delay);
+                delay += STAGGER;
+            }
+        }
+    }
+
+    fn add_node(&mut self, node: SmolStr) -> usize {
+        host::logging::say(&format!("{node} has joined the cluster, and is traced too"));
+        self.recorder.iter_mut().for_each(|recorder| recorder.add_node(host::now(), &node));
+        self.merge.add_node(node.clone());
+        self.members.push(Member::new(node, false, Vec::new()));
+        self.launcher.request.is_among_others = true;
+        self.members.len() - 1
+    }
+
     fn tick(&mut self) {
+        if let Some(posts) = self.listings.as_mut().and_then(|listings| listings.try_recv().ok()) {
+            self.start_again(posts);
+        }
         let now = host::now();
         if now >= self.next_ping {
             self.next_ping = now + (PING - TICK / 2);
@@ -232,7 +271,8 @@ impl Fleet {
             Event::Ended(_) if member.has_finished && self.stopped_at.is_some() => member.has_ended = true,
             Event::Ended(trouble) => self.lose(index, trouble),
             Event::Said(message, text) => {
-                let is_back = member.note(&message, host::now());
+                self.heard_at = host::now();
+                let is_back = member.note(&message, self.heard_at);
                 match message {
                     Message::Hello { version, .. } if version != env!("CARGO_PKG_VERSION") => {
                         let own = env!("CARGO_PKG_VERSION");
@@ -266,8 +306,12 @@ impl Fleet {
     }
 
     fn lose(&mut self, index: usize, trouble: Trouble) {
-        self.members[index].has_ended = true;
-        self.name(index, trouble);
+        let member = &mut self.members[index];
+        member.end(host::now());
+        // An agent that fails to start again in the same way is no news.
+        if member.setup.is_some() || member.trouble.as_ref().is_none_or(|known| known.problem != trouble.problem) {
+            self.name(index, trouble);
+        }
     }
 
     fn name(&mut self, index: usize, trouble: Trouble) {
@@ -300,12 +344,4 @@ impl Fleet {
             _ => {}
         }
     }
-}
-
-/// Reading the agents is half of the work, so it has a thread of its own, which ends with the fleet.
-fn start_readers(events: mpsc::Sender<(usize, Event)>) -> Result<Handle> {
-    let runtime = Builder::new_current_thread().enable_all().build()?;
-    let handle = runtime.handle().clone();
-    std::thread::Builder::new().name("agents".into()).spawn(move || runtime.block_on(events.closed()))?;
-    Ok(handle)
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Status};
 use kube::{Api, api::AttachParams};
-use kubernetes::api::describe;
+use kubernetes::{Client, api::describe};
 use model::report::NodeProblem;
 use tokio::{
     io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
@@ -16,13 +16,16 @@ use wire::{
     protocol::{MAX_MESSAGE, Message, Order, PROTOCOL, Request},
 };
 
-use super::Trouble;
+use super::{Trouble, command::Printed, relay::Relay};
 
 const CONTAINER: &str = "agent";
 const BUFFER: usize = 32 << 10;
-const MAX_COMPLAINT: u64 = 2048;
+const MAX_COMPLAINT: u64 = 4096;
+const MAX_OUTPUT: u64 = 16 << 20;
 /// Longer than the API server takes to give up on a kubelet.
 const EXEC_PATIENCE: Duration = Duration::from_secs(45);
+
+type Stdout = Box<dyn AsyncRead + Send + Unpin>;
 
 pub enum Event {
     /// With its text, if a recording needs that.
@@ -38,7 +41,8 @@ pub enum Event {
 
 pub struct Link {
     pub index: usize,
-    pub pods: Api<Pod>,
+    pub client: Client,
+    pub namespace: String,
     pub pod: String,
     pub request: Request,
     pub keeps_text: bool,
@@ -57,29 +61,61 @@ impl Link {
     }
 
     async fn talk(&self, orders: mpsc::Receiver<Order>) -> Trouble {
-        let request = serde_json::to_string(&self.request).unwrap_or_default();
-        let streams = AttachParams::default().container(CONTAINER).stdin(true).max_stdout_buf_size(BUFFER);
-        let mut process =
-            match timeout(EXEC_PATIENCE, self.pods.exec(&self.pod, ["kptrace", "agent", &request], &streams)).await {
-                Ok(Ok(process)) => process,
-                Ok(Err(error)) => return refusal(&error),
-                Err(_) => return Trouble::new(NodeProblem::Down, "its kubelet does not answer"),
-            };
+        match self.exec(&[], orders, |stdout| self.read_messages(stdout)).await {
+            Err(trouble) => trouble,
+            Ok((_, Some(error), _)) => Trouble::new(NodeProblem::Failed, error),
+            Ok((has_greeted, None, status)) => ending(status, has_greeted),
+        }
+    }
+
+    /// Has the agent run a command in place of tracing.
+    pub async fn print(self, command: &[String]) -> Result<Printed, Trouble> {
+        let read = async |stdout: Stdout| {
+            let mut output = Vec::new();
+            match stdout.take(MAX_OUTPUT).read_to_end(&mut output).await {
+                Ok(length) if (length as u64) < MAX_OUTPUT => Ok(String::from_utf8_lossy(&output).into_owned()),
+                Ok(_) => Err(Trouble::new(NodeProblem::Failed, format!("it printed over {} MiB", MAX_OUTPUT >> 20))),
+                Err(error) => Err(Trouble::new(NodeProblem::Down, error.to_string())),
+            }
+        };
+        let (output, error, status) = self.exec(command, mpsc::channel(1).1, read).await?;
+        match (status.as_ref().and_then(exit_status), error) {
+            (_, Some(error)) if error.starts_with("unexpected argument") => {
+                Err(Trouble::new(NodeProblem::Version, format!("its kptrace is too old for this command ({error})")))
+            }
+            (Some(status), error) => Ok(Printed { output, status, error, messages: Vec::new() }),
+            (None, _) => Err(ending(status, false)),
+        }
+    }
+
+    /// Gives what `read` makes of the agent's output, the error with which it ended, and the exec's status.
+    async fn exec<T, Reading: Future<Output = Result<T, Trouble>>>(
+        &self,
+        command: &[String],
+        orders: mpsc::Receiver<Order>,
+        read: impl FnOnce(Stdout) -> Reading,
+    ) -> Result<(T, Option<String>, Option<Status>), Trouble> {
+        let mut words = vec!["kptrace".into(), "agent".into(), serde_json::to_string(&self.request).unwrap_or_default()];
+        words.extend(command.first().map(|_| "--".into()).into_iter().chain(command.iter().cloned()));
+        let streams = AttachParams::default().container(CONTAINER).stdin(true);
+        let streams = streams.max_stdin_buf_size(BUFFER).max_stdout_buf_size(BUFFER);
+        let pods = Api::<Pod>::namespaced(self.client.clone(), &self.namespace);
+        let mut process = match timeout(EXEC_PATIENCE, pods.exec(&self.pod, words, &streams)).await {
+            Ok(process) => process.map_err(|error| refusal(&error))?,
+            Err(_) => return Err(Trouble::new(NodeProblem::Down, "its kubelet does not answer")),
+        };
         let (Some(stdin), Some(stdout), Some(stderr), Some(status)) =
             (process.stdin(), process.stdout(), process.stderr(), process.take_status())
         else {
-            return Trouble::new(NodeProblem::Failed, "the exec has no streams");
+            return Err(Trouble::new(NodeProblem::Failed, "the exec has no streams"));
         };
-        let hearing = async { tokio::try_join!(self.read_messages(stdout), self.read_complaints(stderr)) };
-        let heard = tokio::select! {
-            heard = hearing => heard,
-            never = write_orders(stdin, orders) => never,
+        let (relay, relayed) = Relay::new(self.client.clone());
+        let hearing = async { tokio::try_join!(read(Box::new(stdout)), self.read_complaints(stderr, relay)) };
+        let (heard, error) = tokio::select! {
+            heard = hearing => heard?,
+            never = write_orders(stdin, orders, relayed) => never,
         };
-        match heard {
-            Err(trouble) => trouble,
-            Ok((_, Some(error))) => Trouble::new(NodeProblem::Failed, error),
-            Ok((has_greeted, None)) => ending(status.await, has_greeted),
-        }
+        Ok((heard, error, status.await))
     }
 
     /// Returns whether the agent said hello.
@@ -114,9 +150,13 @@ impl Link {
     }
 
     /// Returns the error with which the agent ended.
-    async fn read_complaints(&self, stderr: impl AsyncRead + Unpin) -> Result<Option<String>, Trouble> {
+    async fn read_complaints(&self, stderr: impl AsyncRead + Unpin, mut relay: Relay) -> Result<Option<String>, Trouble> {
         let (mut stderr, mut line, mut error) = (BufReader::new(stderr), Vec::new(), None);
         while read_line(&mut stderr, &mut line, MAX_COMPLAINT).await {
+            if let Ok(get) = serde_json::from_slice(&line) {
+                relay.ask(get).await;
+                continue;
+            }
             let text = String::from_utf8_lossy(line.trim_ascii());
             let text = text.strip_prefix("kptrace: ").unwrap_or(&text);
             match text.strip_prefix("error: ") {
@@ -136,8 +176,18 @@ async fn read_line(source: &mut (impl AsyncBufRead + Unpin), line: &mut Vec<u8>,
 }
 
 /// Never ends: what the agent has still to say is wanted whatever becomes of its stdin.
-async fn write_orders<T>(mut stdin: impl AsyncWrite + Unpin, mut orders: mpsc::Receiver<Order>) -> T {
-    while let Some(order) = orders.recv().await {
+async fn write_orders<T>(
+    mut stdin: impl AsyncWrite + Unpin,
+    mut orders: mpsc::Receiver<Order>,
+    mut relayed: mpsc::Receiver<Order>,
+) -> T {
+    loop {
+        let order = tokio::select! {
+            biased;
+            Some(order) = orders.recv() => order,
+            Some(order) = relayed.recv() => order,
+            else => break,
+        };
         let mut line = Vec::new();
         if append_json(&order, &mut line).is_err() || stdin.write_all(&line).await.is_err() {
             break;
@@ -155,6 +205,15 @@ fn refusal(error: &kube::Error) -> Trouble {
         _ => NodeProblem::Failed,
     };
     Trouble::new(problem, describe(error))
+}
+
+/// `None` if the process did not run to its end.
+fn exit_status(status: &Status) -> Option<u8> {
+    let mut causes = status.details.iter().flat_map(|details| details.causes.iter().flatten());
+    match causes.find(|cause| cause.reason.as_deref() == Some("ExitCode")) {
+        Some(cause) => cause.message.as_ref()?.parse().ok(),
+        None => (status.status.as_deref() == Some("Success")).then_some(0),
+    }
 }
 
 /// Since Kubernetes 1.30 the API server accepts the WebSocket first, and only then calls the kubelet.

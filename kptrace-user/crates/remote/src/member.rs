@@ -1,6 +1,6 @@
 //! How one node of a fleet is doing.
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use model::{
     report::{NodeProblem, Setup, StatusEvent},
@@ -13,12 +13,17 @@ use wire::protocol::{Message, Order};
 /// How long an agent may take to start, and how far it may then fall behind, before it is called slow.
 const START_PATIENCE: Duration = Duration::from_secs(10);
 const LAG_PATIENCE: Duration = Duration::from_secs(5);
+/// The wait before an agent is started again doubles between these, unless the agent had run for the longer.
+const MIN_RESPITE: Duration = Duration::from_secs(1);
+const MAX_RESPITE: Duration = Duration::from_secs(120);
 const QUEUE: usize = 32;
 const MAX_REASON: usize = 400;
 
 pub struct Member {
     pub node: SmolStr,
     pub is_unready: bool,
+    /// Those that its Node lists.
+    pub addresses: Vec<IpAddr>,
     /// From when it began to trace.
     pub setup: Option<Setup>,
     pub trouble: Option<Trouble>,
@@ -34,7 +39,11 @@ pub struct Member {
     has_progressed: bool,
     /// When it will be called slow.
     due: Moment,
-    orders: mpsc::Sender<Order>,
+    orders: Option<mpsc::Sender<Order>>,
+    /// The pod in which its agent was last started, and when.
+    launched: Option<(String, Moment)>,
+    ended_at: Moment,
+    respite: Duration,
 }
 
 /// Why a node takes no part, or takes part late.
@@ -45,24 +54,50 @@ pub struct Trouble {
 }
 
 impl Member {
-    pub(super) fn new(node: SmolStr, is_unready: bool, starts_at: Moment) -> (Self, mpsc::Receiver<Order>) {
-        let ((orders, receiver), due) = (mpsc::channel(QUEUE), starts_at + START_PATIENCE);
-        let (setup, trouble, has_finished, has_ended, garbled, has_greeted, has_progressed) = Default::default();
-        let member = Self {
+    pub(super) fn new(node: SmolStr, is_unready: bool, addresses: Vec<IpAddr>) -> Self {
+        let (setup, trouble, has_finished, garbled, has_greeted, has_progressed) = Default::default();
+        let (unknown, due, orders, launched, ended_at) = Default::default();
+        Self {
             node,
             is_unready,
+            addresses,
             setup,
             trouble,
             has_finished,
-            has_ended,
+            has_ended: true,
             garbled,
-            unknown: 0,
+            unknown,
             has_greeted,
             has_progressed,
             due,
             orders,
-        };
-        (member, receiver)
+            launched,
+            ended_at,
+            respite: MIN_RESPITE,
+        }
+    }
+
+    /// Readies it for a new agent, whose orders it returns. Its trouble stays until that agent answers.
+    pub(super) fn begin(&mut self, pod: &str, starts_at: Moment) -> mpsc::Receiver<Order> {
+        let (orders, receiver) = mpsc::channel(QUEUE);
+        (self.setup, self.has_finished, self.has_ended, self.has_greeted, self.has_progressed) = Default::default();
+        (self.orders, self.due) = (Some(orders), starts_at + START_PATIENCE);
+        self.launched = Some((pod.into(), starts_at));
+        receiver
+    }
+
+    pub(super) fn end(&mut self, now: Moment) {
+        let has_lasted = self.launched.as_ref().is_some_and(|(_, since)| now.since(*since) > MAX_RESPITE);
+        self.respite = if has_lasted { MIN_RESPITE } else { (self.respite * 2).min(MAX_RESPITE) };
+        (self.has_ended, self.ended_at) = (true, now);
+    }
+
+    /// Whether to start an agent in this pod. One that refused, or has another version, will do so again.
+    pub(super) fn is_worth_starting(&self, pod: &str, now: Moment) -> bool {
+        let is_new_pod = self.launched.as_ref().is_none_or(|(last, _)| last != pod);
+        let problem = self.trouble.as_ref().map(|trouble| trouble.problem);
+        let is_lasting = matches!(problem, Some(NodeProblem::Forbidden | NodeProblem::Version));
+        self.has_ended && (is_new_pod || !is_lasting && now >= self.ended_at + self.respite)
     }
 
     /// Whether it is tracing, and its clock has been read.
@@ -72,17 +107,17 @@ impl Member {
 
     /// Never waits. An agent that takes no orders is soon called slow.
     pub fn order(&self, order: Order) {
-        let _ = self.orders.try_send(order);
+        let _ = self.orders.as_ref().map(|orders| orders.try_send(order));
     }
 
     /// Pings leave room for the orders that matter.
     pub(super) fn ping(&self, now: Moment) {
-        if self.has_greeted && self.orders.capacity() > QUEUE / 2 {
+        if self.has_greeted && self.orders.as_ref().is_some_and(|orders| orders.capacity() > QUEUE / 2) {
             self.order(Order::Ping(now));
         }
     }
 
-    /// Returns whether it has caught up after being slow.
+    /// Returns whether it has caught up after being slow or lost.
     pub(super) fn note(&mut self, message: &Message, now: Moment) -> bool {
         match message {
             Message::Hello { .. } => self.has_greeted = true,

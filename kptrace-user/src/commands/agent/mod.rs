@@ -1,13 +1,14 @@
 //! What runs on a node when a client starts it through the API server's exec: a watch that takes
 //! orders on stdin, reports on stdout, and ends when its stdin does.
 
+mod relay;
 pub mod request;
 mod speaker;
 
 use std::{
     cell::Cell,
     io::{self, BufRead, Read, Write},
-    sync::mpsc::SyncSender,
+    sync::{Arc, mpsc::SyncSender},
     thread,
     time::Duration,
 };
@@ -16,14 +17,14 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use kubernetes::Sources;
 use model::{coverage::Coverage, input::Input, time::Moment};
-use output::{Feed, Format, Gate, RuleTraceSwitch};
+use output::{Feed, Format, Gate, RuleTraceSwitch, story};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, sleep_until, timeout},
 };
 use wire::protocol::{ABANDONED, MAX_MESSAGE, Message, Order, PROTOCOL, Request};
 
-use self::speaker::Speaker;
+use self::{relay::Relay, speaker::Speaker};
 use crate::commands::{
     check::cluster as check,
     watch::{Options, Selected, Session},
@@ -35,9 +36,8 @@ const QUEUE: usize = 64;
 
 pub async fn run(request: &str, signalled: impl Future<Output = ()>) -> Result<()> {
     say(&Message::Hello { protocol: PROTOCOL, version: env!("CARGO_PKG_VERSION").into() })?;
-    let request: Request = serde_json::from_str(request).context("the request cannot be read")?;
-    ensure!(request.protocol == PROTOCOL, "the request is in protocol {}, not {PROTOCOL}", request.protocol);
-    let (mut orders, mut signalled) = (read_orders()?, std::pin::pin!(signalled));
+    let request = parse(request)?;
+    let (mut orders, mut signalled) = (read_orders(&request)?, std::pin::pin!(signalled));
     let session = tokio::select! {
         session = start(&request) => session?,
         () = until_dismissed(&mut orders) => return Ok(()),
@@ -62,6 +62,19 @@ pub async fn run(request: &str, signalled: impl Future<Output = ()>) -> Result<(
     traced.and(sent?)
 }
 
+/// Readies this process to run a command whose output goes to a client.
+pub fn prepare_command(request: &str) -> Result<()> {
+    let request = parse(request)?;
+    request.columns.into_iter().for_each(story::set_terminal_columns);
+    Ok(read_orders(&request).map(drop)?)
+}
+
+fn parse(request: &str) -> Result<Request> {
+    let request: Request = serde_json::from_str(request).context("the request cannot be read")?;
+    ensure!(request.protocol == PROTOCOL, "the request is in protocol {}, not {PROTOCOL}", request.protocol);
+    Ok(request)
+}
+
 async fn start(request: &Request) -> Result<Session> {
     let mut selection = request::selection(request);
     if request.is_check {
@@ -82,13 +95,18 @@ fn say(message: &Message) -> io::Result<()> {
 }
 
 /// The channel closes at the end of stdin. An order that cannot be read is a later version's.
-fn read_orders() -> io::Result<mpsc::Receiver<Order>> {
-    let (sender, orders) = mpsc::channel(QUEUE);
+fn read_orders(request: &Request) -> io::Result<mpsc::Receiver<Order>> {
+    let ((sender, orders), relay) = (mpsc::channel(QUEUE), Arc::new(Relay::default()));
+    if request.relays {
+        relay.clone().install();
+    }
     thread::Builder::new().name("orders".into()).spawn(move || {
         let (mut stdin, mut line) = (io::stdin().lock(), Vec::new());
         while stdin.by_ref().take(MAX_MESSAGE as u64).read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
-            if serde_json::from_slice(&line).is_ok_and(|order| sender.blocking_send(order).is_err()) {
-                break;
+            match serde_json::from_slice(&line) {
+                Ok(Order::Got { number, piece }) => relay.pass_on(number, piece),
+                Ok(order) => _ = sender.blocking_send(order),
+                Err(_) => {}
             }
             line.clear();
         }
@@ -120,6 +138,7 @@ async fn obey(
         let asides = asides.clone();
         match order {
             Order::Stop {} => return,
+            Order::Got { .. } => {}
             Order::TraceRules(is_wanted) => switch.set(is_wanted),
             Order::Ping(echo) => {
                 let lag = backlog.lag.get();

@@ -1,16 +1,14 @@
 //! Turns a command's flags into what an agent is asked for, and back.
 
 use linux::{evidence::Evidence, probes::Networks};
-use wire::protocol::{PROTOCOL, Request};
+use wire::protocol::Request;
 
 use crate::commands::watch::Selection;
 
 pub fn new(selection: Selection, evidence: &Evidence) -> Request {
     let Selection { ports, services, networks: Networks { from, not_from, to }, .. } = selection;
     let &Evidence { no_hooks, force_hooks, force_rule_trace, .. } = evidence;
-    let protocol = PROTOCOL;
     Request {
-        protocol,
         ports,
         services,
         from,
@@ -21,14 +19,14 @@ pub fn new(selection: Selection, evidence: &Evidence) -> Request {
         no_hooks,
         force_hooks,
         force_rule_trace,
-        ..Request::default()
+        ..Request::new()
     }
 }
 
 pub fn selection(request: &Request) -> Selection {
     let Request { ports, services, from, not_from, to, .. } = request.clone();
     let among_others = request.is_among_others.then(|| request.node.clone());
-    Selection { ports, services, networks: Networks { from, not_from, to }, among_others }
+    Selection { ports, services, networks: Networks { from, not_from, to }, among_others, ..Selection::default() }
 }
 
 pub fn evidence(request: &Request) -> Evidence {

@@ -76,6 +76,7 @@ fn tracing(survey: &Survey, destinations: &[Address], options: &Options) -> watc
     let selection = Selection {
         ports: destinations.iter().map(|address| address.port..=address.port).collect(),
         services: Vec::new(),
+        addresses: Vec::new(),
         networks: Networks { from: own.into_iter().collect(), ..Networks::default() },
         among_others: None,
     };

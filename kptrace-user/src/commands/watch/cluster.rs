@@ -11,7 +11,6 @@ use model::{
 use output::{Feed, Wish};
 use remote::Fleet;
 use tokio::time::{Instant, sleep_until};
-use wire::protocol::Order;
 
 const LOSS_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -38,7 +37,7 @@ pub async fn watch(
             () = sleep_until(deadline.unwrap_or_else(Instant::now)), if is_running && deadline.is_some() => fleet.stop(),
             wish = feed.next_wish() => match wish {
                 Wish::End => is_wanted = false,
-                Wish::TraceRules(is_wanted) => fleet.members.iter().for_each(|it| it.order(Order::TraceRules(is_wanted))),
+                Wish::TraceRules(is_wanted) => fleet.trace_rules(is_wanted),
             },
             () = fleet.step() => {}
         }

@@ -18,6 +18,8 @@ pub const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 pub struct Selection {
     pub ports: Vec<RangeInclusive<u16>>,
     pub services: Vec<ObjectName>,
+    /// Followed as they are, whatever Service they belong to.
+    pub addresses: Vec<Address>,
     pub networks: Networks,
     /// If other nodes are traced too, this one's name. The SYNs that they translate to its pods are
     /// then followed as well.
@@ -48,7 +50,7 @@ pub enum Known<'a> {
 
 impl Selection {
     fn is_every_node_port(&self) -> bool {
-        self.ports.is_empty() && self.services.is_empty() && self.networks.to.is_empty()
+        self.ports.is_empty() && self.services.is_empty() && self.addresses.is_empty() && self.networks.to.is_empty()
     }
 
     pub fn follows_services(&self) -> bool {
@@ -90,10 +92,10 @@ impl Selection {
     pub fn at_first(&self) -> Destinations {
         let ports = match &self.ports[..] {
             [] if self.is_every_node_port() => vec![USUAL_NODE_PORTS],
-            [] if self.services.is_empty() => vec![1..=u16::MAX],
+            [] if self.services.is_empty() && self.addresses.is_empty() => vec![1..=u16::MAX],
             ports => ports.into(),
         };
-        Destinations { ports, ..Destinations::default() }
+        Destinations { ports, addresses: self.addresses.iter().copied().collect() }
     }
 
     pub fn destinations(&self, known: &Known) -> Destinations {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use model::{
+    culprit::Culprit,
     facts::rules::Backend,
     report::{
         Cause, CauseCode, Certainty, Direction, HandledBy, Hop, Note, Outcome, Report, Scope, Step, StepPacket,
@@ -12,6 +13,7 @@ use model::{
 
 use super::{
     chain::Part,
+    culprit,
     node_coverage::Nodes,
     transit::{self, Finding},
 };
@@ -74,8 +76,8 @@ fn is_syn(step: &Step) -> bool {
 
 pub fn report(chain: &[&Part], blame: Blame, finding: Option<&Finding>, nodes: &Nodes) -> Arc<Report> {
     let mut report = match chain {
-        [only] if finding.is_none() => return only.report.clone(),
-        [only] => Report::clone(&only.report),
+        [only] if only.report.cause.is_none() && only.report.notes.is_empty() => return only.report.clone(),
+        [only] => Report { notes: notes(&only.report).collect(), ..Report::clone(&only.report) },
         _ => join(chain),
     };
     let (index, sender) = match blame {
@@ -92,7 +94,8 @@ pub fn report(chain: &[&Part], blame: Blame, finding: Option<&Finding>, nodes: &
     let lost = lost.map(|cause| Cause { node: (chain.len() > 1).then(|| blamed.node.clone()), ..cause });
     report.cause = lost.or_else(|| {
         let cause = blamed.cause.clone()?;
-        let cause = if chain.len() > 1 { retell(cause, &chain[..index], blamed) } else { cause };
+        let culprit = culprit::of(&cause, chain[index], &report, nodes);
+        let cause = retell(cause, culprit, &chain[..index], blamed);
         Some(cause.also(match finding {
             Some(Finding::Unproven(why)) => Some(why.clone()),
             Some(Finding::Pending(id)) => Some(format!("{} is late with its reports.", nodes[*id].name)),
@@ -121,9 +124,6 @@ fn join(chain: &[&Part]) -> Report {
         let Report { client, destination, dnat, snat, outcome, .. } = *report;
         Hop { node: report.node.clone(), client, destination, dnat, snat, outcome }
     };
-    let notes = reports().flat_map(|report| {
-        report.notes.iter().map(|note| Note { code: note.code, summary: on_node(&note.summary, &report.node) })
-    });
     let dnat = reports().rev().find_map(|report| report.dnat);
     Report {
         id: first.id.clone(),
@@ -138,20 +138,26 @@ fn join(chain: &[&Part]) -> Report {
         cause: None,
         rule: reports().filter_map(|report| report.rule.as_ref()).find(|rule| rule.is_translation).cloned(),
         ipvs: reports().find_map(|report| report.ipvs.clone()),
-        notes: notes.collect(),
+        notes: reports().flat_map(notes).collect(),
         path,
         hops: reports().map(hop).collect(),
         ..**first
     }
 }
 
+fn notes(report: &Report) -> impl Iterator<Item = Note> {
+    report.notes.iter().map(|note| Note { code: note.code, summary: on_node(&note.summary, &report.node) })
+}
+
 /// One node's cause, as part of the whole way.
-fn retell(mut cause: Cause, earlier: &[&Part], blamed: &Report) -> Cause {
+fn retell(mut cause: Cause, culprit: Culprit, earlier: &[&Part], blamed: &Report) -> Cause {
     let node = &blamed.node;
     let own = on_node(&cause.summary, node);
     let way = earlier.iter().map(|part| sending(part)).collect::<Vec<_>>().join("; ");
     cause.evidence.iter_mut().for_each(|evidence| *evidence = named(evidence, node));
     cause.summary = match verdict(&cause, blamed) {
+        // It fails alike by whichever node it is reached.
+        _ if matches!(culprit, Culprit::Service { .. }) => named(&cause.summary, node),
         _ if earlier.is_empty() => own,
         Some(verdict) => {
             cause.evidence.insert(0, own);
@@ -159,8 +165,11 @@ fn retell(mut cause: Cause, earlier: &[&Part], blamed: &Report) -> Cause {
         }
         None => format!("{way}. {own}"),
     };
-    cause.fix.summary = format!("On {node}: {}", cause.fix.summary);
-    Cause { node: Some(node.clone()), ..cause }
+    cause.fix.summary = match culprit {
+        Culprit::Service { .. } | Culprit::Untraced(_) => named(&cause.fix.summary, node),
+        _ => format!("On {node}: {}", named(&cause.fix.summary.replace("kube-proxy on this node", "kube-proxy"), node)),
+    };
+    Cause { node: Some(node.clone()), culprit: Some(culprit), ..cause }
 }
 
 /// "master1 translated it and sent it by VXLAN".

@@ -6,6 +6,7 @@
 
 mod chain;
 mod compose;
+mod culprit;
 mod node_coverage;
 mod open_attempts;
 #[cfg(test)]
@@ -24,6 +25,7 @@ use smol_str::SmolStr;
 
 use self::{
     chain::Part,
+    culprit::Tally,
     node_coverage::{NodeId, Nodes, REPORT_DELAY},
     open_attempts::{OpenAttempts, OpenId},
     transit::Finding,
@@ -45,6 +47,7 @@ pub struct Merge {
     open_attempts: OpenAttempts,
     /// The parts that there was no room to keep, and that their node may still revise.
     closed_early: HashMap<(NodeId, SmolStr), Counted>,
+    tally: Tally,
     now: Moment,
     max_weight: usize,
     /// For the caller to take.
@@ -67,8 +70,13 @@ impl Counted {
 impl Merge {
     /// [`Self::hear`] knows each node by its place among these.
     pub fn new(nodes: impl IntoIterator<Item = (SmolStr, Timing)>) -> Self {
-        let (open_attempts, closed_early, now, records) = Default::default();
-        Self { nodes: Nodes::new(nodes), open_attempts, closed_early, now, max_weight: MAX_WEIGHT, records }
+        let (open_attempts, closed_early, tally, now, records) = Default::default();
+        Self { nodes: Nodes::new(nodes), open_attempts, closed_early, tally, now, max_weight: MAX_WEIGHT, records }
+    }
+
+    /// Takes in a node that has joined the cluster. Its place is the next.
+    pub fn add_node(&mut self, name: SmolStr) {
+        self.nodes.add(name, Timing::Measured);
     }
 
     pub fn hear(&mut self, node: usize, now: Moment, said: Said) {
@@ -111,13 +119,13 @@ impl Merge {
         self.open_attempts.has_waiting()
     }
 
-    /// Reports and closes what is still open, and gives each node's `end`.
+    /// Reports and closes what is still open, and gives the culprits and each node's `end`.
     pub fn finish(&mut self) {
         self.tick(self.now);
         while let Some(merged) = self.open_attempts.oldest() {
             self.review(merged, true);
         }
-        self.records.extend(self.nodes.last_words().map(Record::Status));
+        self.records.extend(self.tally.statuses().into_iter().chain(self.nodes.last_words()).map(Record::Status));
     }
 
     fn status(&mut self, id: NodeId, status: Status) {
@@ -177,8 +185,11 @@ impl Merge {
     }
 
     fn close(&mut self, first: NodeId, report: Arc<Report>) {
-        let earlier = self.closed_early.get(&(first, report.id.clone()));
-        self.nodes[first].count(&report, earlier.map(|earlier| earlier.cause.is_some()));
+        let had_failed = self.closed_early.get(&(first, report.id.clone())).map(|earlier| earlier.cause.is_some());
+        self.nodes[first].count(&report, had_failed);
+        if had_failed != Some(true) {
+            self.tally.add(&report);
+        }
         self.records.push(Record::Closed(report));
     }
 

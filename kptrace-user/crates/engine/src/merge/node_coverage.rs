@@ -80,7 +80,7 @@ pub struct Nodes {
 }
 
 impl NodeCoverage {
-    fn new((name, timing): (SmolStr, Timing)) -> Self {
+    fn new(name: SmolStr, timing: Timing) -> Self {
         let (coverage, ports_since, addresses_since, began, stopped, reading, doubted) = Default::default();
         let (is_gone, is_silent, end, last_status, lost, attempts, failures) = Default::default();
         Self {
@@ -122,6 +122,10 @@ impl NodeCoverage {
     pub fn note(&mut self, status: &Status, now: Moment) {
         self.last_status = Some(status.time);
         match &status.event {
+            // A new agent vouches for nothing that came before it.
+            StatusEvent::Start(_) if self.is_gone => {
+                (self.began, self.stopped, self.end, self.is_gone) = (Some(now), None, None, false);
+            }
             StatusEvent::Start(_) => self.began = self.began.or(Some(now)),
             StatusEvent::Silence { .. } => self.is_silent = true,
             StatusEvent::Lost { lost } => {
@@ -189,12 +193,14 @@ impl NodeCoverage {
 
 impl Nodes {
     pub fn new(nodes: impl IntoIterator<Item = (SmolStr, Timing)>) -> Self {
-        let all: Vec<_> = nodes.into_iter().map(NodeCoverage::new).collect();
-        let mut by_name = HashMap::<_, Vec<_>>::default();
-        for (index, node) in all.iter().enumerate() {
-            by_name.entry(node.name.clone()).or_default().push(NodeId(index));
-        }
-        Self { all, by_name, by_address: HashMap::default() }
+        let mut all = Self { all: Vec::new(), by_name: HashMap::default(), by_address: HashMap::default() };
+        nodes.into_iter().for_each(|(name, timing)| all.add(name, timing));
+        all
+    }
+
+    pub fn add(&mut self, name: SmolStr, timing: Timing) {
+        self.by_name.entry(name.clone()).or_default().push(NodeId(self.all.len()));
+        self.all.push(NodeCoverage::new(name, timing));
     }
 
     pub fn cover(&mut self, id: NodeId, coverage: Coverage, now: Moment) {

@@ -1,6 +1,7 @@
 //! `lost-in-transit`: a packet left one node, and the next, which was looking, never saw it.
 
 use model::{
+    culprit::Culprit,
     event::TunnelKind,
     report::{Cause, CauseCode, Certainty, Fix, Step},
 };
@@ -119,6 +120,7 @@ pub fn cause(sender: &Part, receiver: NodeId, is_reply: bool, nodes: &Nodes) -> 
         "Let {carrier} pass from {from} to {to}. Look for a security group, a network firewall, a hypervisor's filter{routing}; \
          then for an XDP program or a network card on {to} that discards it."
     ));
+    let cause = Cause { culprit: Some(Culprit::way(from, to)), ..cause };
     Some(if is_reply { cause.on_reply() } else { cause }.fix(fix))
 }
 

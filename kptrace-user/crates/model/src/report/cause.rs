@@ -3,15 +3,17 @@
 use smol_str::SmolStr;
 
 use super::CauseCode;
-use crate::net::Hook;
+use crate::{culprit::Culprit, net::Hook};
 
 #[derive(Clone, Debug)]
 pub struct Cause {
     pub code: CauseCode,
     pub certainty: Certainty,
     pub direction: Direction,
-    /// In an attempt that several nodes saw, the one that the cause and its fix are about.
+    /// In a cluster's trace, the node that found the cause.
     pub node: Option<SmolStr>,
+    /// In a cluster's trace, what this attempt alone shows to be at fault.
+    pub culprit: Option<Culprit>,
     /// The hook inside which the packet was dropped.
     pub hook: Option<Hook>,
     pub summary: String,
@@ -51,7 +53,8 @@ pub struct Fix {
 impl Cause {
     pub fn new(code: CauseCode, certainty: Certainty, summary: String) -> Self {
         let direction = Direction::Request;
-        Self { code, certainty, direction, node: None, hook: None, summary, evidence: Vec::new(), fix: Fix::default() }
+        let (node, culprit, hook, evidence, fix) = Default::default();
+        Self { code, certainty, direction, node, culprit, hook, summary, evidence, fix }
     }
 
     /// Places it at a drop.

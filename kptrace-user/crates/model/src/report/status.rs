@@ -5,6 +5,8 @@ use std::fmt;
 use jiff::Timestamp;
 use smol_str::SmolStr;
 
+use crate::culprit::Finding;
+
 /// News about the tracing itself.
 #[derive(Clone, Debug)]
 pub struct Status {
@@ -41,8 +43,10 @@ pub enum StatusEvent {
         problem: NodeProblem,
         reason: String,
     },
-    /// A node that was slow answers again.
+    /// A node that was slow or lost answers again.
     NodeBack,
+    /// At the end of a cluster's trace.
+    Culprit(Box<Finding>),
     /// No SYN has been seen since the start.
     Silence {
         summary: String,

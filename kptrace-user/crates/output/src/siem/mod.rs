@@ -122,6 +122,6 @@ fn trouble(event: &StatusEvent) -> Option<(&'static str, String)> {
         StatusEvent::RecordingLost { reason, .. } => Some(("recording-lost", reason.clone())),
         StatusEvent::NodeLost { reason, .. } => Some(("node-lost", reason.clone())),
         StatusEvent::NodeBack => Some(("node-back", "the node answers again".into())),
-        StatusEvent::Start(_) | StatusEvent::End { .. } | StatusEvent::Silence { .. } => None,
+        StatusEvent::Start(_) | StatusEvent::End { .. } | StatusEvent::Silence { .. } | StatusEvent::Culprit(_) => None,
     }
 }

@@ -31,10 +31,12 @@ pub fn print(stats: &Stats) -> Result<()> {
 }
 
 pub fn causes(stats: &Stats, look: Look) -> String {
-    let (rows, mut words) = (scene::causes(&stats.groups), String::new());
+    let groups = stats.by_culprit();
+    let (rows, mut words) = (scene::causes(&groups), String::new());
     for (index, row) in rows.iter().enumerate().take(LINES) {
-        let (attempts, targets) = (text::count(row.tally.failed as usize, "attempt"), row.targets(&stats.groups));
-        let title = format!("{} on {}: {attempts} to {targets}", row.subject.name(), row.example.blamed_node());
+        let Some(fault) = row.fault(&groups) else { continue };
+        let (attempts, targets) = (text::count(row.tally.failed as usize, "attempt"), row.targets(&groups));
+        let title = format!("{} on {}: {attempts} to {targets}", fault.code, fault.culprit);
         words += &(look.paint(Style::new().bold(), &title) + "\n");
         if index < STORIES {
             words += &format!("{}\n\n{}\n", look.headline(&row.example), look.story(&row.example));

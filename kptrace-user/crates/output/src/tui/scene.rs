@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use model::{net::Address, report::Report};
+use model::{culprit::Culprit, net::Address, report::Report};
 
 use super::{
     stats::{Fate, Fault, Group, Key, Snapshot, Target},
@@ -146,6 +146,16 @@ impl List {
 impl Row {
     pub fn members<'a>(&'a self, groups: &'a [Group]) -> impl Iterator<Item = &'a Group> {
         self.groups.iter().map(|index| &groups[*index])
+    }
+
+    /// That of its example.
+    pub fn fault<'a>(&'a self, groups: &'a [Group]) -> Option<&'a Fault> {
+        self.members(groups).find(|group| Arc::ptr_eq(&group.latest, &self.example))?.key.fault.as_ref()
+    }
+
+    /// Only a cluster's trace has culprits.
+    pub fn culprit<'a>(&'a self, groups: &'a [Group]) -> Option<&'a Culprit> {
+        self.example.cause.as_ref()?.culprit.as_ref().and(self.fault(groups)).map(|fault| &fault.culprit)
     }
 
     /// "a, b and 3 more".

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use super::schema;
+use super::{Culprit, schema};
 use crate::{
     Frozen,
     net::{Address, Backend, Hook, Mark, ObjectName, Process, Source, TableFamily, TunnelKind},
@@ -114,9 +114,12 @@ frozen! {
         code: CauseCode,
         certainty: Certainty,
         direction: Direction,
-        /// In an attempt that several nodes saw, the one that the cause and its fix are about.
+        /// In a cluster's trace, the node that found the cause.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         node: Option<SmolStr>,
+        /// In a cluster's trace, what this attempt alone shows to be at fault.
+        #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+        culprit: Option<Culprit>,
         /// The hook inside which the packet was dropped.
         hook: Option<Hook>,
         summary: String,

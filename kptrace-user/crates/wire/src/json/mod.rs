@@ -2,6 +2,7 @@
 
 mod attempt;
 pub mod check;
+mod culprit;
 pub mod doctor;
 pub mod explain;
 pub mod ports;
@@ -13,7 +14,7 @@ use std::io::{self, Write};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-pub use self::{attempt::*, status::*};
+pub use self::{attempt::*, culprit::*, status::*};
 use crate::line::write_json;
 pub use crate::net::{Address, Backend, Family, Process};
 

@@ -5,7 +5,7 @@ use model::report;
 use schemars::JsonSchema;
 use smol_str::SmolStr;
 
-use super::schema;
+use super::{Finding, schema};
 
 frozen! {
     /// News about the tracing itself.
@@ -36,8 +36,10 @@ frozen! {
         },
         /// The node is not being traced, or its reports have stopped coming.
         NodeLost { problem: NodeProblem, reason: String },
-        /// A node that was slow answers again.
+        /// A node that was slow or lost answers again.
         NodeBack,
+        /// At the end of a cluster's trace.
+        Culprit(Box<Finding>),
         /// No SYN has been seen since the start.
         Silence { summary: String, hints: Vec<String> },
     }

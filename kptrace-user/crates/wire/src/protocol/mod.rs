@@ -6,8 +6,10 @@
 mod check;
 mod packing;
 mod path;
+mod relay;
 
 pub use packing::Packed;
+pub use relay::{Get, Piece};
 
 use std::{ops::RangeInclusive, time::Duration};
 
@@ -64,6 +66,17 @@ pub struct Request {
     pub wants_everything: bool,
     /// Whether to list the NodePorts first, and trace those.
     pub is_check: bool,
+    /// Whether the client answers a [`Get`].
+    pub relays: bool,
+    /// For a command's output, the width of the client's terminal.
+    pub columns: Option<usize>,
+}
+
+impl Request {
+    /// As this release asks.
+    pub fn new() -> Self {
+        Self { protocol: PROTOCOL, relays: true, ..Self::default() }
+    }
 }
 
 /// From the client.
@@ -83,6 +96,11 @@ pub enum Order {
         number: usize,
         #[serde(with = "As::<check::Question>")]
         question: Question,
+    },
+    /// Of the answer to a [`Get`].
+    Got {
+        number: u64,
+        piece: Piece,
     },
 }
 

@@ -29,15 +29,16 @@ struct Header {
     nodes: Vec<SmolStr>,
 }
 
-/// With no message, a tick or the end.
+/// With no message, a node that has joined, a tick or the end.
 #[derive(Deserialize)]
 pub struct Line<M = Message> {
     #[serde(with = "As::<net::Moment>")]
     pub at: Moment,
-    /// An index into the header's nodes.
+    /// An index into the header's nodes, followed by those that have joined.
     #[serde(default)]
     pub node: usize,
     pub said: Option<M>,
+    pub joined: Option<SmolStr>,
     #[serde(default)]
     end: bool,
 }
@@ -52,6 +53,10 @@ pub fn write_header(clock: Clock, nodes: Vec<SmolStr>, out: &mut Vec<u8>) {
 pub fn write_message(at: Moment, node: usize, message: &[u8], out: &mut Vec<u8>) {
     let _ = write!(out, r#"{{"at":{},"node":{node},"said":"#, at.0);
     out.extend([message.trim_ascii(), b"}\n"].into_iter().flatten());
+}
+
+pub fn write_joined(at: Moment, node: &str, out: &mut Vec<u8>) {
+    let _ = append_json(&serde_json::json!({"at": at.0, "joined": node}), out);
 }
 
 pub fn write_tick(at: Moment, out: &mut Vec<u8>) {
@@ -89,6 +94,7 @@ impl Reader {
             let Some(line) = self.lines.next(MAX_LINE, parse_any)? else { return Ok(Next::Cut) };
             if let Some(line) = line {
                 ensure!(line.node < self.nodes.len(), "line {} is of an unknown node", self.lines.number);
+                self.nodes.extend(line.joined.clone());
                 self.has_ended = line.end;
                 return Ok(Next::Line(line));
             }
@@ -102,7 +108,7 @@ fn parse_known(text: &[u8]) -> serde_json::Result<Option<Line>> {
     if !parse::<Map<String, Value>>(text)?.contains_key("at") {
         return Ok(None);
     }
-    let Line { at, node, said, end } = parse::<Line<Map<String, Value>>>(text)?;
+    let Line { at, node, said, joined, end } = parse::<Line<Map<String, Value>>>(text)?;
     let said = said.map(|said| Message::as_far_as_known(keyed(said))).transpose()?.flatten();
-    Ok(Some(Line { at, node, said, end }))
+    Ok(Some(Line { at, node, said, joined, end }))
 }

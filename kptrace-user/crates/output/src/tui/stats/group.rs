@@ -3,11 +3,11 @@
 use std::{fmt, sync::Arc};
 
 use model::{
+    culprit::{Culprit, Peer},
     facts::ObjectName,
     net::Address,
     report::{CauseCode, Outcome, Report},
 };
-use smol_str::SmolStr;
 
 use super::history::History;
 
@@ -52,7 +52,7 @@ pub enum Fate {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Fault {
     pub code: CauseCode,
-    pub node: SmolStr,
+    pub culprit: Culprit,
     pub rule: Option<String>,
 }
 
@@ -78,7 +78,7 @@ impl Key {
         let service = report.service.as_ref().map(|service| Target::Service(service.name.clone()));
         let fault = report.cause.as_ref().map(|cause| Fault {
             code: cause.code,
-            node: report.blamed_node().clone(),
+            culprit: cause.culprit.clone().unwrap_or_else(|| Culprit::node(&report.node)),
             rule: report.rule.as_ref().filter(|rule| !rule.is_translation).map(ToString::to_string),
         });
         Self {
@@ -91,7 +91,10 @@ impl Key {
 
     /// The key without its parts that have no bound.
     pub fn among_others(self) -> Self {
-        let fault = self.fault.map(|fault| Fault { rule: None, ..fault });
+        let fault = self.fault.map(|fault| match fault.culprit {
+            Culprit::Node { .. } => Fault { rule: None, ..fault },
+            _ => Fault { rule: None, culprit: Culprit::Pod(Peer::default()), ..fault },
+        });
         Self { target: Target::Others, endpoint: None, fate: self.fate, fault }
     }
 }

@@ -10,7 +10,10 @@ use std::{
 };
 
 use jiff::Timestamp;
-use model::report::{Record, Report};
+use model::{
+    culprit::{self, Answer, Failure},
+    report::{Record, Report},
+};
 use smol_str::SmolStr;
 
 pub use group::{Fate, Fault, Group, Key, Target};
@@ -102,9 +105,26 @@ impl Stats {
             is_complete: self.is_complete,
             tracing: self.tracing.clone(),
             timeline: self.timeline.at(now),
-            groups: self.groups.clone(),
+            groups: self.by_culprit(),
             attempts,
         }
+    }
+
+    /// The groups, each with the culprit that its failures share with the others.
+    pub fn by_culprit(&self) -> Vec<Group> {
+        let failure = |group: &Group| {
+            Failure::of(&group.latest).filter(|_| group.attempts > 0 && group.key.target != Target::Others)
+        };
+        let answered = self.groups.iter().filter(|group| group.attempts > 0);
+        let answers: Vec<_> = answered.filter_map(|group| Answer::of(&group.latest)).collect();
+        let culprits = culprit::shared(self.groups.iter().filter_map(failure), &answers);
+        let mut groups = self.groups.clone();
+        for group in &mut groups {
+            if let Some((failure, fault)) = failure(group).zip(group.key.fault.as_mut()) {
+                fault.culprit.clone_from(&culprits[&failure]);
+            }
+        }
+        groups
     }
 
     fn count(&mut self, report: Arc<Report>) {

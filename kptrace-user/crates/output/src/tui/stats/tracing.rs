@@ -55,7 +55,7 @@ impl Tracing {
             StatusEvent::Silence { summary, hints } => self.silence = Some((summary, hints)),
             StatusEvent::NodeLost { problem, .. } => _ = self.missing.insert(status.node, problem),
             StatusEvent::NodeBack => _ = self.missing.remove(&status.node),
-            StatusEvent::RecordingLost { .. } | StatusEvent::End { .. } => {}
+            StatusEvent::RecordingLost { .. } | StatusEvent::End { .. } | StatusEvent::Culprit(_) => {}
         }
     }
 }

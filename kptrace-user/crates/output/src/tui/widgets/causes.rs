@@ -16,11 +16,11 @@ use crate::{
 };
 
 pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
-    let (groups, has_many_nodes) = (&context.snapshot.groups, context.snapshot.tracing.nodes.len() > 1);
+    let groups = &context.snapshot.groups;
     let columns = [
         Column::number("COUNT"),
         Column::text("CAUSE"),
-        Column::text("NODE").cut_to(10),
+        Column::text("AT FAULT").cut_to(24),
         Column::text("LATEST").dispensable(3),
         Column::text("RULE").cut_to(36).dispensable(1),
         Column::text("SERVICES").cut_to(10).dispensable(2),
@@ -31,7 +31,7 @@ pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
         [
             span(row.tally.failed, BAD.bold()).into(),
             span(row.subject.name(), BAD).into(),
-            Line::from_iter(has_many_nodes.then(|| span(row.example.blamed_node(), PLAIN))),
+            Line::from_iter(row.culprit(groups).map(|culprit| span(culprit.brief(), PLAIN))),
             span(format!("{:.8}", time_of_day(latest)), FAINT).into(),
             Line::from_iter(rule.map(|rule| span(rule, PLAIN))),
             span(row.targets(groups), PLAIN).into(),

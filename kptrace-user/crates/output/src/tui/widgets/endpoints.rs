@@ -20,6 +20,7 @@ pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
         Column::number("ANSWERED"),
         Column::number("FAILED"),
         Column::number("FAIL%").dispensable(3),
+        Column::text("AT FAULT").cut_to(16),
         Column::text("CAUSE").cut_to(14).dispensable(4),
     ];
     let cells = |row: &Row| {
@@ -31,6 +32,7 @@ pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
             theme::count(row.tally.answered, GOOD).into(),
             theme::count(row.tally.failed, BAD.bold()).into(),
             span(failed_share(row.tally), if row.tally.failed > 0 { BAD } else { FAINT }).into(),
+            Line::from_iter(row.culprit(&context.snapshot.groups).map(|culprit| span(culprit.brief(), BAD))),
             Line::from_iter(row.example.cause.as_ref().map(|cause| span(cause.code, BAD))),
         ]
     };

@@ -1,5 +1,7 @@
 //! What is watched, with which evidence, and how much has been seen.
 
+use std::collections::BTreeSet;
+
 use jiff::tz::TimeZone;
 use model::{report::Loss, text};
 use ratatui::{
@@ -12,7 +14,7 @@ use super::{
     theme::{self, ACCENT, BAD, DOUBT, FAINT, GOOD, PLAIN, STRONG, span},
 };
 use crate::tui::{
-    scene::Tally,
+    scene::{self, Tally},
     stats::{Api, Fate, Snapshot},
 };
 
@@ -54,7 +56,16 @@ pub fn lines(context: Context, width: u16) -> Vec<Line<'static>> {
         Some(room) => first.extend([Span::raw(" ".repeat(room + 1))].into_iter().chain(state)),
         None => counts.push(state),
     }
-    [vec![first], flow(facts, width), flow(counts, width)].concat()
+    [vec![first], flow(facts, width), flow(counts, width), Vec::from_iter(culprits(context.snapshot))].concat()
+}
+
+/// In a cluster, what to go and mend, the worst first and whatever the filter.
+fn culprits(Snapshot { groups, .. }: &Snapshot) -> Option<Line<'static>> {
+    let (rows, mut named) = (scene::causes(groups), BTreeSet::new());
+    let found = rows.iter().filter_map(|row| Some((row.culprit(groups)?, row.fault(groups)?.code)));
+    let words: Vec<_> =
+        found.filter(|(culprit, _)| named.insert(*culprit)).map(|(culprit, code)| format!("{culprit} ({code})")).collect();
+    (!words.is_empty()).then(|| fact("At fault", text::list(words), BAD.bold()).into())
 }
 
 fn state(Context { snapshot, view, .. }: Context) -> Fact {

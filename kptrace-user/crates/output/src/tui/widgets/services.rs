@@ -16,6 +16,7 @@ pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
         Column::number("FAILED"),
         Column::number("UNKNOWN").dispensable(3),
         Column::graph(&sparkline::heading(context.snapshot)).dispensable(1),
+        Column::text("AT FAULT").cut_to(16),
         Column::text("CAUSE").cut_to(14).dispensable(2),
     ];
     let cells = |row: &Row| {
@@ -25,6 +26,7 @@ pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
             theme::count(row.tally.failed, BAD.bold()).into(),
             Line::from_iter((row.tally.unknown > 0).then(|| span(row.tally.unknown, DOUBT))),
             sparkline::line(row, context.snapshot, sparkline::length(area.width)),
+            Line::from_iter(row.culprit(&context.snapshot.groups).map(|culprit| span(culprit.brief(), BAD))),
             Line::from_iter(row.example.cause.as_ref().map(|cause| span(cause.code, BAD))),
         ]
     };
