@@ -17,23 +17,19 @@ use output::{ignore_closed_pipe, job_control};
 use super::{Listing, nodes::Nodes, ports::look, values};
 use crate::commands::{
     agent::request,
-    check::{
-        self, Checkup, Options,
-        cluster::{self, table},
-        plugin,
-    },
+    check::{self, Checkup, Options, cluster, plugin},
     watch::Selection,
 };
 
 #[derive(clap::Args)]
 #[command(after_help = "With no selection, every TCP NodePort is checked. Without root, use --local-only.\n\
-    With --all-nodes, the nodes connect to each other's NodePorts, and a failing one is set beside one that works.\n\
+    With --all-nodes, the nodes connect to each other's NodePorts, and the node, pod or Service at fault is named.\n\
     Exit status: 0 OK, 1 warning, 2 critical, 3 unknown or bad usage.")]
 pub struct Check {
     /// A NodePort, or a range; repeatable
     #[arg(short, long, value_name = "N", value_parser = values::ports, value_delimiter = ',')]
     port: Vec<RangeInclusive<u16>>,
-    /// A Service's NodePorts; repeatable
+    /// A Service's NodePorts, or its ClusterIP if it has none; repeatable
     #[arg(short, long, value_name = "NS/NAME", value_delimiter = ',')]
     service: Vec<ObjectName>,
     /// Judge only a connection from this node, which skips PREROUTING and FORWARD
@@ -69,7 +65,7 @@ impl Check {
                 return match cluster::run(&reach, request, timeout).await {
                     Ok(grid) => write(grid.state, |out| match output {
                         Listing::Json => cluster::json::write(&grid, out),
-                        Listing::Text => out.write_all(table::text(&grid, look()).as_bytes()),
+                        Listing::Text => out.write_all(cluster::text::text(&grid, look()).as_bytes()),
                     }),
                     Err(error) => conclude(&impossible(error), output),
                 };

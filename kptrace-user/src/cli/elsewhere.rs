@@ -1,6 +1,7 @@
 //! Moves `explain`, `ports` and `doctor` to a cluster's nodes. Each node's agent runs the command as it was typed.
 
 use std::{
+    cmp::Reverse,
     io::{self, Write},
     process::ExitCode,
 };
@@ -66,7 +67,13 @@ impl Errand {
         let request = Request { columns: story::terminal_columns(), ..Request::new() };
         let mut answers = remote::command::run(&self.reach, &request, &self.words).await?;
         let status = |printed: &Result<Printed, Trouble>| printed.as_ref().map_or(1, |printed| printed.status);
-        answers.sort_by_key(|(_, printed)| std::cmp::Reverse(status(printed)));
+        // The odd one out comes first, such as the one node that WOULD DROP.
+        let start = |printed: &Result<Printed, Trouble>| {
+            printed.iter().flat_map(|it| it.output.split_whitespace().take(2)).collect::<String>()
+        };
+        let starts: Vec<_> = answers.iter().map(|(_, printed)| start(printed)).collect();
+        let twins = |own: String| starts.iter().filter(|other| !self.is_json && **other == own).count();
+        answers.sort_by_cached_key(|(_, printed)| (Reverse(status(printed)), twins(start(printed))));
         let mut alike: Vec<(Vec<&SmolStr>, &Printed)> = Vec::new();
         for (node, printed) in answers.iter().filter_map(|(node, printed)| Some((node, printed.as_ref().ok()?))) {
             match alike.iter_mut().find(|(_, other)| !self.is_json && *other == printed) {
@@ -104,8 +111,10 @@ fn words(command: &clap::Command, matches: &ArgMatches) -> Vec<String> {
     let (mut words, mut positional) = (vec![command.get_name().to_owned()], vec!["--".to_owned()]);
     for argument in command.get_arguments().filter(|it| local.get_arguments().all(|own| own.get_id() != it.get_id())) {
         let id = argument.get_id().as_str();
-        let is_typed = matches.try_contains_id(id).is_ok() && matches.value_source(id) == Some(ValueSource::CommandLine);
-        let values = is_typed.then(|| matches.get_raw(id)).flatten().into_iter().flatten().map(|it| it.to_string_lossy());
+        let is_typed =
+            matches.try_contains_id(id).is_ok() && matches.value_source(id) == Some(ValueSource::CommandLine);
+        let values =
+            is_typed.then(|| matches.get_raw(id)).flatten().into_iter().flatten().map(|it| it.to_string_lossy());
         match (argument.get_long(), argument.get_action()) {
             (None, _) => positional.extend(values.map(String::from)),
             (Some(flag), ArgAction::Set | ArgAction::Append) => words.extend(values.map(|it| format!("--{flag}={it}"))),

@@ -90,7 +90,9 @@ pub fn run() -> ExitCode {
     })
 }
 
-fn parse(arguments: impl IntoIterator<Item: Into<std::ffi::OsString> + Clone>) -> clap::error::Result<(Cli, ArgMatches)> {
+fn parse(
+    arguments: impl IntoIterator<Item: Into<std::ffi::OsString> + Clone>,
+) -> clap::error::Result<(Cli, ArgMatches)> {
     let matches = Cli::command().try_get_matches_from(arguments)?;
     Ok((Cli::from_arg_matches(&matches)?, matches))
 }

@@ -92,7 +92,12 @@ impl SelectionFlags {
             from.len() + not_from.len() + to.len() <= MAX_NETWORKS as usize,
             "at most {MAX_NETWORKS} networks can be selected"
         );
-        Ok(Selection { ports: port, services: service, networks: Networks { from, not_from, to }, ..Selection::default() })
+        Ok(Selection {
+            ports: port,
+            services: service,
+            networks: Networks { from, not_from, to },
+            ..Selection::default()
+        })
     }
 }
 

@@ -122,7 +122,8 @@ mod tests {
 
     #[test]
     fn the_client_asks_only_for_what_an_agent_may_read() {
-        let allowed = ["/version", "/api/v1/services?&watch=true", "/api/v1/nodes/a.b", "/api/v1/namespaces/a/pods/b-1"];
+        let allowed =
+            ["/version", "/api/v1/services?&watch=true", "/api/v1/nodes/a.b", "/api/v1/namespaces/a/pods/b-1"];
         assert_eq!(allowed.map(is_for_agents), [true; 4]);
         let refused = [
             "/api/v1/secrets",

@@ -1,12 +1,13 @@
 //! What `check` finds, and what a client and its agents exchange for `check --all-nodes`.
 
-use std::net::IpAddr;
+use std::{fmt, net::IpAddr};
 
 use smol_str::SmolStr;
 
 use crate::{
+    facts::ObjectName,
     net::{Address, Family, Hook},
-    report::{Cause, CauseCode, Certainty, Fix, Outcome, Report, Service},
+    report::{Cause, CauseCode, Certainty, Fix, Outcome, Pod, Report, Service},
 };
 
 /// From the best to the worst: a known failure matters more than what could not be judged.
@@ -62,7 +63,8 @@ pub struct Offers {
     pub limits: Vec<String>,
 }
 
-#[derive(Debug)]
+/// One port that a node serves.
+#[derive(Debug, Default)]
 pub struct Offer {
     pub port: u16,
     pub service: Option<Service>,
@@ -71,9 +73,55 @@ pub struct Offer {
     pub verdict: Option<Verdict>,
     /// Whether a socket of the node would answer if no rule translated the SYN.
     pub has_listener: bool,
+    /// Whether it is a Service's own port, which the node itself tries, and no NodePort.
+    pub is_cluster_ip: bool,
+    pub families: Vec<Family>,
+    /// Under the policy Local, the nodes that have a ready pod.
+    pub served_on: Option<Vec<SmolStr>>,
+    /// Those that this node tries.
+    pub endpoints: Vec<Endpoint>,
+    /// How many the Service has.
+    pub ready_endpoints: usize,
+    /// Where this node's rules send the port, if that is known.
+    pub targets: Option<Vec<Address>>,
+    /// The warning, if those rules are out of date.
+    pub stale: Option<Verdict>,
 }
 
-/// One connection to another node.
+impl Offer {
+    /// Its Service's ready endpoints, of those that the node tries.
+    pub fn ready_to_try(&self) -> impl Iterator<Item = (ObjectName, Address)> {
+        self.endpoints.iter().filter_map(|endpoint| endpoint.as_ready(self.service.as_ref()))
+    }
+}
+
+/// An address to which a node may send a Service's clients.
+#[derive(Clone, Debug)]
+pub struct Endpoint {
+    pub address: Address,
+    pub pod: Option<Pod>,
+    /// Whether only the node's rules still have it.
+    pub is_stale: bool,
+}
+
+impl Endpoint {
+    pub fn node(&self) -> Option<&SmolStr> {
+        self.pod.as_ref()?.node.as_ref()
+    }
+
+    pub fn as_ready(&self, service: Option<&Service>) -> Option<(ObjectName, Address)> {
+        service.filter(|_| !self.is_stale).map(|service| (service.name.clone(), self.address))
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.address)?;
+        self.pod.as_ref().map_or(Ok(()), |pod| write!(f, " ({pod})"))
+    }
+}
+
+/// One connection that an agent has made.
 #[derive(Debug)]
 pub struct Probe {
     pub source_port: u16,

@@ -69,6 +69,11 @@ pub fn capitalized(clause: &str) -> String {
     characters.next().into_iter().flat_map(char::to_uppercase).chain(characters).collect()
 }
 
+/// What a node has said of itself, for a reader who is elsewhere.
+pub fn naming(text: &str, node: &str) -> String {
+    text.replace("This node", node).replace("this node", node)
+}
+
 /// "1 rule", "2 rules".
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

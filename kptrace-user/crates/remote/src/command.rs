@@ -32,7 +32,11 @@ pub struct Printed {
 }
 
 /// By node. `words` start with the command's name.
-pub async fn run(reach: &Reach, request: &Request, words: &[String]) -> Result<Vec<(SmolStr, Result<Printed, Trouble>)>> {
+pub async fn run(
+    reach: &Reach,
+    request: &Request,
+    words: &[String],
+) -> Result<Vec<(SmolStr, Result<Printed, Trouble>)>> {
     let server = Server::find(&reach.credentials).await?;
     let posts = roster::take(&server, &reach.namespace, &reach.nodes).await?;
     let on_node = async |Post { node, pod, .. }| {
@@ -40,7 +44,9 @@ pub async fn run(reach: &Reach, request: &Request, words: &[String]) -> Result<V
         let (client, namespace) = (server.client.clone(), reach.namespace.clone());
         let request = Request { node: node.clone(), ..request.clone() };
         let printed = match pod {
-            Ok(pod) => print(Link { index: 0, client, namespace, pod, request, keeps_text: false, events }, words, heard).await,
+            Ok(pod) => {
+                print(Link { index: 0, client, namespace, pod, request, keeps_text: false, events }, words, heard).await
+            }
             Err(trouble) => Err(trouble),
         };
         (node, printed)

@@ -53,7 +53,8 @@ impl Launcher {
     pub fn launch(&mut self, index: usize, node: SmolStr, pod: String, orders: mpsc::Receiver<Order>, delay: Duration) {
         while self.tasks.try_join_next().is_some() {}
         // No two agents share the start of their attempts' ids, even on one node.
-        let request = Request { node, run: format_smolstr!("{:06x}n{}", self.run, self.launches), ..self.request.clone() };
+        let request =
+            Request { node, run: format_smolstr!("{:06x}n{}", self.run, self.launches), ..self.request.clone() };
         self.launches += 1;
         let (client, namespace, events) = (self.client.clone(), self.namespace.clone(), self.events.clone());
         let link = Link { index, client, namespace, pod, request, keeps_text: self.keeps_text, events };

@@ -95,7 +95,8 @@ impl Link {
         orders: mpsc::Receiver<Order>,
         read: impl FnOnce(Stdout) -> Reading,
     ) -> Result<(T, Option<String>, Option<Status>), Trouble> {
-        let mut words = vec!["kptrace".into(), "agent".into(), serde_json::to_string(&self.request).unwrap_or_default()];
+        let mut words =
+            vec!["kptrace".into(), "agent".into(), serde_json::to_string(&self.request).unwrap_or_default()];
         words.extend(command.first().map(|_| "--".into()).into_iter().chain(command.iter().cloned()));
         let streams = AttachParams::default().container(CONTAINER).stdin(true);
         let streams = streams.max_stdin_buf_size(BUFFER).max_stdout_buf_size(BUFFER);
@@ -150,7 +151,11 @@ impl Link {
     }
 
     /// Returns the error with which the agent ended.
-    async fn read_complaints(&self, stderr: impl AsyncRead + Unpin, mut relay: Relay) -> Result<Option<String>, Trouble> {
+    async fn read_complaints(
+        &self,
+        stderr: impl AsyncRead + Unpin,
+        mut relay: Relay,
+    ) -> Result<Option<String>, Trouble> {
         let (mut stderr, mut line, mut error) = (BufReader::new(stderr), Vec::new(), None);
         while read_line(&mut stderr, &mut line, MAX_COMPLAINT).await {
             if let Ok(get) = serde_json::from_slice(&line) {

@@ -10,7 +10,8 @@ const MANIFEST: &str = include_str!("agent.yaml");
 pub fn install_command(namespace: &str) -> String {
     let elsewhere =
         if namespace == NAMESPACE { String::new() } else { format!(" --namespace {}", text::word(namespace)) };
-    format!("kptrace manifest --image IMAGE{elsewhere} | kubectl apply -f -")
+    // With no pipe, which a monitoring system would take for the start of performance data.
+    format!("kptrace manifest --image IMAGE{elsewhere} > kptrace.yaml && kubectl apply -f kptrace.yaml")
 }
 
 pub fn render(image: &str, namespace: &str) -> Result<String> {

@@ -26,7 +26,7 @@ use wire::protocol::{ABANDONED, MAX_MESSAGE, Message, Order, PROTOCOL, Request};
 
 use self::{relay::Relay, speaker::Speaker};
 use crate::commands::{
-    check::cluster as check,
+    check::cluster::{self as check, Prober},
     watch::{Options, Selected, Session},
 };
 
@@ -38,8 +38,8 @@ pub async fn run(request: &str, signalled: impl Future<Output = ()>) -> Result<(
     say(&Message::Hello { protocol: PROTOCOL, version: env!("CARGO_PKG_VERSION").into() })?;
     let request = parse(request)?;
     let (mut orders, mut signalled) = (read_orders(&request)?, std::pin::pin!(signalled));
-    let session = tokio::select! {
-        session = start(&request) => session?,
+    let (session, prober) = tokio::select! {
+        started = start(&request) => started?,
         () = until_dismissed(&mut orders) => return Ok(()),
         () = &mut signalled => return Ok(()),
     };
@@ -51,7 +51,7 @@ pub async fn run(request: &str, signalled: impl Future<Output = ()>) -> Result<(
     let (backlog, switch) = (Backlog::default(), feed.rule_trace_switch());
     let stop = async {
         tokio::select! {
-            () = obey(&mut orders, &asides, &backlog, &switch) => {}
+            () = obey(&mut orders, &asides, &backlog, &switch, prober.into()) => {}
             () = tell_changes(&coverage, &mut selected, &asides) => {}
             () = signalled => {}
         }
@@ -75,19 +75,18 @@ fn parse(request: &str) -> Result<Request> {
     Ok(request)
 }
 
-async fn start(request: &Request) -> Result<Session> {
-    let mut selection = request::selection(request);
+async fn start(request: &Request) -> Result<(Session, Prober)> {
+    let (mut selection, mut prober) = (request::selection(request), Prober::default());
     if request.is_check {
-        let offers = check::offers(&selection).await?;
-        selection.ports = offers.ports.iter().map(|offer| offer.port..=offer.port).collect();
-        selection.services.clear();
+        let offers;
+        (offers, prober) = check::offers(&mut selection).await?;
         say(&Message::Offers(offers))?;
     }
     let mut session =
         Session::start(Options { selection, sources: Sources::default(), evidence: request::evidence(request) })
             .await?;
     (session.start.node, session.start.run) = (request.node.clone(), request.run.clone());
-    Ok(session)
+    Ok((session, prober))
 }
 
 fn say(message: &Message) -> io::Result<()> {
@@ -133,6 +132,7 @@ async fn obey(
     asides: &SyncSender<Message>,
     backlog: &Backlog,
     switch: &RuleTraceSwitch,
+    prober: Arc<Prober>,
 ) {
     while let Some(order) = next_order(orders).await {
         let asides = asides.clone();
@@ -147,8 +147,11 @@ async fn obey(
                 let _ = asides.try_send(Message::Progress { echo, lag, clock });
             }
             Order::Connect { targets, timeout } => {
-                tokio::spawn(async move {
-                    asides.try_send(Message::Connected(check::probe(targets, timeout).await)).is_ok()
+                let prober = prober.clone();
+                // It may list the Services again, for which tracing must not wait.
+                thread::spawn(move || -> Result<()> {
+                    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+                    Ok(asides.send(Message::Connected(runtime.block_on(prober.probe(targets, timeout))))?)
                 });
             }
             Order::Describe { number, question } => {

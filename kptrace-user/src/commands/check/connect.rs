@@ -3,7 +3,7 @@
 use std::{
     collections::HashSet,
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
     time::Duration,
 };
 
@@ -25,7 +25,7 @@ const SPARE_DESCRIPTORS: u64 = 128;
 #[derive(Clone, Copy)]
 pub struct Target {
     pub address: Address,
-    /// Whether it is another machine's.
+    /// Whether it is any other address than one of this node's NodePorts.
     pub is_remote: bool,
     /// Whether a socket of the node would get the SYN if no rule translated it.
     pub has_listener: bool,
@@ -47,6 +47,34 @@ pub enum Ending {
     Failed(io::Error),
     /// Something went wrong that says nothing of the NodePort.
     Undecided(io::Error),
+}
+
+impl Ending {
+    /// As the rest of a sentence, unless it connected.
+    pub fn failure(&self) -> Option<String> {
+        match self {
+            Self::Connected | Self::ConnectedToListener => None,
+            Self::TimedOut(limit) => Some(format!("got no answer in {limit:?}")),
+            Self::Failed(error) => Some(format!("failed: {}", error.kind())),
+            Self::Undecided(error) => Some(format!("could not be made: {error}")),
+        }
+    }
+
+    pub fn is_undecided(&self) -> bool {
+        matches!(self, Self::Undecided(_))
+            || matches!(self, Self::Failed(error) if error.kind() == io::ErrorKind::AddrNotAvailable)
+    }
+}
+
+/// The address from which this node would connect. Connecting a UDP socket sends nothing.
+pub fn source_for(destination: Address) -> Option<IpAddr> {
+    let socket = UdpSocket::bind((unspecified(destination), 0)).ok()?;
+    socket.connect((destination.ip, destination.port)).ok()?;
+    Some(socket.local_addr().ok()?.ip())
+}
+
+fn unspecified(like: Address) -> IpAddr {
+    if like.ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
 }
 
 pub async fn all(targets: Vec<Target>, limit: Duration) -> io::Result<Vec<Connection>> {
@@ -91,10 +119,8 @@ async fn one(target: Target, limit: Duration) -> (Connection, Option<TcpStream>)
 /// Binding first gives the source port by which the trace is matched, even if connecting fails.
 fn bind(target: Target) -> io::Result<(TcpSocket, Address)> {
     let destination = target.address;
-    let any: IpAddr =
-        if destination.ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = if destination.ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.bind(SocketAddr::new(if target.is_remote { any } else { destination.ip }, 0))?;
+    socket.bind(SocketAddr::new(if target.is_remote { unspecified(destination) } else { destination.ip }, 0))?;
     match Address::from(socket.local_addr()?) {
         // With no rule in the way, this socket would connect to itself. It holds that port while another is chosen.
         source if source == destination => bind(target),

@@ -7,7 +7,7 @@ use wire::{
     json::{check, write_record},
 };
 
-use super::result::{Checkup, Path, PortResult};
+use super::result::{Checkup, Path, PortResult, Tried};
 use crate::commands::ports;
 
 pub fn write(Checkup { state, summary, node, limits, results }: &Checkup, out: &mut dyn Write) -> io::Result<()> {
@@ -22,8 +22,14 @@ fn port(result: &PortResult) -> check::Port<'_> {
         service: Frozen::from_model(&result.service),
         verdict: Frozen::from_model(&result.verdict),
         paths: result.paths.iter().map(path).collect(),
+        endpoints: result.endpoints.iter().map(endpoint).collect(),
         notes: result.notes.iter().map(ports::json::note).collect(),
     }
+}
+
+fn endpoint(Tried { endpoint, verdict }: &Tried) -> check::Endpoint {
+    let (destination, pod) = (Frozen::from_model(&endpoint.address), Frozen::from_model(&endpoint.pod));
+    check::Endpoint { destination, pod, verdict: Frozen::from_model(verdict) }
 }
 
 fn path(path: &Path) -> check::Path {

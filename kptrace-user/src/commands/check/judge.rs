@@ -1,9 +1,9 @@
-//! Decides each NodePort's state from all the evidence. It is pure.
+//! Decides each port's state from all the evidence. It is pure.
 
 use std::collections::HashMap;
 
 use model::{
-    check::{State, Verdict},
+    check::{Endpoint, State, Verdict},
     facts::cluster::Source,
     net::Address,
     report::{self, CauseCode, Outcome, Report},
@@ -12,14 +12,20 @@ use model::{
 
 use super::{
     connect::{Connection, Ending},
-    destinations, outside,
-    result::{Path, PortResult},
+    destinations, endpoints, is_cluster_ip, outside,
+    result::{Path, PortResult, Tried},
     trace::Trial,
 };
 use crate::commands::ports::{Handling, NoteCode, Role, SYNC_PENDING, Survey};
 
 /// `predictions` are the verdicts on the outside path, by destination.
-pub fn port(survey: &Survey, role: &Role, trial: &Trial, predictions: &HashMap<Address, Verdict>) -> PortResult {
+pub fn port(
+    survey: &Survey,
+    role: &Role,
+    chosen: &[Endpoint],
+    trial: &Trial,
+    predictions: &HashMap<Address, Verdict>,
+) -> PortResult {
     let (verdict, paths) = match without_connecting(survey, role) {
         Some(verdict) => (Some(verdict), Vec::new()),
         None => {
@@ -34,10 +40,15 @@ pub fn port(survey: &Survey, role: &Role, trial: &Trial, predictions: &HashMap<A
             )
         }
     };
-    let of_paths = || paths.iter().map(|path: &Path| &path.local).chain(paths.iter().flat_map(|path| &path.outside));
+    let endpoints = tried(chosen, &paths, trial);
+    let (of_endpoints, bad) = of_endpoints(&endpoints, destinations(role).next().is_none());
+    // Whether the connection to the port has met a bad pod is chance, so that pod's own verdict stands for it.
+    let local = paths.iter().filter(|path| path.dnat.is_none_or(|dnat| !bad.contains(&dnat))).map(|path| &path.local);
+    let of_paths = local.chain(paths.iter().flat_map(|path| &path.outside));
     let stale = role.note(NoteCode::StaleRule).map(|note| Verdict::new(State::Warning, &note.summary));
     // Of the equally bad the first wins, so that what was seen comes before what was predicted.
-    let worst = verdict.iter().chain(of_paths()).chain(&stale).min_by_key(|verdict| std::cmp::Reverse(verdict.state));
+    let all = verdict.iter().chain(of_paths).chain(&of_endpoints).chain(&stale);
+    let worst = all.min_by_key(|verdict| std::cmp::Reverse(verdict.state));
     let verdict = worst
         .cloned()
         .unwrap_or_else(|| Verdict::new(State::Unknown, "This node has no address of the Service's IP family."));
@@ -48,17 +59,55 @@ pub fn port(survey: &Survey, role: &Role, trial: &Trial, predictions: &HashMap<A
         protocol: role.protocol,
         port: role.port,
         service: role.service.clone(),
+        is_cluster_ip: is_cluster_ip(role),
         verdict,
         paths,
+        endpoints,
         notes: notes.cloned().collect(),
     }
+}
+
+fn tried(chosen: &[Endpoint], paths: &[Path], trial: &Trial) -> Vec<Tried> {
+    let answers =
+        |endpoint: &Endpoint| paths.iter().any(|it| it.dnat == Some(endpoint.address) && it.local.state == State::Ok);
+    let judge = |endpoint: &Endpoint| {
+        let connection = trial.connections.get(&endpoint.address)?;
+        let verdict = match connection.ending.failure() {
+            Some(failure) if connection.ending.is_undecided() || answers(endpoint) => Verdict::new(
+                State::Unknown,
+                format!("The connection straight to {endpoint} {failure}, which tells nothing."),
+            ),
+            failure => endpoints::verdict(endpoint, failure.as_deref(), trial.report(connection).map(|it| &**it)),
+        };
+        Some(Tried { endpoint: endpoint.clone(), verdict })
+    };
+    chosen.iter().filter_map(judge).collect()
+}
+
+/// The verdict on all of a port's endpoints, and the bad pods if others work. A headless Service has no other verdict.
+fn of_endpoints(tried: &[Tried], is_headless: bool) -> (Option<Verdict>, Vec<Address>) {
+    let having = |state| tried.iter().filter(move |it| it.verdict.state == state);
+    let (working, all) = (having(State::Ok).count(), text::count(tried.len(), "endpoint"));
+    let Some(first) = having(State::Critical).next() else {
+        let verdict = match having(State::Unknown).next() {
+            Some(unknown) => unknown.verdict.clone(),
+            None => Verdict::new(State::Ok, format!("Answered by {working} of {all}.")),
+        };
+        return (Some(verdict).filter(|_| is_headless && !tried.is_empty()), Vec::new());
+    };
+    let bad: Vec<_> = having(State::Critical).map(|it| &it.endpoint).filter(|it| working > 0 && !it.is_stale).collect();
+    let summary = match bad.len() {
+        0 => first.verdict.summary.clone(),
+        count => format!("{count} of {all} failing: {}. {}", text::list(&bad), first.verdict.summary),
+    };
+    (Some(Verdict { summary, ..first.verdict.clone() }), bad.iter().map(|it| it.address).collect())
 }
 
 pub fn fails_without_connecting(survey: &Survey, role: &Role) -> bool {
     without_connecting(survey, role).is_some_and(|verdict| verdict.cause.is_some())
 }
 
-/// The verdict on a NodePort that is not meant to answer on this node.
+/// The verdict on a port that is not meant to answer on this node.
 pub fn without_connecting(survey: &Survey, role: &Role) -> Option<Verdict> {
     let is_deleted =
         survey.cluster.is_live && role.service.as_ref().is_some_and(|service| service.source == Source::Rules);
@@ -74,9 +123,12 @@ pub fn without_connecting(survey: &Survey, role: &Role) -> Option<Verdict> {
     if role.is_sync_pending {
         return Some(Verdict::new(State::Ok, format!("Not checked. {SYNC_PENDING}")));
     }
+    if is_cluster_ip(role) {
+        return without_connecting_to_cluster_ip(survey, role);
+    }
     let all = |handling| !role.serving.is_empty() && role.serving.iter().all(|serving| serving.handling == handling);
     // Without its Node's name, an endpoint on this node could be taken for one elsewhere.
-    let is_elsewhere = all(Handling::Unknown)
+    let is_elsewhere = (all(Handling::Unknown) || all(Handling::RulesMissing) && survey.cluster.is_live)
         && survey.cluster.node.is_some()
         && role.is_policy_local == Some(true)
         && role.endpoint_nodes.as_ref().is_some_and(|nodes| !nodes.is_empty());
@@ -100,6 +152,16 @@ pub fn without_connecting(survey: &Survey, role: &Role) -> Option<Verdict> {
         Some(nodes) if nodes.is_empty() => Some(no_endpoints(role)),
         _ => Some(Verdict::new(State::Ok, "As designed: the policy is Local, and no pod is on this node.")),
     }
+}
+
+fn without_connecting_to_cluster_ip(survey: &Survey, role: &Role) -> Option<Verdict> {
+    let (here, nodes) = (survey.cluster.node.as_ref().unwrap_or(&survey.node), role.endpoint_nodes.as_ref()?);
+    if nodes.is_empty() {
+        return destinations(role).next().is_none().then(|| no_endpoints(role));
+    }
+    let is_elsewhere = endpoints::is_internal_policy_local(survey, role) && !nodes.contains(here);
+    is_elsewhere
+        .then(|| Verdict::new(State::Ok, "As designed: the internal policy is Local, and no pod is on this node."))
 }
 
 fn path(
@@ -170,8 +232,7 @@ fn local(survey: &Survey, role: &Role, connection: &Connection, report: Option<&
             let addresses = text::list(destinations(role).map(|address| address.ip));
             return Verdict::new(State::Ok, format!("Answered{by} via {addresses}."));
         }
-        Ending::TimedOut(limit) => format!("got no answer in {limit:?}"),
-        Ending::Failed(error) => format!("failed: {}", error.kind()),
+        Ending::TimedOut(_) | Ending::Failed(_) => connection.ending.failure().unwrap_or_default(),
     };
     match handling(role, destination) {
         Some(Handling::RulesMissing) => rules_missing(role),

@@ -1,10 +1,12 @@
 //! Tests this node's NodePorts for a monitoring system.
 //!
 //! Each is judged twice: by a traced connection from the node itself, and, since that skips
-//! PREROUTING and FORWARD, by what the rules and sysctls would do to a SYN from outside.
+//! PREROUTING and FORWARD, by what the rules and sysctls would do to a SYN from outside. Each of
+//! its endpoints gets a connection too.
 
 pub mod cluster;
 mod connect;
+mod endpoints;
 pub mod json;
 mod judge;
 mod outside;
@@ -12,17 +14,23 @@ pub mod plugin;
 mod result;
 mod trace;
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use kubernetes::Sources;
 use linux::evidence::Evidence;
-use model::{facts::ObjectName, net::Address, text};
+use model::{
+    facts::{self, ObjectName},
+    net::{Address, Family},
+    text,
+};
 
-use self::result::PortResult;
+use self::{endpoints::Bounds, result::Gaps};
 use crate::commands::ports::{self, Kind, Protocol, Role, Survey};
 
 pub use result::Checkup;
+
+const BOUNDS: Bounds = Bounds { of_port: 256, own: 1024, others: 2048 };
 
 pub struct Options {
     pub ports: Vec<RangeInclusive<u16>>,
@@ -38,23 +46,53 @@ pub async fn run(options: Options) -> Result<Checkup> {
     let (roles, others): (Vec<_>, Vec<_>) = select(&survey, &options.ports, &options.services)?
         .into_iter()
         .partition(|role| role.protocol == Protocol::Tcp);
-    let tested = roles.iter().filter(|role| judge::without_connecting(&survey, role).is_none());
+    let tested: Vec<_> = roles.iter().filter(|role| judge::without_connecting(&survey, role).is_none()).collect();
     let failing = roles.iter().filter(|role| judge::fails_without_connecting(&survey, role));
-    let predicted = tested.clone().chain(failing).filter(|_| !options.is_local_only).flat_map(destinations).collect();
-    let destinations: Vec<_> = tested.flat_map(destinations).collect();
-    let (trial, predictions) =
-        tokio::join!(trace::connect(&survey, &destinations, &options), outside::predict(predicted, &survey.cluster));
-    let (trial, predictions) = (trial?, predictions?);
-    let results = roles.iter().map(|role| judge::port(&survey, role, &trial, &predictions));
-    Ok(Checkup::new(&survey, results.collect::<Vec<PortResult>>(), others.len(), trial.untraced, options.is_local_only))
+    let predicted = tested.iter().copied().chain(failing).filter(|role| !options.is_local_only && !is_cluster_ip(role));
+    let choices = endpoints::choose(&survey, &tested, BOUNDS);
+    let (cluster_ips, node_ports): (Vec<&Role>, Vec<_>) = tested.iter().partition(|role| is_cluster_ip(role));
+    let node_ports: Vec<_> = node_ports.into_iter().flat_map(destinations).collect();
+    let chosen = choices.iter().flat_map(|choice| &choice.endpoints).map(|endpoint| endpoint.address);
+    let elsewhere: BTreeSet<_> = cluster_ips.into_iter().flat_map(destinations).chain(chosen).collect();
+    let elsewhere: Vec<_> = elsewhere.into_iter().filter(|address| !node_ports.contains(address)).collect();
+    let (trial, predictions) = tokio::join!(
+        trace::connect(&survey, &node_ports, &elsewhere, &options),
+        outside::predict(predicted.flat_map(destinations).collect(), &survey.cluster)
+    );
+    let (mut trial, predictions) = (trial?, predictions?);
+
+    let ready = tested.iter().zip(&choices).flat_map(|(role, choice)| {
+        choice.endpoints.iter().filter_map(|endpoint| endpoint.as_ready(role.service.as_ref()))
+    });
+    let has_failed = |address| trial.connections.get(&address).is_some_and(|it| it.ending.failure().is_some());
+    let failed = ready.filter(|(_, address)| survey.cluster.is_live && has_failed(*address)).collect();
+    let departed = endpoints::departed(&options.sources.credentials, failed, &survey.addresses).await;
+    trial.connections.retain(|address, _| !departed.contains(address));
+
+    let judge = |role: &Role| {
+        let choice = tested.iter().position(|it| std::ptr::eq(*it, role)).map(|place| &choices[place]);
+        judge::port(&survey, role, choice.map_or(&[], |choice| &choice.endpoints), &trial, &predictions)
+    };
+    let (results, all) = (roles.iter().map(judge).collect(), choices.iter().map(|choice| choice.all).sum());
+    let untried = endpoints::untried(all - choices.iter().map(|choice| choice.endpoints.len()).sum::<usize>(), all);
+    let gaps = Gaps { other_protocols: others.len(), untraced: trial.untraced, untried };
+    Ok(Checkup::new(&survey, results, gaps, options.is_local_only))
+}
+
+fn is_cluster_ip(role: &Role) -> bool {
+    role.kind == Kind::ServicePort
 }
 
 /// One address of each family stands for all, since they share the Service's rules.
 fn destinations(role: &Role) -> impl Iterator<Item = Address> {
-    role.serving.iter().filter_map(|serving| Some(Address { ip: *serving.addresses.first()?, port: role.port }))
+    let of_node = role.serving.iter().filter_map(|serving| serving.addresses.first());
+    let of_service = Family::BOTH.map(|family| role.addresses.iter().find(|ip| Family::of(**ip) == family));
+    of_node
+        .chain(of_service.into_iter().flatten().filter(|_| is_cluster_ip(role)))
+        .map(|&ip| Address { ip, port: role.port })
 }
 
-/// The NodePorts that were asked for. Finding none of those is an error, never a success.
+/// The ports that were asked for. Finding none of those is an error, never a success.
 fn select(survey: &Survey, wanted: &[RangeInclusive<u16>], services: &[ObjectName]) -> Result<Vec<Role>> {
     let gaps = || survey.gaps.iter().map(|gap| format!("; {gap}")).collect::<String>();
     let known = match (&survey.cluster.catalog, survey.cluster.is_live) {
@@ -66,7 +104,7 @@ fn select(survey: &Survey, wanted: &[RangeInclusive<u16>], services: &[ObjectNam
     let mut roles = ports::roles(survey, &[]);
     roles.retain(|role| role.kind == Kind::NodePort);
     ensure!(
-        !roles.is_empty() || survey.cluster.catalog.is_some(),
+        !roles.is_empty() || !services.is_empty() || survey.cluster.catalog.is_some(),
         "kube-proxy's rules have no NodePort, and only the API server could tell whether they should{}",
         gaps()
     );
@@ -83,11 +121,33 @@ fn select(survey: &Survey, wanted: &[RangeInclusive<u16>], services: &[ObjectNam
         require(format!("NodePort {}{last}", range.start()), roles.iter().filter(|role| role.is_in(range)).collect())?;
     }
     for name in services {
-        require(format!("Service {name} with a NodePort"), roles.iter().filter(|role| is_of(role, name)).collect())?;
+        if !roles.iter().any(|role| is_of(role, name)) {
+            roles.extend(cluster_ip_roles(survey, name)?);
+        }
+        require(format!("Service {name} with a port"), roles.iter().filter(|role| is_of(role, name)).collect())?;
     }
     if !wanted.is_empty() || !services.is_empty() {
         roles.retain(|role| {
             wanted.iter().any(|range| role.is_in(range)) || services.iter().any(|name| is_of(role, name))
+        });
+    }
+    Ok(roles)
+}
+
+/// The ports of a Service that has no NodePort, each with its ClusterIPs alone.
+fn cluster_ip_roles(survey: &Survey, name: &ObjectName) -> Result<Vec<Role>> {
+    let service = survey.cluster.catalog.as_ref().and_then(|catalog| catalog.services.get(name));
+    if let Some(target) = service.and_then(|service| service.external_name.as_ref()) {
+        bail!("{name} is an ExternalName Service: only a name in DNS for {target}, with no address or rules to check");
+    }
+    let entries = survey.proxies().flat_map(|proxy| &proxy.entries).filter(|(_, entry)| entry.service == *name);
+    let numbers = service.iter().flat_map(|it| &it.ports).map(|it| it.port).chain(entries.map(|(_, it)| it.port));
+    let mut roles = ports::roles(survey, &numbers.map(|number| number..=number).collect::<Vec<_>>());
+    roles.retain(|role| is_cluster_ip(role) && role.service.as_ref().is_some_and(|service| service.name == *name));
+    for role in &mut roles {
+        role.addresses.retain(|ip| {
+            let is_cluster_ip = service.is_none_or(|it| it.addresses.contains(&(*ip, facts::cluster::Role::ClusterIp)));
+            is_cluster_ip && survey.addresses_in(Family::of(*ip)).next().is_some()
         });
     }
     Ok(roles)

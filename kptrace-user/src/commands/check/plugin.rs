@@ -2,7 +2,11 @@
 
 use std::collections::HashSet;
 
-use model::{check::State, report::Certainty, text};
+use model::{
+    check::{State, Verdict},
+    report::Certainty,
+    text,
+};
 use output::story::Look;
 
 use super::result::{Checkup, PortResult};
@@ -32,12 +36,16 @@ pub(super) fn without_bars(text: &str) -> String {
     text.replace('|', "\\u{7c}")
 }
 
-fn line(result: &PortResult, look: Look) -> String {
-    let service = result.service.as_ref().map(|service| format!("{service}: ")).unwrap_or_default();
-    let code = result.verdict.cause.as_ref().map(|cause| {
+pub(super) fn with_code(verdict: &Verdict) -> String {
+    let code = verdict.cause.as_ref().map(|cause| {
         format!(" [{}{}]", cause.code, if cause.certainty == Certainty::Inferred { ", inferred" } else { "" })
     });
-    let words = format!("{service}{}{}", result.verdict.summary, code.unwrap_or_default());
+    format!("{}{}", verdict.summary, code.unwrap_or_default())
+}
+
+fn line(result: &PortResult, look: Look) -> String {
+    let service = result.service.as_ref().map(|service| format!("{service}: ")).unwrap_or_default();
+    let words = format!("{service}{}", with_code(&result.verdict));
     hanging(&format!("{:9}{:<6}", result.verdict.state.to_string(), result.port), &words, look.width)
 }
 

@@ -1,8 +1,10 @@
 //! What `check` says.
 
+use std::collections::BTreeSet;
+
 use kubernetes::Trouble;
 use model::{
-    check::{State, Verdict},
+    check::{Endpoint, State, Verdict},
     net::Address,
     report::{Pod, Service},
     text,
@@ -16,13 +18,31 @@ pub struct PortResult {
     pub protocol: Protocol,
     pub port: u16,
     pub service: Option<Service>,
-    /// The worst of those of its paths.
+    pub is_cluster_ip: bool,
+    /// The worst of those of its paths and endpoints.
     pub verdict: Verdict,
     pub paths: Vec<Path>,
+    pub endpoints: Vec<Tried>,
     pub notes: Vec<Note>,
 }
 
-/// A NodePort on one address.
+#[derive(Debug)]
+pub struct Tried {
+    pub endpoint: Endpoint,
+    pub verdict: Verdict,
+}
+
+/// What a check has left out.
+pub struct Gaps {
+    /// How many ports are not TCP.
+    pub other_protocols: usize,
+    /// Why nothing was traced.
+    pub untraced: Option<String>,
+    /// The endpoints past the bounds, in words.
+    pub untried: Option<String>,
+}
+
+/// A port on one address.
 #[derive(Debug)]
 pub struct Path {
     pub destination: Address,
@@ -47,12 +67,10 @@ pub struct Checkup {
 }
 
 impl Checkup {
-    /// `skipped` counts the NodePorts of other protocols than TCP.
     pub fn new(
         survey: &Survey,
         mut results: Vec<PortResult>,
-        skipped: usize,
-        untraced: Option<String>,
+        Gaps { other_protocols: skipped, untraced, untried }: Gaps,
         is_local_only: bool,
     ) -> Self {
         results.sort_by_key(|result| (std::cmp::Reverse(result.verdict.state), result.port));
@@ -65,6 +83,7 @@ impl Checkup {
         limits.extend(
             (skipped > 0).then(|| format!("{} of UDP or SCTP cannot be checked", text::count(skipped, "NodePort"))),
         );
+        limits.extend(untried);
         limits.extend(ports::general_notes(survey).into_iter().filter(|_| results.is_empty()).map(|note| note.summary));
         let worst = results.first().map_or(State::Ok, |result| result.verdict.state);
         let mut summary = headline(&results, worst, is_local_only);
@@ -86,13 +105,25 @@ impl Checkup {
     }
 }
 
+pub fn noun(has_cluster_ip: bool) -> &'static str {
+    if has_cluster_ip { "TCP port" } else { "TCP NodePort" }
+}
+
 fn headline(results: &[PortResult], worst: State, is_local_only: bool) -> String {
-    let all = text::count(results.len(), "TCP NodePort");
+    let all = text::count(results.len(), noun(results.iter().any(|result| result.is_cluster_ip)));
     let scope = if is_local_only { " (from this node only)" } else { "" };
     let named: Vec<_> = results.iter().filter(|result| result.verdict.state == worst).collect();
-    let name = |result: &&PortResult| match &result.verdict.cause {
-        Some(cause) => format!("{} ({})", result.port, cause.code),
-        None => result.port.to_string(),
+    let name = |result: &&PortResult| {
+        let code = result.verdict.cause.as_ref().map(|cause| cause.code.to_string());
+        let failing =
+            || result.endpoints.iter().filter(|it| it.verdict.state == State::Critical && !it.endpoint.is_stale);
+        let pods: BTreeSet<_> = failing().filter_map(|it| Some(&it.endpoint.pod.as_ref()?.name.name)).collect();
+        let is_one_of_several = pods.len() == 1 && failing().count() < result.endpoints.len();
+        let pod = pods.first().filter(|_| is_one_of_several).map(|pod| format!("pod {pod}"));
+        match code.into_iter().chain(pod).collect::<Vec<_>>().join(", ") {
+            words if words.is_empty() => result.port.to_string(),
+            words => format!("{} ({words})", result.port),
+        }
     };
     let (count, names) = (named.len(), text::list(named.iter().map(name)));
     match worst {

@@ -28,21 +28,22 @@ use crate::commands::{
 pub struct Trial {
     /// By destination.
     pub connections: HashMap<Address, Connection>,
-    /// The last word on each attempt, by its client and destination.
-    reports: HashMap<(Address, Address), Arc<Report>>,
+    /// The last word on each attempt, by its client's port and its destination.
+    reports: HashMap<(u16, Address), Arc<Report>>,
     /// Why nothing was traced.
     pub untraced: Option<String>,
 }
 
 impl Trial {
     pub fn report(&self, connection: &Connection) -> Option<&Arc<Report>> {
-        self.reports.get(&(connection.source?, connection.destination))
+        self.reports.get(&(connection.source?.port, connection.destination))
     }
 }
 
-pub async fn connect(survey: &Survey, destinations: &[Address], options: &Options) -> Result<Trial> {
+/// `others` are ClusterIPs and endpoints.
+pub async fn connect(survey: &Survey, node_ports: &[Address], others: &[Address], options: &Options) -> Result<Trial> {
     let mut trial = Trial::default();
-    if destinations.is_empty() {
+    if node_ports.is_empty() && others.is_empty() {
         return Ok(trial);
     }
     let target = |&address: &Address| Target {
@@ -50,9 +51,10 @@ pub async fn connect(survey: &Survey, destinations: &[Address], options: &Option
         is_remote: false,
         has_listener: survey.listeners_on(Protocol::Tcp, address.port).any(|listener| listener.takes(address)),
     };
-    let session = Session::start(tracing(survey, destinations, options)).await;
-    let (connecting, (done, is_done)) =
-        (connect::all(destinations.iter().map(target).collect(), options.timeout), oneshot::channel::<()>());
+    let remote = others.iter().map(|&address| Target { address, is_remote: true, has_listener: false });
+    let session = Session::start(tracing(survey, node_ports, others, options)).await;
+    let connecting = connect::all(node_ports.iter().map(target).chain(remote).collect(), options.timeout);
+    let (done, is_done) = oneshot::channel::<()>();
     // As a task of its own it goes on if tracing fails.
     let connections = tokio::spawn(async move {
         let _until_done = done;
@@ -71,12 +73,13 @@ pub async fn connect(survey: &Survey, destinations: &[Address], options: &Option
     Ok(trial)
 }
 
-fn tracing(survey: &Survey, destinations: &[Address], options: &Options) -> watch::Options {
-    let own: HashSet<_> = destinations.iter().map(|address| address.ip.into()).collect();
+fn tracing(survey: &Survey, node_ports: &[Address], others: &[Address], options: &Options) -> watch::Options {
+    let sources = others.iter().filter_map(|address| connect::source_for(*address));
+    let own: HashSet<_> = node_ports.iter().map(|address| address.ip).chain(sources).map(Into::into).collect();
     let selection = Selection {
-        ports: destinations.iter().map(|address| address.port..=address.port).collect(),
+        ports: node_ports.iter().map(|address| address.port..=address.port).collect(),
         services: Vec::new(),
-        addresses: Vec::new(),
+        addresses: others.into(),
         networks: Networks { from: own.into_iter().collect(), ..Networks::default() },
         among_others: None,
     };
@@ -89,12 +92,14 @@ fn tracing(survey: &Survey, destinations: &[Address], options: &Options) -> watc
     watch::Options { selection, sources, evidence: options.evidence.clone() }
 }
 
-async fn reports(session: Session, stop: impl Future<Output = ()>) -> Result<HashMap<(Address, Address), Arc<Report>>> {
+async fn reports(session: Session, stop: impl Future<Output = ()>) -> Result<HashMap<(u16, Address), Arc<Report>>> {
     let (sender, collected) = mpsc::channel();
     // The format only chooses the records: each revision of an attempt.
     let mut feed = Feed::start_with(Gate::default(), Format::Json, move |records| {
         let reports = records.iter().filter_map(|record| match record {
-            Record::Attempt(report) | Record::Closed(report) => Some(((report.client, report.destination), report)),
+            Record::Attempt(report) | Record::Closed(report) => {
+                Some(((report.client.port, report.destination), report))
+            }
             Record::Status(_) => None,
         });
         Ok(sender.send(HashMap::from_iter(reports))?)

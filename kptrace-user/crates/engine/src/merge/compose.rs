@@ -9,6 +9,7 @@ use model::{
         Cause, CauseCode, Certainty, Direction, HandledBy, Hop, Note, Outcome, Report, Scope, Step, StepPacket,
         StepPlace, StepVerdict,
     },
+    text::naming,
 };
 
 use super::{
@@ -153,12 +154,12 @@ fn notes(report: &Report) -> impl Iterator<Item = Note> {
 fn retell(mut cause: Cause, culprit: Culprit, earlier: &[&Part], blamed: &Report) -> Cause {
     let node = &blamed.node;
     let own = on_node(&cause.summary, node);
-    let way = earlier.iter().map(|part| sending(part)).collect::<Vec<_>>().join("; ");
-    cause.evidence.iter_mut().for_each(|evidence| *evidence = named(evidence, node));
+    let way = earlier.iter().filter_map(|part| sending(part)).collect::<Vec<_>>().join("; ");
+    cause.evidence.iter_mut().for_each(|evidence| *evidence = naming(evidence, node));
     cause.summary = match verdict(&cause, blamed) {
         // It fails alike by whichever node it is reached.
-        _ if matches!(culprit, Culprit::Service { .. }) => named(&cause.summary, node),
-        _ if earlier.is_empty() => own,
+        _ if matches!(culprit, Culprit::Service { .. }) => naming(&cause.summary, node),
+        _ if way.is_empty() => own,
         Some(verdict) => {
             cause.evidence.insert(0, own);
             format!("{way}; {verdict}.")
@@ -166,23 +167,25 @@ fn retell(mut cause: Cause, culprit: Culprit, earlier: &[&Part], blamed: &Report
         None => format!("{way}. {own}"),
     };
     cause.fix.summary = match culprit {
-        Culprit::Service { .. } | Culprit::Untraced(_) => named(&cause.fix.summary, node),
-        _ => format!("On {node}: {}", named(&cause.fix.summary.replace("kube-proxy on this node", "kube-proxy"), node)),
+        Culprit::Service { .. } | Culprit::Untraced(_) => naming(&cause.fix.summary, node),
+        _ => {
+            format!("On {node}: {}", naming(&cause.fix.summary.replace("kube-proxy on this node", "kube-proxy"), node))
+        }
     };
     Cause { node: Some(node.clone()), culprit: Some(culprit), ..cause }
 }
 
-/// "master1 translated it and sent it by VXLAN".
-fn sending(part: &Part) -> String {
+/// "master1 translated it and sent it by VXLAN". `None` for a node that was only the client.
+fn sending(part: &Part) -> Option<String> {
     if part.report.dnat.is_none() && part.report.path.first().is_some_and(|step| step.place != StepPlace::Received) {
-        return format!("{} made the SYN", part.report.node);
+        return None;
     }
     let translated = if part.report.dnat.is_some() { "translated it and " } else { "" };
     let means = part.departure().and_then(|step| match step.tunnel {
         Some(tunnel) => Some(tunnel.kind.to_string()),
         None => step.out_device.as_deref().map(String::from),
     });
-    format!("{} {translated}sent it by {}", part.report.node, means.as_deref().unwrap_or("a device"))
+    Some(format!("{} {translated}sent it by {}", part.report.node, means.as_deref().unwrap_or("a device")))
 }
 
 /// "master2 dropped it in INPUT, rule 1".
@@ -201,11 +204,7 @@ fn verdict(cause: &Cause, report: &Report) -> Option<String> {
     Some(format!("{} {verb} {object} in {table}{}, {place}", report.node, rule.chain))
 }
 
-fn named(text: &str, node: &str) -> String {
-    text.replace("This node", node).replace("this node", node)
-}
-
 /// A node's own words, so that they say which node they are about.
 fn on_node(text: &str, node: &str) -> String {
-    if text.contains("his node") { named(text, node) } else { format!("On {node}: {text}") }
+    if text.contains("his node") { naming(text, node) } else { format!("On {node}: {text}") }
 }

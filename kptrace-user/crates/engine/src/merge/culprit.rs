@@ -5,7 +5,9 @@ use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 use foldhash::HashSet;
 use model::{
     culprit::{self, Answer, Culprit, Failure, Finding, Peer},
-    report::{Cause, CauseCode, Certainty, Direction, Report, Scope, Status, StatusEvent, StepPacket, StepPlace, StepVerdict},
+    report::{
+        Cause, CauseCode, Certainty, Direction, Report, Scope, Status, StatusEvent, StepPacket, StepPlace, StepVerdict,
+    },
 };
 
 use super::{chain::Part, node_coverage::Nodes};
@@ -24,7 +26,8 @@ pub fn of(cause: &Cause, blamed: &Part, whole: &Report, nodes: &Nodes) -> Culpri
     let dropped_in = own.path.iter().find(|step| step.verdict == StepVerdict::Dropped).map(|step| step.scope);
     let has_reached_pod = own.path.iter().any(|step| step.scope == Scope::Pod);
     let next = blamed.next_node(nodes).first().map(|id| &nodes[*id]);
-    let untraced = || Culprit::Untraced(Peer { node: server.node.clone().or(next.map(|it| it.name.clone())), ..server.clone() });
+    let untraced =
+        || Culprit::Untraced(Peer { node: server.node.clone().or(next.map(|it| it.name.clone())), ..server.clone() });
     match cause.code {
         NoEndpoints | NoLocalEndpoints | StaleRule if blames_kube_proxy(cause) => node(),
         NoEndpoints | NoLocalEndpoints | StaleRule | SourceRange => service(),
@@ -84,7 +87,8 @@ impl Tally {
         for (failure, culprit) in culprit::shared(self.failures.keys().cloned(), &self.answers) {
             groups.entry(culprit).or_default().push(failure);
         }
-        let mut found: Vec<_> = groups.into_iter().filter_map(|(culprit, group)| self.status(culprit, &group)).collect();
+        let mut found: Vec<_> =
+            groups.into_iter().filter_map(|(culprit, group)| self.status(culprit, &group)).collect();
         found.sort_by_key(|(attempts, _)| Reverse(*attempts));
         found.into_iter().map(|(_, status)| status).collect()
     }
@@ -95,7 +99,8 @@ impl Tally {
         let mut services: Vec<_> = group.iter().filter_map(|failure| failure.service.clone()).collect();
         services.sort();
         services.dedup();
-        let event = StatusEvent::Culprit(Finding { culprit, attempts, services, cause: example.cause.clone()? }.into());
+        let cause = example.cause.as_ref().map(|cause| Cause { fix: culprit.fix(cause), ..cause.clone() })?;
+        let event = StatusEvent::Culprit(Finding { culprit, attempts, services, cause }.into());
         Some((attempts, Status { time: example.time, node: example.blamed_node().clone(), event }))
     }
 }

@@ -10,7 +10,7 @@ use smol_str::SmolStr;
 
 use crate::{
     facts::ObjectName,
-    report::{Cause, Pod, Report},
+    report::{Cause, Fix, Pod, Report},
 };
 
 pub use shared::{Answer, Failure, shared};
@@ -60,6 +60,18 @@ impl Culprit {
 
     pub fn way(from: &SmolStr, to: &SmolStr) -> Self {
         Self::Way { from: Some(from.clone()), to: Some(to.clone()), is_both_ways: false }
+    }
+
+    /// The fix of one of its attempts, so that it mends the others too.
+    pub fn fix(&self, cause: &Cause) -> Fix {
+        let (Self::Way { from, to, is_both_ways }, Some(Self::Way { from: Some(sender), to: Some(receiver), .. })) =
+            (self, &cause.culprit)
+        else {
+            return cause.fix.clone();
+        };
+        let [from, to] = [from, to].map(|end| end.as_deref().unwrap_or("every node"));
+        let way = format!("from {from} to {to}{}", if *is_both_ways && from != to { " and back" } else { "" });
+        Fix { summary: cause.fix.summary.replace(&format!("from {sender} to {receiver}"), &way), ..cause.fix.clone() }
     }
 
     /// For a narrow column.

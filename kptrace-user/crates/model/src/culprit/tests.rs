@@ -11,12 +11,17 @@ fn pod(name: &str) -> (Peer, Option<ObjectName>) {
 }
 
 fn failing(kind: fn(Peer) -> Culprit, code: CauseCode, names: &str) -> Vec<Failure> {
-    names.split(' ').map(pod).map(|(peer, service)| Failure { culprit: kind(peer), code: Some(code), service }).collect()
+    names
+        .split(' ')
+        .map(pod)
+        .map(|(peer, service)| Failure { culprit: kind(peer), code: Some(code), service })
+        .collect()
 }
 
 #[track_caller]
 fn check(failures: Vec<Failure>, working: &str, expected: &[&str]) {
-    let answers: Vec<_> = working.split_whitespace().map(pod).map(|(server, service)| Answer { server, service }).collect();
+    let answers: Vec<_> =
+        working.split_whitespace().map(pod).map(|(server, service)| Answer { server, service }).collect();
     let found: BTreeSet<_> = shared(failures, &answers).values().map(ToString::to_string).collect();
     assert_eq!(Vec::from_iter(found), expected);
 }

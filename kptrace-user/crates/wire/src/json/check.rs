@@ -4,7 +4,7 @@ use model::check;
 use serde::Serialize;
 use smol_str::SmolStr;
 
-use super::{Address, Cause, CauseCode, NodeProblem, Pod, Service, ports::Note};
+use super::{Address, Cause, CauseCode, Culprit, Fix, NodeProblem, Pod, Service, ports::Note};
 
 frozen! {
     enum State = check::State { Ok, Warning, Critical, #[serde(other)] Unknown, }
@@ -35,6 +35,7 @@ pub struct Port<'a> {
     #[serde(flatten)]
     pub verdict: Verdict,
     pub paths: Vec<Path>,
+    pub endpoints: Vec<Endpoint>,
     pub notes: Vec<Note<'a>>,
 }
 
@@ -74,6 +75,28 @@ pub struct Cell<'a> {
     #[serde(flatten)]
     pub verdict: Verdict,
     pub tries: Vec<Try<'a>>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+/// A connection straight to an endpoint.
+#[derive(Serialize)]
+pub struct Endpoint {
+    pub destination: Address,
+    pub pod: Option<Pod>,
+    #[serde(flatten)]
+    pub verdict: Verdict,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "type", rename = "culprit")]
+pub struct Blame<'a> {
+    pub culprit: Culprit,
+    #[serde(flatten)]
+    pub verdict: Verdict,
+    pub fix: Fix,
+    pub other_causes: Vec<Cause>,
+    pub ports: Vec<u16>,
+    pub nodes: Vec<&'a str>,
 }
 
 #[derive(Serialize)]

@@ -6,7 +6,7 @@ use model::check;
 use smol_str::SmolStr;
 
 use crate::{
-    json::{Service, check::Verdict},
+    json::{Pod, Service, check::Verdict},
     net::{Address, Family, Hook},
 };
 
@@ -22,6 +22,23 @@ frozen! {
         destinations: Vec<Address>,
         verdict: Option<Verdict>,
         has_listener: bool,
+        #[serde(default)]
+        is_cluster_ip: bool,
+        #[serde(default)]
+        families: Vec<Family>,
+        served_on: Option<Vec<SmolStr>>,
+        #[serde(default)]
+        endpoints: Vec<Endpoint>,
+        #[serde(default)]
+        ready_endpoints: usize,
+        targets: Option<Vec<Address>>,
+        stale: Option<Verdict>,
+    }
+
+    struct Endpoint = check::Endpoint {
+        address: Address,
+        pod: Option<Pod>,
+        is_stale: bool,
     }
 
     struct Probe = check::Probe {

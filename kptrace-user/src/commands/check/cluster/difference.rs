@@ -4,13 +4,15 @@ use std::collections::HashSet;
 
 use model::{
     check::{Aspect, Kind, Question, State},
+    culprit::Culprit,
     net::Hook,
     report::{CauseCode, Hop, Report, Step, StepPlace, StepVerdict},
+    text,
 };
 use output::story::path_lines;
 use smol_str::SmolStr;
 
-use super::grid::Cell;
+use super::{grid::Cell, plan::Node};
 
 pub const MAX_DIFFERENCES: usize = 8;
 const MAX_SUBJECTS: usize = 3;
@@ -25,9 +27,10 @@ pub struct Difference {
     pub working: Side,
     /// `None` if the nodes could not be asked.
     pub differs: Option<Vec<Differs>>,
-    pub question: Question,
+    /// What to ask both. `None` if they differ in their endpoints, which they have told already.
+    pub question: Option<Question>,
     /// "filter/FORWARD", if a rule gave the verdict.
-    culprit: Option<String>,
+    chain: Option<String>,
 }
 
 /// A node's first step after the shared ones.
@@ -55,8 +58,55 @@ struct Stretch<'a> {
     steps: Vec<(usize, &'a Step)>,
 }
 
-/// One for each node and cause.
-pub fn find(cells: &[Cell]) -> Vec<Difference> {
+/// One for each node that is at fault, and each of its causes.
+pub fn find(cells: &[Cell], nodes: &[Node]) -> Vec<Difference> {
+    let mut differences = in_endpoints(cells, nodes);
+    differences.extend(in_paths(cells));
+    differences.truncate(MAX_DIFFERENCES);
+    differences
+}
+
+/// Stale rules have the same shape as a twin's, and lead elsewhere.
+fn in_endpoints(cells: &[Cell], nodes: &[Node]) -> Vec<Difference> {
+    let targets = |cell: &Cell| {
+        let offers = &nodes.iter().find(|node| node.name == cell.node)?.offers;
+        let offer = offers.iter().find(|offer| (offer.port, &offer.service) == (cell.port, &cell.service))?;
+        Some(offer.targets.as_ref()?.iter().map(ToString::to_string).collect::<Vec<_>>())
+    };
+    let is_stale = |cell: &Cell| {
+        let verdicts = cell.own.iter().chain(cell.tries.iter().map(|it| &it.verdict));
+        let mut causes = verdicts.flat_map(|verdict| &verdict.cause);
+        causes.any(|it| it.code == CauseCode::StaleRule && it.culprit == Some(Culprit::node(&cell.node)))
+    };
+    let compare = |cell: &Cell| {
+        let twin = cells.iter().find(|it| it.port_id() == cell.port_id() && it.verdict.state == State::Ok)?;
+        let subject = format!("kube-proxy's endpoints for {}", cell.service.as_ref()?);
+        let [failing, working] =
+            [cell, twin].map(|it| [Aspect { kind: Kind::Chain, subject: subject.clone(), lines: targets(it) }]);
+        let differs: Vec<_> = differing(&failing, &working).into_iter().map(|(_, differs)| differs).collect();
+        let side = |cell: &Cell| {
+            let what = format!("sends it to {}", text::list(targets(cell).unwrap_or_default()));
+            Side { node: cell.node.clone(), place: None, what }
+        };
+        (!differs.is_empty()).then(|| Difference {
+            port: cell.port,
+            cause: CauseCode::StaleRule,
+            shared_steps: 0,
+            failing: side(cell),
+            working: side(twin),
+            differs: Some(differs),
+            question: None,
+            chain: None,
+        })
+    };
+    let by_node = cells.chunk_by(|one, next| one.node == next.node);
+    by_node
+        .filter_map(|cells| cells.iter().filter(|cell| is_stale(cell)).find_map(compare))
+        .take(MAX_DIFFERENCES)
+        .collect()
+}
+
+fn in_paths(cells: &[Cell]) -> Vec<Difference> {
     let tries = |state| {
         let all = cells.iter().flat_map(|cell| &cell.tries);
         all.filter(move |it| it.verdict.state == state)
@@ -65,13 +115,14 @@ pub fn find(cells: &[Cell]) -> Vec<Difference> {
     };
     let working: Vec<_> = tries(State::Ok).collect();
     let (mut told, mut differences) = (HashSet::new(), Vec::new());
-    for report in tries(State::Critical) {
-        let Some((code, node)) = report.cause.as_ref().and_then(|cause| Some((cause.code, cause.node.as_ref()?)))
-        else {
+    let mut failed: Vec<_> = tries(State::Critical).collect();
+    // A node is best compared where the client comes in.
+    failed.sort_by_key(|report| report.hops.get(1).is_none_or(|hop| hop.node != *report.blamed_node()));
+    for report in failed {
+        let Some((code, Some(Culprit::Node { node }))) = report.cause.as_ref().map(|it| (it.code, &it.culprit)) else {
             continue;
         };
-        // What is lost between two nodes is the doing of neither.
-        if code == CauseCode::LostInTransit || differences.len() == MAX_DIFFERENCES || told.contains(&(code, node)) {
+        if code == CauseCode::StaleRule || differences.len() == MAX_DIFFERENCES || told.contains(&(code, node)) {
             continue;
         }
         let Some(failing) = stretches(report).find(|stretch| stretch.hop.node == *node) else { continue };
@@ -161,8 +212,8 @@ impl Difference {
             failing: failing.side(shared_steps),
             working: working.side(shared_steps),
             differs: None,
-            question,
-            culprit: rule.map(|rule| format!("{}/{}", rule.table, rule.chain)),
+            question: Some(question),
+            chain: rule.map(|rule| format!("{}/{}", rule.table, rule.chain)),
         })
     }
 
@@ -172,11 +223,11 @@ impl Difference {
         }
         let mut found = differing(failing, working);
         let is_chain = |kind: Kind| matches!(kind, Kind::BaseChain | Kind::Chain);
-        let is_culprit =
-            |it: &Differs| self.culprit.as_ref().is_some_and(|chain| it.subject.ends_with(&format!(" {chain}")));
+        let is_deciding =
+            |it: &Differs| self.chain.as_ref().is_some_and(|chain| it.subject.ends_with(&format!(" {chain}")));
         // Nodes differ in many harmless ways, so what is nearest to the verdict stands alone.
-        if found.iter().any(|(_, it)| is_culprit(it)) {
-            found.retain(|(_, it)| is_culprit(it));
+        if found.iter().any(|(_, it)| is_deciding(it)) {
+            found.retain(|(_, it)| is_deciding(it));
         } else if found.iter().any(|(kind, _)| is_chain(*kind)) {
             found.retain(|(kind, _)| is_chain(*kind));
         }

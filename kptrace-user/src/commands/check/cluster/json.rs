@@ -1,6 +1,9 @@
 //! Writes a cluster's checkup for programs.
 
-use std::io::{self, Write};
+use std::{
+    collections::BTreeSet,
+    io::{self, Write},
+};
 
 use wire::{
     Frozen,
@@ -8,6 +11,7 @@ use wire::{
 };
 
 use super::{
+    culprits::Blame,
     difference::{Difference, Differs, Side},
     grid::{Absent, Cell, Grid, Try},
 };
@@ -16,6 +20,7 @@ pub fn write(grid: &Grid, out: &mut dyn Write) -> io::Result<()> {
     let Grid { state, summary, nodes, limits, .. } = grid;
     let (status, absent) = (Frozen::from_model(state), grid.absent.iter().map(absent).collect());
     write_record(&check::ClusterSummary { status, summary, nodes, absent, limits }, out)?;
+    grid.blames.iter().try_for_each(|it| write_record(&blame(it, grid), out))?;
     grid.cells.iter().try_for_each(|it| write_record(&cell(it), out))?;
     grid.differences.iter().try_for_each(|it| write_record(&difference(it), out))
 }
@@ -31,7 +36,25 @@ fn cell(cell: &Cell) -> check::Cell<'_> {
         service: Frozen::from_model(&cell.service),
         verdict: Frozen::from_model(&cell.verdict),
         tries: cell.tries.iter().map(one_try).collect(),
+        endpoints: cell.endpoints.iter().map(endpoint).collect(),
     }
+}
+
+fn blame<'a>(blame: &Blame, grid: &'a Grid) -> check::Blame<'a> {
+    let cells = || blame.cells.iter().map(|index| &grid.cells[*index]);
+    check::Blame {
+        culprit: Frozen::from_model(&blame.culprit),
+        verdict: Frozen::from_model(&blame.verdict),
+        fix: Frozen::from_model(&blame.fix),
+        other_causes: blame.others.iter().flat_map(|verdict| &verdict.cause).map(Frozen::from_model).collect(),
+        ports: Vec::from_iter(cells().map(|cell| cell.port).collect::<BTreeSet<_>>()),
+        nodes: Vec::from_iter(cells().map(|cell| cell.node.as_str()).collect::<BTreeSet<_>>()),
+    }
+}
+
+fn endpoint(Try { destination, pod, verdict, .. }: &Try) -> check::Endpoint {
+    let (destination, pod) = (Frozen::from_model(destination), Frozen::from_model(pod));
+    check::Endpoint { destination, pod, verdict: Frozen::from_model(verdict) }
 }
 
 fn one_try(Try { from, destination, is_traced, verdict, .. }: &Try) -> check::Try<'_> {

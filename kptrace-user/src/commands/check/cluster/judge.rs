@@ -1,14 +1,21 @@
-//! Decides the state of one NodePort on one node from other nodes' connections to it. It is pure.
+//! Decides the state of one port on one node from the connections to it and to its endpoints. It is pure.
 
-use std::{cmp::Reverse, sync::Arc};
+use std::{cmp::Reverse, collections::HashMap, sync::Arc};
 
 use model::{
-    check::{Offer, Probe, State, Verdict},
-    report::{CauseCode, Outcome, Report},
+    check::{Endpoint, Offer, Probe, State, Verdict},
+    culprit::Culprit,
+    net::Address,
+    report::{Cause, CauseCode, Certainty, Fix, Outcome, Report},
+    text,
 };
 use smol_str::SmolStr;
 
-use super::grid::{Cell, Try};
+use super::{
+    grid::{Cell, Try},
+    plan::Node,
+};
+use crate::commands::check::endpoints;
 
 #[derive(Clone, Copy)]
 pub struct Trial<'a> {
@@ -17,61 +24,163 @@ pub struct Trial<'a> {
     pub report: Option<&'a Arc<Report>>,
 }
 
-pub fn cell(node: &SmolStr, offer: &Offer, trials: Vec<Trial>) -> Cell {
-    let mut tries: Vec<Try> = trials.into_iter().map(|trial| judge(node, offer, trial)).collect();
-    let working: Vec<_> = tries.iter().filter(|it| it.verdict.state == State::Ok).map(|it| it.destination).collect();
+pub fn cells<'a>(nodes: &[Node], trials: impl IntoIterator<Item = Trial<'a>>) -> Vec<Cell> {
+    let (mut to, mut from) = (HashMap::<Address, Vec<Trial>>::new(), HashMap::new());
+    for trial in trials {
+        let trial = Trial { report: trial.report.filter(|report| trial.probe.agrees_with(report)), ..trial };
+        to.entry(trial.probe.destination).or_default().push(trial);
+        from.insert((trial.client, trial.probe.destination), trial);
+    }
+    let cell = |node: &Node, offer: &Offer| {
+        let own = |address: &Address| from.get(&(&node.name, *address)).copied();
+        let tries = match offer.is_cluster_ip {
+            true => offer.destinations.iter().filter_map(own).map(to_cluster_ip).collect(),
+            false => {
+                let trials = offer.destinations.iter().filter_map(|it| to.get(it)).flatten();
+                trials.filter(|it| *it.client != node.name).map(|it| to_node_port(node, offer, *it)).collect()
+            }
+        };
+        let endpoints = offer.endpoints.iter().filter_map(|it| Some(to_endpoint(it, own(&it.address)?)));
+        cell(&node.name, offer, tries, endpoints.collect())
+    };
+    nodes.iter().flat_map(|node| node.offers.iter().map(|offer| cell(node, offer))).collect()
+}
+
+fn cell(node: &SmolStr, offer: &Offer, mut tries: Vec<Try>, mut endpoints: Vec<Try>) -> Cell {
+    let answered = || tries.iter().filter(|it| it.verdict.state == State::Ok);
+    let working: Vec<_> = answered().map(|it| it.destination).collect();
+    let reached: Vec<_> = answered().filter_map(|it| it.report.as_ref()?.dnat).collect();
     // The way between two nodes may be at fault, and no real client takes that.
     for it in tries.iter_mut().filter(|it| it.never_met_node && working.contains(&it.destination)) {
         it.verdict.state = it.verdict.state.min(State::Warning);
     }
+    for it in endpoints.iter_mut().filter(|it| it.verdict.state == State::Critical && reached.contains(&it.destination))
+    {
+        let summary = format!("{} answers {node} through the Service, though not directly.", it.destination);
+        it.verdict = Verdict::new(State::Unknown, summary);
+    }
+    let own: Vec<_> =
+        offer.verdict.iter().chain(&offer.stale).map(|verdict| as_said_by(node, offer, verdict)).collect();
     // A client that cannot tell does not spoil what another has shown.
     let relevant = tries.iter().filter(|it| it.verdict.state != State::Unknown || !working.contains(&it.destination));
-    let worst = relevant.min_by_key(|it| (Reverse(it.verdict.state), it.verdict.cause.is_none())).map(|it| &it.verdict);
-    let verdict = offer.verdict.as_ref().or(worst).cloned().unwrap_or_else(|| {
-        let why = match offer.destinations.is_empty() {
-            true => "The node has no address of the Service's IP family.",
-            false => "No other node could try it.",
-        };
-        Verdict::new(State::Unknown, why)
+    let shown = endpoints.iter().filter(|it| it.verdict.state == State::Critical || offer.destinations.is_empty());
+    let untried =
+        offer.verdict.is_none() && tries.is_empty() && (!offer.destinations.is_empty() || endpoints.is_empty());
+    let untried = untried.then(|| match (offer.destinations.is_empty(), offer.is_cluster_ip) {
+        (true, false) => Verdict::new(State::Unknown, "The node has no address of the Service's IP family."),
+        (true, true) => Verdict::new(State::Unknown, "The Service has no ClusterIP, and no endpoint was tried."),
+        (false, false) => Verdict::new(State::Unknown, "No other node could try it."),
+        (false, true) => Verdict::new(State::Unknown, "The node did not say how its connection went."),
     });
-    Cell { node: node.clone(), port: offer.port, service: offer.service.clone(), verdict, tries }
+    let all = own.iter().chain(relevant.chain(shown).map(|it| &it.verdict)).chain(&untried);
+    let worst = all.min_by_key(|verdict| (Reverse(verdict.state), verdict.cause.is_none()));
+    let verdict = worst.cloned().unwrap_or_else(|| Verdict::new(State::Unknown, "No connection could tell."));
+    let (port, service, is_cluster_ip) = (offer.port, offer.service.clone(), offer.is_cluster_ip);
+    Cell { node: node.clone(), port, service, is_cluster_ip, verdict, own, tries, endpoints }
 }
 
-fn judge(node: &SmolStr, offer: &Offer, Trial { client, probe, report }: Trial) -> Try {
-    let report = report.filter(|report| probe.agrees_with(report));
-    let has_met_node = report.is_some_and(|report| report.hops.iter().any(|hop| hop.node == *node));
-    let connection = format!("The connection from {client} to {}", probe.destination);
-    let unknown = |words: String| Verdict::new(State::Unknown, words);
-    let verdict = match (report.and_then(|report| Some((report, report.cause.as_ref()?))), &probe.failure) {
-        (_, Some(failure)) if probe.is_undecided => unknown(format!("{connection} {failure}.")),
-        (Some((report, cause)), _) if is_stopped_by_client(report) => {
-            unknown(format!("{connection} was stopped on {client} itself. {}", cause.summary))
+/// What a node has found by itself, so that it says which node that is.
+fn as_said_by(node: &SmolStr, offer: &Offer, verdict: &Verdict) -> Verdict {
+    let culprit = match (verdict.cause.as_ref().map(|cause| cause.code), &offer.service) {
+        (Some(CauseCode::NoEndpoints), Some(service)) => Culprit::Service { service: service.name.clone() },
+        _ => Culprit::node(node),
+    };
+    about(node, culprit, verdict.clone())
+}
+
+fn about(node: &SmolStr, culprit: Culprit, Verdict { state, summary, cause }: Verdict) -> Verdict {
+    let cause = cause.map(|mut cause| {
+        for words in cause.evidence.iter_mut().chain([&mut cause.summary, &mut cause.fix.summary]) {
+            *words = text::naming(words, node);
         }
-        // The client has had its answer, whatever became of an earlier one.
-        (Some((_, cause)), failure) if failure.is_some() || cause.code != CauseCode::ReplyLost => {
-            Verdict::failure(cause.clone())
+        Cause { node: Some(node.clone()), culprit: Some(culprit), ..cause }
+    });
+    Verdict { state, summary: text::naming(&summary, node), cause }
+}
+
+impl Trial<'_> {
+    fn connection(&self) -> String {
+        format!("The connection from {} to {}", self.client, self.probe.destination)
+    }
+
+    /// The client has had its answer, whatever became of an earlier one.
+    fn cause(&self) -> Option<&Cause> {
+        self.report?.cause.as_ref().filter(|cause| self.probe.failure.is_some() || cause.code != CauseCode::ReplyLost)
+    }
+
+    fn judged(&self, verdict: Verdict) -> Try {
+        let (from, destination, report) = (self.client.clone(), self.probe.destination, self.report.cloned());
+        Try { from, destination, pod: None, is_traced: report.is_some(), never_met_node: false, verdict, report }
+    }
+
+    /// By the connection's end and its cause alone.
+    fn plainly(&self) -> Verdict {
+        match (self.cause(), &self.probe.failure) {
+            (_, Some(failure)) if self.probe.is_undecided => {
+                Verdict::new(State::Unknown, format!("{} {failure}.", self.connection()))
+            }
+            (Some(cause), _) => Verdict::failure(cause.clone()),
+            (None, Some(failure)) => Verdict::new(State::Critical, format!("{} {failure}.", self.connection())),
+            (None, None) => {
+                let by = self.report.and_then(|report| report.pod.as_ref()).map(|pod| format!(" by {pod}"));
+                Verdict::new(State::Ok, format!("Answered{}.", by.unwrap_or_default()))
+            }
+        }
+    }
+}
+
+fn to_cluster_ip(trial: Trial) -> Try {
+    trial.judged(trial.plainly())
+}
+
+fn to_endpoint(endpoint: &Endpoint, trial: Trial) -> Try {
+    let Trial { client, probe, report } = trial;
+    let verdict = match endpoints::verdict(endpoint, probe.failure.as_deref(), report.map(|it| &**it)) {
+        _ if probe.is_undecided => trial.plainly(),
+        verdict if endpoint.is_stale || verdict.state != State::Critical => {
+            about(client, Culprit::node(client), verdict)
+        }
+        verdict if verdict.cause.is_some() => verdict,
+        _ if report.is_none() && probe.is_unrouted => {
+            let summary = format!("This node has no route to {endpoint}: connecting failed at once, and no SYN left.");
+            let fix =
+                Fix::new(format!("On this node, see `ip route get {}`, and restore the route.", endpoint.address.ip));
+            about(
+                client,
+                Culprit::node(client),
+                Verdict::failure(Cause::new(CauseCode::NoRoute, Certainty::Inferred, summary).fix(fix)),
+            )
+        }
+        _ => trial.plainly(),
+    };
+    Try { pod: endpoint.pod.clone(), ..trial.judged(verdict) }
+}
+
+fn to_node_port(node: &Node, offer: &Offer, trial: Trial) -> Try {
+    let Trial { client, probe, report } = trial;
+    let has_met_node = report.is_some_and(|report| report.hops.iter().any(|hop| hop.node == node.name));
+    let unknown = |words: String| Verdict::new(State::Unknown, format!("{} {words}", trial.connection()));
+    // A machine that is off does not answer ARP, which the client sees as a drop of its own.
+    let is_off = |cause: &Cause| !node.has_agent && cause.code == CauseCode::NeighbourUnreachable;
+    let verdict = match (report.zip(trial.cause()), &probe.failure) {
+        _ if probe.is_undecided => trial.plainly(),
+        (Some((report, cause)), _) if is_stopped_by_client(report) && !is_off(cause) => {
+            unknown(format!("was stopped on {client} itself. {}", cause.summary))
         }
         (_, Some(failure)) if report.is_none() && probe.is_unrouted => {
-            unknown(format!("{connection} {failure}, and no SYN was seen to leave."))
+            unknown(format!("{failure}, and no SYN was seen to leave."))
         }
-        (_, Some(failure)) => Verdict::new(State::Critical, format!("{connection} {failure}.")),
-        (_, None) if offer.has_listener && !has_met_node => {
-            unknown(format!("{connection} was answered, but not traced, and a process of the node has that port."))
+        // The client's cause says only that the fault lies further on.
+        (Some((_, cause)), _) if !has_met_node && cause.code != CauseCode::LostInTransit => {
+            Trial { report: None, ..trial }.plainly()
         }
-        (_, None) => {
-            let by = report.and_then(|report| report.pod.as_ref()).map(|pod| format!(" by {pod}")).unwrap_or_default();
-            Verdict::new(State::Ok, format!("Answered{by}."))
+        (None, None) if offer.has_listener && !has_met_node => {
+            unknown("was answered, but not traced, and a process of the node has that port.".into())
         }
+        _ => trial.plainly(),
     };
     let is_lost = verdict.cause.as_ref().is_some_and(|cause| cause.code == CauseCode::LostInTransit);
-    Try {
-        from: client.clone(),
-        destination: probe.destination,
-        is_traced: has_met_node,
-        never_met_node: is_lost && !has_met_node,
-        verdict,
-        report: report.cloned(),
-    }
+    Try { is_traced: has_met_node, never_met_node: is_lost && !has_met_node, ..trial.judged(verdict) }
 }
 
 /// Whether the first node's own firewall or routes ended it, on the way out or back.

@@ -1,17 +1,17 @@
 //! `check --all-nodes`: nodes connect to each other's NodePorts, which is the way of a real client.
-//!
-//! The nodes form a ring, and each is tried by the next two, so the work grows linearly with them
-//! and one bad client does not condemn its neighbour.
 
 mod agent;
 mod aspects;
+mod culprits;
 mod difference;
 mod grid;
 pub mod json;
 mod judge;
-pub mod table;
+mod plan;
+mod table;
 #[cfg(test)]
 mod tests;
+pub mod text;
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -21,12 +21,12 @@ use std::{
 
 use anyhow::Result;
 use model::{
-    check::{Aspect, Offers, Probe},
+    check::{Aspect, Offers, Probe, State},
     net::Address,
     report::{Record, Report, StatusEvent, StepPlace},
-    text,
+    text::list,
 };
-use remote::{Fleet, Reach};
+use remote::{Fleet, Member, Reach};
 use smol_str::SmolStr;
 use tokio::time::timeout;
 use wire::protocol::{Message, Order, Request};
@@ -35,12 +35,13 @@ use self::{
     difference::Difference,
     grid::{Cell, Grid},
     judge::Trial,
+    plan::Node,
 };
+use super::endpoints;
 
-pub use agent::{offers, probe};
+pub use agent::{Prober, offers};
 pub use aspects::answer;
 
-const CLIENTS: usize = 2;
 /// How long answers and reports may take, beyond the connections themselves.
 const PATIENCE: Duration = Duration::from_secs(6);
 /// An attempt that worked keeps its path only as a twin for failures, for which a few are enough.
@@ -55,7 +56,9 @@ struct Round {
     offers: HashMap<usize, Offers>,
     /// What each node has been told to connect to.
     targets: HashMap<SmolStr, HashSet<Address>>,
-    probes: HashMap<usize, Vec<Probe>>,
+    /// How many connections that makes.
+    connections: usize,
+    probes: BTreeMap<usize, Vec<Probe>>,
     reports: HashMap<Key, Arc<Report>>,
     /// How many paths are kept: of the attempts that worked by port, and under `None` of the others.
     paths: HashMap<Option<u16>, usize>,
@@ -65,26 +68,35 @@ struct Round {
 
 pub async fn run(reach: &Reach, request: Request, limit: Duration) -> Result<Grid> {
     let fleet = Fleet::start(reach, Request { is_check: true, ..request }, None).await?;
-    let (offers, targets, probes, reports, paths, aspects, limits) = Default::default();
-    let mut round = Round { fleet, offers, targets, probes, reports, paths, aspects, limits };
+    let (offers, targets, connections, probes, reports, paths, aspects, limits) = Default::default();
+    let mut round = Round { fleet, offers, targets, connections, probes, reports, paths, aspects, limits };
     round.until(Duration::MAX, |round| round.fleet.is_ready()).await;
-    let is_ready = |index: &usize| round.fleet.members[*index].is_ready() && round.offers.contains_key(index);
-    let ring: Vec<usize> = (0..round.fleet.members.len()).filter(is_ready).collect();
-    let absent = round.fleet.members.iter().enumerate().filter(|(index, _)| !ring.contains(index));
-    let absent = absent.map(|(_, member)| grid::Absent::of(member)).collect();
+    let mut nodes = round.nodes();
+    let members = round.fleet.members.iter().zip(&nodes);
+    let absent = members.filter(|(_, node)| !node.has_agent).map(|(member, _)| grid::Absent::of(member)).collect();
+    plan::speak_for_the_absent(&mut nodes);
 
-    round.connect(&ring, limit).await;
-    let cells = round.cells(&ring);
-    let differences = round.compare(&cells).await;
+    round.connect(plan::targets(&nodes), limit).await;
+    let cells = judge::cells(&nodes, round.trials());
+    let differences = round.compare(difference::find(&cells, &nodes)).await;
     round.fleet.stop();
-    round.until(PATIENCE, |round| ring.iter().all(|index| round.fleet.members[*index].has_ended)).await;
-    let limits = round.limits();
-    Ok(Grid::new(ring.iter().map(|index| round.name(*index).clone()).collect(), absent, cells, differences, limits))
+    let has_ended = |(member, node): (&Member, &Node)| member.has_ended || !node.has_agent;
+    round.until(PATIENCE, |round| round.fleet.members.iter().zip(&nodes).all(has_ended)).await;
+    let limits = round.limits().into_iter().chain(untried(&nodes, &cells)).collect();
+    let names = nodes.into_iter().filter(|node| node.has_agent).map(|node| node.name).collect();
+    Ok(Grid { differences, ..Grid::new(names, absent, cells, limits) })
 }
 
-/// The places in a ring of `size` from which the one at `place` is tried.
-fn clients_of(place: usize, size: usize) -> impl Iterator<Item = usize> {
-    (1..size.min(CLIENTS + 1)).map(move |step| (place + step) % size)
+/// Of the ports that were tried, the ready endpoints on which no node has a verdict.
+fn untried(nodes: &[Node], cells: &[Cell]) -> Option<String> {
+    let mut ports = HashMap::<_, (usize, HashSet<Address>)>::new();
+    for (offer, cell) in nodes.iter().flat_map(|node| &node.offers).zip(cells).filter(|(it, _)| it.verdict.is_none()) {
+        let (ready, tried) = ports.entry(cell.port_id()).or_default();
+        *ready = offer.ready_endpoints.max(*ready);
+        tried.extend(cell.endpoints.iter().filter(|it| it.verdict.state != State::Unknown).map(|it| it.destination));
+    }
+    let untried = ports.values().map(|(ready, tried)| ready.saturating_sub(tried.len())).sum();
+    endpoints::untried(untried, ports.values().map(|(ready, _)| ready).sum())
 }
 
 impl Round {
@@ -134,8 +146,7 @@ impl Round {
     fn keep(&mut self, mut report: Arc<Report>) {
         let is_made_on_node = report.path.first().is_some_and(|step| step.place != StepPlace::Received);
         let is_target = self.targets.get(&report.node).is_some_and(|targets| targets.contains(&report.destination));
-        let room = || 2 * self.targets.values().map(HashSet::len).sum::<usize>() + MAX_FAILED_PATHS;
-        if !is_made_on_node || !is_target || self.reports.len() > room() {
+        if !is_made_on_node || !is_target || self.reports.len() > 2 * self.connections + MAX_FAILED_PATHS {
             return;
         }
         let kind = report.cause.is_none().then_some(report.destination.port);
@@ -147,67 +158,59 @@ impl Round {
         self.reports.insert((report.node.clone(), report.client.port, report.destination), report);
     }
 
-    async fn connect(&mut self, ring: &[usize], limit: Duration) {
-        for (place, index) in ring.iter().enumerate() {
-            let destinations = self.offers[index].ports.iter().flat_map(|offer| &offer.destinations);
-            for client in clients_of(place, ring.len()) {
-                self.targets.entry(self.name(ring[client]).clone()).or_default().extend(destinations.clone());
-            }
-        }
-        let clients: Vec<_> = ring.iter().filter(|index| self.targets.contains_key(self.name(**index))).collect();
-        for member in clients.iter().map(|index| &self.fleet.members[**index]) {
-            member.order(Order::Connect {
-                targets: self.targets[&member.node].iter().copied().collect(),
-                timeout: limit,
-            });
+    /// In the order of the members.
+    fn nodes(&mut self) -> Vec<Node> {
+        let node = |(index, member): (usize, &Member)| {
+            let offers =
+                self.offers.get_mut(&index).filter(|_| member.is_ready()).map(|it| std::mem::take(&mut it.ports));
+            let (name, addresses) = (member.node.clone(), member.addresses.clone());
+            Node { name, addresses, has_agent: offers.is_some(), offers: offers.unwrap_or_default() }
+        };
+        self.fleet.members.iter().enumerate().map(node).collect()
+    }
+
+    async fn connect(&mut self, mut plan: HashMap<SmolStr, Vec<Address>>, limit: Duration) {
+        let mut clients = Vec::new();
+        for (index, member) in self.fleet.members.iter().enumerate() {
+            let Some(targets) = plan.remove(&member.node) else { continue };
+            self.targets.insert(member.node.clone(), targets.iter().copied().collect());
+            self.connections += targets.len();
+            member.order(Order::Connect { targets, timeout: limit });
+            clients.push(index);
         }
         let has_answered =
             |round: &Self, index: usize| round.probes.contains_key(&index) || round.fleet.members[index].has_ended;
-        self.until(limit.saturating_add(PATIENCE), |round| clients.iter().all(|index| has_answered(round, **index)))
+        self.until(limit.saturating_add(PATIENCE), |round| clients.iter().all(|index| has_answered(round, *index)))
             .await;
         self.until(PATIENCE, Self::has_every_report).await;
     }
 
     fn has_every_report(&self) -> bool {
-        let is_told = |index: usize, probe: &Probe| {
-            probe.is_undecided || self.trial(index, probe).report.is_some_and(|report| probe.agrees_with(report))
-        };
-        self.probes.iter().all(|(index, probes)| probes.iter().all(|probe| is_told(*index, probe)))
+        self.trials().all(|Trial { probe, report, .. }| {
+            probe.is_undecided || report.is_some_and(|report| probe.agrees_with(report))
+        })
     }
 
-    fn trial<'a>(&'a self, client: usize, probe: &'a Probe) -> Trial<'a> {
-        let client = self.name(client);
-        let report = self.reports.get(&(client.clone(), probe.source_port, probe.destination));
-        Trial { client, probe, report }
-    }
-
-    fn cells(&self, ring: &[usize]) -> Vec<Cell> {
-        let mut trials = HashMap::<_, Vec<Trial>>::new();
-        for client in ring {
-            for probe in self.probes.get(client).into_iter().flatten() {
-                trials.entry(probe.destination).or_default().push(self.trial(*client, probe));
-            }
-        }
-        let offers =
-            ring.iter().flat_map(|index| self.offers[index].ports.iter().map(|offer| (self.name(*index), offer)));
-        let of =
-            |destinations: &[Address]| destinations.iter().filter_map(|it| trials.get(it)).flatten().copied().collect();
-        offers.map(|(node, offer)| judge::cell(node, offer, of(&offer.destinations))).collect()
+    fn trials(&self) -> impl Iterator<Item = Trial<'_>> {
+        let probes = self.probes.iter().flat_map(|(index, probes)| probes.iter().map(|it| (self.name(*index), it)));
+        probes.map(|(client, probe)| Trial {
+            client,
+            probe,
+            report: self.reports.get(&(client.clone(), probe.source_port, probe.destination)),
+        })
     }
 
     /// Asks each failing node and its twin about the place at which they part.
-    async fn compare(&mut self, cells: &[Cell]) -> Vec<Difference> {
-        let mut differences = difference::find(cells);
+    async fn compare(&mut self, mut differences: Vec<Difference>) -> Vec<Difference> {
         let index_of = |node: &SmolStr| self.fleet.members.iter().position(|member| member.node == *node);
         let pairs: Vec<_> =
             differences.iter().map(|it| [index_of(&it.failing.node), index_of(&it.working.node)]).collect();
-        let asked: Vec<_> = pairs
-            .iter()
-            .enumerate()
-            .flat_map(|(number, pair)| pair.iter().flatten().map(move |it| (number, *it)))
-            .collect();
-        for &(number, index) in &asked {
-            self.fleet.members[index].order(Order::Describe { number, question: differences[number].question.clone() });
+        let mut asked = Vec::new();
+        for (number, (difference, pair)) in differences.iter().zip(&pairs).enumerate() {
+            for (index, question) in pair.iter().filter_map(|index| index.zip(difference.question.clone())) {
+                self.fleet.members[index].order(Order::Describe { number, question });
+                asked.push((number, index));
+            }
         }
         self.until(PATIENCE, |round| asked.iter().all(|key| round.aspects.contains_key(key))).await;
         for (number, (difference, pair)) in differences.iter_mut().zip(pairs).enumerate() {
@@ -226,7 +229,7 @@ impl Round {
                 nodes.entry(limit).or_default().push(&member.node);
             }
         }
-        let shared = nodes.into_iter().map(|(limit, nodes)| format!("{}: {limit}", text::list(nodes)));
+        let shared = nodes.into_iter().map(|(limit, nodes)| format!("{}: {limit}", list(nodes)));
         shared.chain(self.limits.iter().cloned()).collect()
     }
 }

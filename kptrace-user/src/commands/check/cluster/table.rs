@@ -1,164 +1,105 @@
-//! Writes a cluster's checkup: a monitoring plugin's first line, the table of nodes by Service, and the details.
+//! The table of a cluster's checkup: a row for each port, the failing ones first. Nodes are counted, so any number fit.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use anstyle::{AnsiColor, Style};
 use model::{
     check::State,
-    report::Certainty,
     text::{self, printable},
 };
 use output::story::Look;
-use smol_str::SmolStr;
 
-use super::{
-    difference::{Difference, Side},
-    grid::{Cell, Grid},
-};
-use crate::commands::{
-    check::plugin::{STATES, without_bars},
-    ports::table::hanging,
-};
+use super::grid::{Cell, Grid, PortId};
 
-/// Past this many nodes, those on which all is well share a row.
+/// The healthy ports get rows only if there are no more than these in all.
 const MAX_ROWS: usize = 12;
-const MAX_FINDINGS: usize = 8;
-const MAX_LINES: usize = 6;
-const MARGIN: &str = "         ";
+/// Also in a pipe, where nothing else is wrapped.
+const MAX_WIDTH: usize = 120;
+const GAP: usize = 2;
+const HEADINGS: [&str; 5] = ["PORT", "SERVICE", "STATE", "NODES", "AT FAULT"];
+/// The columns that may be cut, and down to what.
+const FLEXIBLE: [usize; 2] = [1, 4];
+const LEAST: usize = 8;
 
-type Column = Vec<(String, Style)>;
-
-pub fn text(grid: &Grid, look: Look) -> String {
-    let mut summary = without_bars(&format!("NODEPORTS {} - {}", grid.state, printable(&grid.summary))) + " |";
-    let count = |state| grid.cells.iter().filter(|cell| cell.verdict.state == state).count();
-    summary.extend(STATES.map(|state| format!(" {}={}", state.to_string().to_lowercase(), count(state))));
-    let absent = grid.absent.iter().take(MAX_ROWS).map(|node| hanging("Absent   ", &node.reason, look.width));
-    let limits = grid.limits.iter().take(MAX_ROWS).map(|limit| hanging("Limit    ", limit, look.width));
-    let differences = grid.differences.iter().map(|it| difference(it, look));
-    let parts = tables(grid, look)
-        .into_iter()
-        .chain(findings(grid, look))
-        .chain(differences)
-        .chain([absent.chain(limits).collect()]);
-    let details: String = parts.filter(|part: &String| !part.is_empty()).map(|part| format!("\n{part}")).collect();
-    format!("{summary}\n{}", without_bars(&details))
+struct Row {
+    state: State,
+    /// How many nodes have that state.
+    nodes: usize,
+    words: [String; 5],
 }
 
-/// As many as it takes to fit every Service's column in the width.
-fn tables(grid: &Grid, look: Look) -> Vec<String> {
-    let unwell: HashSet<_> =
-        grid.cells.iter().filter(|cell| cell.verdict.state != State::Ok).map(|cell| &cell.node).collect();
-    let (shown, folded): (Vec<_>, Vec<_>) =
-        grid.nodes.iter().partition(|node| grid.nodes.len() <= MAX_ROWS || unwell.contains(node));
-    let mut ports = BTreeMap::<u16, HashMap<&SmolStr, &Cell>>::new();
-    grid.cells.iter().for_each(|cell| _ = ports.entry(cell.port).or_default().insert(&cell.node, cell));
-    let plain = |words: String| (printable(&words).into_owned(), Style::new());
-    let others =
-        (!folded.is_empty()).then(|| text::count(folded.len(), if shown.is_empty() { "node" } else { "other node" }));
-    let names =
-        [String::new(), "NODE".into()].into_iter().chain(shown.iter().map(ToString::to_string)).chain(others.clone());
-    let first: Column = names.map(plain).collect();
-    let width = |column: &Column| column.iter().map(|(words, _)| words.chars().count()).max().unwrap_or(0) + 2;
-    let mut blocks: Vec<Vec<Column>> = Vec::new();
-    for (port, cells) in &ports {
-        let service = cells.values().filter_map(|cell| Some(cell.service.as_ref()?.to_string())).min();
-        let column = [plain(service.unwrap_or_default()), plain(port.to_string())].into_iter();
-        let column =
-            column.chain(shown.iter().map(|node| cells.get(node).map_or(plain(String::new()), |cell| entry(cell))));
-        let column: Column =
-            column.chain(others.as_ref().map(|_| ("ok".into(), AnsiColor::Green.on_default()))).collect();
-        match blocks.last_mut().filter(|block| block.iter().map(width).sum::<usize>() + width(&column) <= look.width) {
-            Some(block) => block.push(column),
-            None => blocks.push(vec![first.clone(), column]),
-        }
-    }
-    let line = |block: &[Column], row: usize| {
-        let entries = block.iter().map(|column| {
-            let (words, style) = &column[row];
-            look.paint(*style, words) + &" ".repeat(width(column) - words.chars().count())
-        });
-        entries.collect::<String>().trim_end().to_owned() + "\n"
+pub fn ports(grid: &Grid, look: Look) -> String {
+    let mut ports = BTreeMap::<PortId, Vec<usize>>::new();
+    grid.cells.iter().enumerate().for_each(|(index, cell)| ports.entry(cell.port_id()).or_default().push(index));
+    let mut rows: Vec<_> = ports.values().filter_map(|cells| row(grid, cells)).collect();
+    rows.sort_by_key(|row| Reverse((row.state, row.nodes * usize::from(row.state != State::Ok))));
+    let unwell = rows.iter().filter(|row| row.state != State::Ok).count();
+    let folded = if rows.len() > MAX_ROWS { rows.split_off(unwell.min(MAX_ROWS)) } else { Vec::new() };
+    let rest = [State::Critical, State::Unknown, State::Warning, State::Ok].into_iter().filter_map(|state| {
+        let count = folded.iter().filter(|row| row.state == state).count();
+        let noun = if rows.is_empty() { "port" } else { "more port" };
+        (count > 0).then(|| format!("{}: {}\n", text::count(count, noun), word(state).0))
+    });
+    let widths = widths(&rows, look.width.min(MAX_WIDTH));
+    let line = |words: [&str; 5], style: Style| {
+        let entry = |column: usize| {
+            let words = cut(words[column], widths[column]);
+            let padding = " ".repeat(widths[column] + GAP - words.chars().count());
+            look.paint(if column == 2 { style } else { Style::new() }, &words) + &padding
+        };
+        (0..HEADINGS.len()).filter(|it| widths[*it] > 0).map(entry).collect::<String>().trim_end().to_owned() + "\n"
     };
-    blocks.iter().map(|block| (0..first.len()).map(|row| line(block, row)).collect()).collect()
+    let lines = rows.iter().map(|row| line(row.words.each_ref().map(String::as_str), word(row.state).1.on_default()));
+    rows.first().map(|_| line(HEADINGS, Style::new())).into_iter().chain(lines).chain(rest).collect()
 }
 
-fn entry(cell: &Cell) -> (String, Style) {
-    let (word, colour) = match cell.verdict.state {
-        State::Ok if cell.tries.is_empty() => ("no local pod", AnsiColor::Green),
+fn row(grid: &Grid, indices: &[usize]) -> Option<Row> {
+    let cells: Vec<&Cell> = indices.iter().map(|index| &grid.cells[*index]).collect();
+    let state = cells.iter().map(|cell| cell.verdict.state).max()?;
+    let is_tried = |cell: &Cell| state != State::Ok || !cell.tries.is_empty() || !cell.endpoints.is_empty();
+    let nodes = cells.iter().filter(|cell| cell.verdict.state == state && is_tried(cell)).count();
+    let blames = grid.blames.iter().filter(|blame| indices.iter().any(|index| blame.cells.contains(index)));
+    let culprits: Vec<_> = blames.map(|blame| blame.culprit.brief()).collect();
+    let words = [
+        cells[0].port.to_string(),
+        cells.iter().find_map(|cell| cell.service.as_ref()).map(ToString::to_string).unwrap_or_default(),
+        if nodes == 0 { "skipped" } else { word(state).0 }.into(),
+        format!("{nodes} of {}", cells.len()),
+        if culprits.is_empty() { String::new() } else { text::list(culprits) },
+    ];
+    Some(Row { state, nodes, words: words.map(|words| printable(&words).into_owned()) })
+}
+
+fn word(state: State) -> (&'static str, AnsiColor) {
+    match state {
         State::Ok => ("ok", AnsiColor::Green),
         State::Warning => ("warning", AnsiColor::Yellow),
         State::Unknown => ("unknown", AnsiColor::Yellow),
         State::Critical => ("failing", AnsiColor::Red),
-    };
-    (printable(&cell.cause_words().unwrap_or(word.into())).into_owned(), colour.on_default())
+    }
 }
 
-/// The first cell of each fault, the worst first, since one fault often takes many.
-fn findings(grid: &Grid, look: Look) -> Vec<String> {
-    let mut cells: Vec<_> = grid.cells.iter().filter(|cell| cell.verdict.state != State::Ok).collect();
-    cells.sort_by_key(|cell| std::cmp::Reverse(cell.verdict.state));
-    let mut seen = HashSet::new();
-    cells.retain(|cell| {
-        let cause = cell.verdict.cause.as_ref();
-        seen.insert((
-            cell.verdict.state.exit_status(),
-            cause.map(|it| it.code),
-            cause.and_then(|it| it.node.as_ref()).unwrap_or(&cell.node),
-        ))
+/// Zero for a column that is empty.
+fn widths(rows: &[Row], room: usize) -> [usize; 5] {
+    let mut widths: [usize; 5] = std::array::from_fn(|column| {
+        let widest = rows.iter().map(|row| row.words[column].chars().count()).max().unwrap_or(0);
+        if widest == 0 { 0 } else { widest.max(HEADINGS[column].len()).min(room) }
     });
-    let finding = |cell: &&Cell| {
-        let cause = cell.verdict.cause.as_ref();
-        let code = cause
-            .map(|it| format!(" [{}{}]", it.code, if it.certainty == Certainty::Inferred { ", inferred" } else { "" }));
-        let words = format!("{}, port {}: {}{}", cell.node, cell.port, cell.verdict.summary, code.unwrap_or_default());
-        let mut lines = hanging(&format!("{:9}", cell.verdict.state.to_string()), &words, look.width);
-        if let Some(fix) = cause.map(|cause| &cause.fix) {
-            lines += &hanging("Fix      ", &fix.summary, look.width);
-            // A command is never wrapped or changed, so that it can be pasted. One with a bar is left to the JSON.
-            lines.extend(
-                fix.command.iter().filter(|it| !it.contains('|')).map(|it| format!("{MARGIN}  {}\n", printable(it))),
-            );
-        }
-        lines
-    };
-    let rest = cells
-        .len()
-        .checked_sub(MAX_FINDINGS)
-        .filter(|rest| *rest > 0)
-        .map(|rest| format!("--output json has {rest} more.\n"));
-    cells.iter().take(MAX_FINDINGS).map(finding).chain(rest).collect()
+    while widths.iter().filter(|width| **width > 0).map(|width| width + GAP).sum::<usize>() > room + GAP {
+        let Some(widest) = FLEXIBLE.into_iter().filter(|it| widths[*it] > LEAST).max_by_key(|it| widths[*it]) else {
+            break;
+        };
+        widths[widest] -= 1;
+    }
+    widths
 }
 
-fn difference(difference: &Difference, look: Look) -> String {
-    let (failing, working) = (&difference.failing, &difference.working);
-    let column =
-        [failing, working].map(|side| printable(&side.node).chars().count()).into_iter().max().unwrap_or(0) + 2;
-    let margin = |side: &Side| format!("{MARGIN}  {:column$}", printable(&side.node));
-    let (port, shared) = (difference.port, text::count(difference.shared_steps, "step"));
-    let title = format!(
-        "{} fails on port {port} and {} works. After {shared} alike, their paths part:",
-        failing.node, working.node
-    );
-    let mut lines = hanging("Differs  ", &title, look.width);
-    for side in [failing, working] {
-        let place = side.place.as_ref().map(|place| format!("{place}  ")).unwrap_or_default();
-        lines += &hanging(&margin(side), &format!("{place}{}", side.what), look.width);
+/// Names differ at either end, so the middle goes.
+fn cut(words: &str, width: usize) -> String {
+    let letters: Vec<char> = words.chars().collect();
+    if letters.len() <= width {
+        return words.into();
     }
-    let Some(differs) = &difference.differs else {
-        return lines + &hanging(MARGIN, "Their rules and settings could not be read.", look.width);
-    };
-    if differs.is_empty() {
-        lines += &hanging(MARGIN, "Nothing differs in the rules and settings that were compared there.", look.width);
-    }
-    for it in differs {
-        let how =
-            if it.is_order { "the same lines stand in another order, from these on" } else { "only one of them has" };
-        lines += &hanging(MARGIN, &format!("In {}, {how}:", it.subject), look.width);
-        for (side, only) in [(failing, &it.only_on_failing), (working, &it.only_on_working)] {
-            let rest = (only.len() > MAX_LINES).then(|| format!("and {} more", only.len() - MAX_LINES));
-            let shown = only.iter().take(MAX_LINES).chain(&rest);
-            lines.extend(shown.map(|line| format!("{}{}\n", margin(side), printable(line))));
-        }
-    }
-    lines
+    let (head, tail) = (&letters[..width / 2], &letters[letters.len() - (width - 1) / 2..]);
+    head.iter().chain(&['…']).chain(tail).collect()
 }

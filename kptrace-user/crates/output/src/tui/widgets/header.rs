@@ -63,8 +63,10 @@ pub fn lines(context: Context, width: u16) -> Vec<Line<'static>> {
 fn culprits(Snapshot { groups, .. }: &Snapshot) -> Option<Line<'static>> {
     let (rows, mut named) = (scene::causes(groups), BTreeSet::new());
     let found = rows.iter().filter_map(|row| Some((row.culprit(groups)?, row.fault(groups)?.code)));
-    let words: Vec<_> =
-        found.filter(|(culprit, _)| named.insert(*culprit)).map(|(culprit, code)| format!("{culprit} ({code})")).collect();
+    let words: Vec<_> = found
+        .filter(|(culprit, _)| named.insert(*culprit))
+        .map(|(culprit, code)| format!("{culprit} ({code})"))
+        .collect();
     (!words.is_empty()).then(|| fact("At fault", text::list(words), BAD.bold()).into())
 }
 
