@@ -10,6 +10,7 @@ pub mod cache;
 pub mod client;
 pub mod cluster;
 pub mod host;
+pub mod joins;
 mod lab;
 pub mod load;
 pub mod network;

@@ -143,6 +143,11 @@ impl KubeProxy {
         self.process.as_mut().map_or(Ok(()), |process| process.signal(Signal::STOP))
     }
 
+    pub fn thaw(&mut self) -> Result<()> {
+        self.frozen = self.process.is_none();
+        self.process.as_mut().map_or(Ok(()), |process| process.signal(Signal::CONT))
+    }
+
     /// Waits until the node's rules contain all of `texts`, unless kube-proxy is frozen.
     pub fn wait_for_rules(&mut self, texts: &[String]) -> Result<()> {
         let Some(process) = self.process.as_mut().filter(|_| !self.frozen) else { return Ok(()) };

@@ -1,31 +1,25 @@
 //! deploy/ as shipped, used by someone with the documented roles and no other privilege.
-//!
-//! Kubelets are dear to start, so this is one test whose steps each leave the cluster as they found it.
 
-use std::{fs, os::unix::fs::symlink, process::Command};
+use std::os::unix::fs::symlink;
 
 use anyhow::{Context, Result, ensure};
 use kptrace_lab::{
     client::{Dial, Sees},
     cluster::{
-        ControlPlane, Mode, User,
+        Mode,
         kubelets::{IMAGE, KubeletLab, WORKSPACE},
     },
-    host::{self, FILES, Process},
     network::plan::{DASHBOARD, Node},
     scenario::pattern,
     wait,
     watch::{self, Output, READY, RECORDING, Watch},
 };
 use rustix::process::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::{machine, soak};
+use crate::{machine, operator::*, soak};
 
-const MANUAL: &str = include_str!("../../../docs/cluster.md");
 const BLOCK: &str = "-p udp --dport 8472 -j DROP";
-
-type Step = (&'static str, fn(&mut KubeletLab) -> Result<()>);
 
 const STEPS: [Step; 9] = [
     ("without the DaemonSet", the_command_that_installs_it_is_printed),
@@ -41,54 +35,14 @@ const STEPS: [Step; 9] = [
 
 pub fn test() -> Result<()> {
     let before = machine::state()?;
-    let mut lab = KubeletLab::start(Mode::IptablesNft)?;
-    fs::write(lab.client().file("tracer"), ControlPlane::kubeconfig(User::Tracer))?;
-    let walked = STEPS.iter().try_for_each(|(name, step)| step(&mut lab).context(*name));
+    let walked = walk(Mode::IptablesNft, &STEPS);
     let after = machine::state()?;
     ensure!(after == before, "the machine has changed\n--- before\n{before}--- after\n{after}");
     walked
 }
 
-/// With no capability, and the kubeconfig of that name.
-fn as_user(user: &str, program: impl AsRef<std::ffi::OsStr>) -> Result<Command> {
-    let mut command = host::command("setpriv")?;
-    command.args(["--bounding-set=-all", "--inh-caps=-all"]).arg(program).env("KUBECONFIG", format!("{FILES}/{user}"));
-    Ok(command)
-}
-
-fn run(lab: &KubeletLab, user: &str, arguments: &[&str], status: i32) -> Result<Process> {
-    let mut process = lab.client().spawn(as_user(user, watch::binary()?)?.args(arguments))?;
-    let ended = process.wait()?;
-    ensure!(ended.code() == Some(status), "expected status {status}, and found {ended}\n{}", process.log());
-    Ok(process)
-}
-
-fn watch_all(lab: &KubeletLab, arguments: &[&str]) -> Result<Watch> {
-    let mut command = as_user("tracer", watch::binary()?)?;
-    let mut process = lab.client().spawn(command.args(["watch", "--all-nodes", "--output", "json"]).args(arguments))?;
-    process.wait_for_stderr(READY)?;
-    Ok(Watch { process })
-}
-
 fn connect(lab: &KubeletLab, sees: &Sees) -> Result<u16> {
     Ok(Dial::to(Node::Master1.node_port()).expect(lab.client(), sees)?.source_port)
-}
-
-fn attempt_from(port: u16, expected: &Value) -> impl Fn(&Output) -> Result<()> {
-    move |output| {
-        let attempts = output.attempts();
-        pattern::require(
-            expected,
-            attempts.iter().find(|it| it["client"]["port"] == port).context("there is no attempt")?,
-        )
-    }
-}
-
-fn require_words(text: &str, words: &[&str]) -> Result<()> {
-    let flowing = text.split_whitespace().collect::<Vec<_>>().join(" ");
-    let missing: Vec<_> = words.iter().filter(|words| !flowing.contains(**words)).collect();
-    ensure!(missing.is_empty(), "{missing:?} not in:\n{text}");
-    Ok(())
 }
 
 /// What shows that a node is being traced: an agent with a request, a BPF link, or the trace table.
@@ -107,28 +61,23 @@ fn wait_until_untraced(lab: &KubeletLab) -> Result<()> {
 }
 
 fn the_command_that_installs_it_is_printed(lab: &mut KubeletLab) -> Result<()> {
-    let said = run(lab, "kubeconfig", &["watch", "--all-nodes"], 1)?.stderr_text();
+    let said = run(lab, "kubeconfig", &["check", "--all-nodes"], 3)?.stdout_text();
     let command = said.trim_end().rsplit_once(": ").context("no command")?.1.replace("IMAGE", IMAGE);
     symlink(watch::binary()?, lab.client().file("bin/kptrace"))?;
-    require_words(&lab.client().sh(&format!("{command} --dry-run=client"))?, &["daemonset.apps/kptrace created"])
+    require_words(&lab.client().sh(&format!("cd; {command} --dry-run=client"))?, &["daemonset.apps/kptrace created"])
 }
 
 fn install(lab: &mut KubeletLab) -> Result<()> {
     let listening = |lab: &KubeletLab| {
         Node::ALL.iter().map(|node| lab.node(*node).sh("ss -Hlntup | grep kptrace || true")).collect::<Result<String>>()
     };
-    lab.kubectl(&format!("apply -k {WORKSPACE}/deploy"))?;
-    lab.wait_for("the agents", "-n kptrace get pods", |pods| pods.matches("1/1").count() == Node::ALL.len())?;
+    install_agents(lab)?;
     ensure!(listening(lab)?.is_empty(), "an agent has a port: {}", listening(lab)?);
     for node in Node::ALL {
         ensure!(tracing(lab, node)?.is_empty(), "{node} is traced unasked");
     }
     require_words(&run(lab, "tracer", &["watch", "--all-nodes"], 1)?.stderr_text(), &["forbidden", "kptrace-user"])?;
-    let bindings: Vec<_> =
-        MANUAL.lines().filter(|line| line.starts_with("kubectl ") && line.contains("binding ")).collect();
-    ensure!(!bindings.is_empty(), "the manual does not say how to bind the roles");
-    lab.client().sh(&bindings.join("\n"))?;
-    lab.wait_for("the bindings", "auth can-i list nodes --as tracer --as-group tracers", |said| said.contains("yes"))
+    bind_roles(lab)
 }
 
 fn attempts_are_followed_across_nodes(lab: &mut KubeletLab) -> Result<()> {
@@ -195,13 +144,13 @@ fn no_agent_outlives_its_client(lab: &mut KubeletLab) -> Result<()> {
 fn the_silent_master_differs_from_its_twins(lab: &mut KubeletLab) -> Result<()> {
     require_words(
         &run(lab, "tracer", &["check", "--all-nodes"], 0)?.stdout_text(),
-        &["master1 ok master2 ok master3 ok"],
+        &["30465 kube-system/kubernetes-dashboard ok 3 of 3"],
     )?;
     lab.proxies.get_mut(&Node::Master1).context("no kube-proxy")?.freeze()?;
     lab.node(Node::Master1).sh("iptables-save > ~/rules; iptables -P FORWARD DROP; iptables -F FORWARD")?;
     let expected = [
-        "1 of 3 nodes failing: master1 (firewall-drop)",
-        "master1 firewall-drop master2 ok master3 ok",
+        "at fault: master1 (firewall-drop); 1 of 1 TCP NodePort failing",
+        "failing 1 of 3 master1",
         "master1 FORWARD eth0 → flannel.1: no rule accepted the SYN",
         "master3 FORWARD eth0 → flannel.1: passed",
         "master1 -P FORWARD DROP",
@@ -245,6 +194,6 @@ fn a_node_that_is_down_is_named(lab: &mut KubeletLab) -> Result<()> {
     require_words(&output.stderr, &["master3 is down: dial tcp 192.168.50.13:10250"])?;
     require_words(
         &run(lab, "tracer", &["check", "--all-nodes"], 3)?.stdout_text(),
-        &["master1 ok master2 ok", "master3 is down"],
+        &["none failing; not traced: master3 (down)", "ok 3 of 3", "master3 is down"],
     )
 }

@@ -2,19 +2,28 @@
 
 mod abandoned;
 mod by_hand;
+mod culprits;
 mod kubelets;
 mod machine;
+mod operator;
 mod simulated;
 mod soak;
 
 use std::process::ExitCode;
 
-use kptrace_lab::runner::{self, trial};
+use kptrace_lab::{
+    cluster::Mode,
+    joins,
+    runner::{self, trial},
+};
 use libtest_mimic::Arguments;
 
 fn main() -> ExitCode {
     let trials = vec![
         trial("cluster::with_real_kubelets".into(), kubelets::test),
+        trial("cluster::culprits_in_iptables_mode".into(), culprits::in_iptables_mode),
+        trial("cluster::culprits_in_nftables_mode".into(), culprits::in_nftables_mode),
+        trial("cluster::joins_in_nftables_mode".into(), || joins::are_whole_and_counted_once(Mode::Nftables)),
         trial("cluster::an_abandoned_agent_ends".into(), abandoned::test),
         trial("cluster::recordings_made_by_hand_are_joined".into(), by_hand::test),
         trial("cluster::nodes_that_cannot_take_part_are_named".into(), simulated::named),

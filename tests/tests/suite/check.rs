@@ -17,7 +17,7 @@ use crate::{
     support::*,
 };
 
-tests![in_iptables_mode, in_nftables_mode, what_cannot_be_checked_is_unknown];
+tests![in_iptables_mode, in_nftables_mode, every_endpoint_is_tried, what_cannot_be_checked_is_unknown];
 
 const OK: i32 = 0;
 const WARNING: i32 = 1;
@@ -90,6 +90,35 @@ fn in_nftables_mode() -> Result<()> {
     lab.apply_service(Service { target_port: 9, ..broken("closed", 22) })?;
     lab.sync()?;
     check(&lab, "", CRITICAL, json!([failing(30021, "no-endpoints"), failing(30022, "target-port-closed")])).map(drop)
+}
+
+fn every_endpoint_is_tried() -> Result<()> {
+    let mut lab = Lab::start(Mode::IptablesNft)?;
+    for (name, node) in [("near", Node::Master1), ("far", Node::Master3)] {
+        lab.apply_pod(Pod { name: name.into(), node, ..Pod::default() })?;
+    }
+    for (name, cluster_ip) in [("inner", 21), ("headless", 0)] {
+        lab.apply_service(Service { name: name.into(), node_port: 0, cluster_ip, ..Service::default() })?;
+    }
+    lab.sync()?;
+    let all = "--timeout 2s --port 30465 --service kube-system/inner,kube-system/headless";
+    let endpoint = |pod: &str, status: &str| json!({"pod": {"name": pod}, "status": status});
+    let port = |name: &str, status: &str| {
+        let endpoints = [endpoint("near", status), endpoint("dashboard", "ok"), endpoint("far", "ok")];
+        json!({"service": {"name": name}, "status": status, "endpoints": endpoints})
+    };
+    let ports = |status| json!(["headless", "inner", "kubernetes-dashboard"].map(|name| port(name, status)));
+    check(&lab, all, OK, ports("ok"))?;
+
+    // Clients are forwarded, so a rule against the node's own connections takes none of them.
+    lab.master1().sh("iptables -I OUTPUT -d 10.32.1.0/24 -m conntrack ! --ctstate DNAT -j REJECT")?;
+    check(&lab, "--port 30465", OK, json!([{"endpoints": [endpoint("near", "unknown")]}]))?;
+    lab.master1().sh("iptables -D OUTPUT 1")?;
+
+    lab.network.host("near")?.sh("iptables -A INPUT -j DROP")?;
+    let run = check(&lab, all, CRITICAL, ports("critical"))?;
+    ensure!(run.stdout.contains("30465 (firewall-drop, pod near)"), "the pod is not named in {}", run.stdout);
+    Ok(())
 }
 
 fn what_cannot_be_checked_is_unknown() -> Result<()> {

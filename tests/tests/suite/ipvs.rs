@@ -1,4 +1,4 @@
-//! `ports`, `check`, `explain` and `watch` with kube-proxy in IPVS mode. One lab serves them all,
+//! `ports`, `check`, `explain` and `watch` with kube-proxy in IPVS mode. One lab serves all four,
 //! since it runs in a virtual machine, where kube-proxy is slow to start.
 
 use anyhow::{Context, Result, ensure};
@@ -13,11 +13,15 @@ use serde_json::{Value, json};
 
 use crate::{ports::Run, support::*};
 
-tests![every_command_reads_the_virtual_services];
+tests![every_command_reads_the_virtual_services, attempts_are_joined_across_nodes];
 
 const VIRTUAL_SERVICE: &str = "-t 192.168.50.11:30465";
 const SERVER: &str = "-r 10.32.2.2:8443 -m";
 const CRITICAL: i32 = 2;
+
+fn attempts_are_joined_across_nodes() -> Result<()> {
+    kptrace_lab::joins::are_whole_and_counted_once(Mode::Ipvs)
+}
 
 fn every_command_reads_the_virtual_services() -> Result<()> {
     let mut lab = Lab::start(Mode::Ipvs)?;

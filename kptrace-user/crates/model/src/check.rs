@@ -132,6 +132,8 @@ pub struct Probe {
     pub is_undecided: bool,
     /// Whether it failed as it does when the client has no route, which a router may also cause.
     pub is_unrouted: bool,
+    /// Whether it was for an endpoint that failed, and has left its Service since.
+    pub has_departed: bool,
 }
 
 impl Probe {

@@ -60,7 +60,7 @@ pub struct Text {
     /// A note on attempts that work is said once.
     notes: HashSet<String>,
     /// When each fault of a culprit last had its story, which is told once for all the ways that lead to it.
-    faults: HashMap<(Culprit, CauseCode, Option<String>), Timestamp>,
+    faults: HashMap<(Culprit, CauseCode, Option<String>, bool), Timestamp>,
     findings: usize,
 }
 
@@ -128,7 +128,7 @@ impl Text {
                     if self.names_nodes { format!("  [{}]", printable(&report.route())) } else { String::new() };
                 let mut told =
                     Told { story_at: report.time, line_at: report.time, repeats: 1, latest: report.clone(), nodes };
-                if report.cause.is_some() && (self.is_new_fault(report) || is_revised) {
+                if report.cause.is_some() && self.is_new_fault(report) {
                     let revised = if is_revised { "  (revised)" } else { "" };
                     writeln!(
                         out,
@@ -151,7 +151,8 @@ impl Text {
         let Some((culprit, code)) = report.cause.as_ref().and_then(|it| Some((it.culprit.clone()?, it.code))) else {
             return true;
         };
-        let fault = (culprit, code, report.rule.as_ref().filter(|rule| !rule.is_translation).map(ToString::to_string));
+        let rule = report.rule.as_ref().filter(|rule| !rule.is_translation).map(ToString::to_string);
+        let fault = (culprit, code, rule, report.has_failed_on_entry());
         let is_new = self.faults.get(&fault).is_none_or(|told_at| told_at.duration_until(report.time) >= RETELL);
         if is_new {
             self.faults.insert(fault, report.time);

@@ -23,6 +23,9 @@ pub const VERSION_1: &str = include_str!("../../../../tests/recordings/version-1
 /// client has a port from 40001 on.
 pub const CLUSTER_1: &str = include_str!("../../../../tests/recordings/cluster-1.kpt");
 
+/// A `watch --all-nodes` while master1's FORWARD drops all. Clients try every node, and web has a pod on each.
+pub const SILENT_MASTER: &str = include_str!("../../../../tests/recordings/cluster-silent-master.kpt");
+
 /// A forwarded SYN and a local one, each for an address that does not answer ARP.
 pub const NO_ARP: &str = include_str!("../../../../tests/recordings/no-arp.kpt");
 

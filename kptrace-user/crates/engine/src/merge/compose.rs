@@ -47,7 +47,8 @@ pub fn blame(chain: &[&Part]) -> Blame {
             None if has_heard_nothing && part.left.is_some() => return Blame::AfterLast,
             Some(_) if has_heard_nothing && next_cause.is_some() => {}
             Some(Outcome::Answered) if has_heard_nothing => return Blame::ReplyTo(index),
-            Some(Outcome::Refused) if is_refused_from_beyond(report, cause) && next_cause.is_some() => {}
+            Some(Outcome::Refused | Outcome::Dropped)
+                if is_refused_from_beyond(report, cause) && next_cause.is_some() => {}
             _ => return Blame::Node(index),
         }
     }

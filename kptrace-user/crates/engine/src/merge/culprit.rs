@@ -25,6 +25,7 @@ pub fn of(cause: &Cause, blamed: &Part, whole: &Report, nodes: &Nodes) -> Culpri
     let is_for_endpoint = whole.dnat.is_some() || whole.pod.is_some();
     let dropped_in = own.path.iter().find(|step| step.verdict == StepVerdict::Dropped).map(|step| step.scope);
     let has_reached_pod = own.path.iter().any(|step| step.scope == Scope::Pod);
+    let is_own_pod = server.node.as_ref() == Some(&own.node);
     let next = blamed.next_node(nodes).first().map(|id| &nodes[*id]);
     let untraced =
         || Culprit::Untraced(Peer { node: server.node.clone().or(next.map(|it| it.name.clone())), ..server.clone() });
@@ -38,13 +39,14 @@ pub fn of(cause: &Cause, blamed: &Part, whole: &Report, nodes: &Nodes) -> Culpri
         NetworkPolicy | AcceptQueueFull | LoopbackBind if is_for_endpoint => Culprit::Pod(server),
         TargetPortClosed if has_reached_pod || blamed.left.is_none() => Culprit::Pod(server),
         NoReply if has_reached_pod && cause.direction == Direction::Request => Culprit::Pod(server),
-        NeighbourUnreachable if server.node.as_ref() == Some(&own.node) => Culprit::Pod(server),
+        NoReply if blamed.left.is_some() && is_own_pod => Culprit::Pod(server),
+        NeighbourUnreachable if is_own_pod => Culprit::Pod(server),
         NeighbourUnreachable if blamed.left.is_none() => match server.node.as_deref().map(|name| nodes.named(name)) {
             Some([id, ..]) if nodes[*id].is_talking() => Culprit::way(&own.node, &nodes[*id].name),
             Some(_) => untraced(),
             None => node(),
         },
-        NoReply | TargetPortClosed if blamed.left.is_some() && server.node.as_ref() != Some(&own.node) => untraced(),
+        NoReply | TargetPortClosed if blamed.left.is_some() && !is_own_pod => untraced(),
         _ if blamed.left.is_some() && is_error_from_beyond(cause, own) => untraced(),
         _ => node(),
     }
@@ -65,7 +67,7 @@ fn is_error_from_beyond(cause: &Cause, report: &Report) -> bool {
 /// The closed attempts of a watch, as far as they bear on its culprits.
 #[derive(Default)]
 pub struct Tally {
-    /// How often each was seen, and its latest attempt.
+    /// How often each was seen, and the attempt that tells it best.
     failures: BTreeMap<Failure, (u64, Arc<Report>)>,
     answers: HashSet<Answer>,
 }
@@ -75,9 +77,12 @@ impl Tally {
         let Some(failure) = Failure::of(report) else {
             return self.answers.extend(Answer::of(report).filter(|_| self.answers.len() < MAX_ANSWERS));
         };
-        let earlier = self.failures.get(&failure).map(|(attempts, _)| *attempts);
-        if earlier.is_some() || self.failures.len() < MAX_FAILURES {
-            self.failures.insert(failure, (earlier.unwrap_or(0) + 1, report.clone()));
+        if self.failures.len() < MAX_FAILURES || self.failures.contains_key(&failure) {
+            let (attempts, example) = self.failures.entry(failure).or_insert_with(|| (0, report.clone()));
+            *attempts += 1;
+            if report.has_failed_on_entry() >= example.has_failed_on_entry() {
+                *example = report.clone();
+            }
         }
     }
 
@@ -95,7 +100,8 @@ impl Tally {
 
     fn status(&self, culprit: Culprit, group: &[Failure]) -> Option<(u64, Status)> {
         let seen = || group.iter().map(|failure| &self.failures[failure]);
-        let (attempts, (_, example)) = (seen().map(|it| it.0).sum(), seen().max_by_key(|it| it.0)?);
+        let (attempts, (_, example)) =
+            (seen().map(|it| it.0).sum(), seen().max_by_key(|it| (it.1.has_failed_on_entry(), it.0))?);
         let mut services: Vec<_> = group.iter().filter_map(|failure| failure.service.clone()).collect();
         services.sort();
         services.dedup();

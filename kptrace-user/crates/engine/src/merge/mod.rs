@@ -7,6 +7,8 @@
 mod chain;
 mod compose;
 mod culprit;
+#[cfg(test)]
+mod culprit_tests;
 mod node_coverage;
 mod open_attempts;
 #[cfg(test)]

@@ -53,6 +53,7 @@ pub fn shared<'a>(
     let answers: Vec<_> = answers.into_iter().collect();
     blame_services(&mut culprits, &answers);
     blame_nodes(&mut culprits, &answers);
+    follow_the_traced(&mut culprits);
     blame_ways(&mut culprits);
     culprits
 }
@@ -63,7 +64,9 @@ type Culprits = BTreeMap<Failure, Culprit>;
 fn blame_services(culprits: &mut Culprits, answers: &[&Answer]) {
     let mut pods = BTreeMap::<_, BTreeSet<Peer>>::new();
     for failure in culprits.keys() {
-        if let (Culprit::Pod(pod), Some(service)) = (&failure.culprit, &failure.service) {
+        // A pod that cannot be reached has not had its say.
+        let is_pods_own = failure.code != Some(CauseCode::NeighbourUnreachable);
+        if let (Culprit::Pod(pod), Some(service), true) = (&failure.culprit, &failure.service, is_pods_own) {
             pods.entry((service.clone(), failure.code)).or_default().insert(pod.clone());
         }
     }
@@ -78,7 +81,7 @@ fn blame_services(culprits: &mut Culprits, answers: &[&Answer]) {
     }
 }
 
-/// Pods that are out of reach share their node, if it is at fault anyway or none of its pods answers.
+/// Pods that are out of reach share their node, if none of its pods answers.
 fn blame_nodes(culprits: &mut Culprits, answers: &[&Answer]) {
     let out_of_reach = |failure: &Failure, culprit: &Culprit| match (culprit, failure.code) {
         (Culprit::Untraced(peer), _)
@@ -92,16 +95,35 @@ fn blame_nodes(culprits: &mut Culprits, answers: &[&Answer]) {
         pods.entry(node).or_default().insert(pod);
     }
     let working: BTreeSet<_> = answers.iter().filter_map(|answer| answer.server.node.as_ref()).collect();
-    let at_fault: BTreeSet<_> = culprits.values().cloned().collect();
     for (failure, culprit) in culprits.iter_mut() {
         let Some((node, _)) = out_of_reach(failure, culprit) else { continue };
         let are_all_silent = pods[&node].len() > 1 && !working.contains(&node);
         match culprit {
-            Culprit::Untraced(_) if at_fault.contains(&Culprit::node(&node)) => *culprit = Culprit::Node { node },
             Culprit::Untraced(peer) if are_all_silent => *peer = Peer { node: Some(node), ..Peer::default() },
             Culprit::Pod(_) if are_all_silent => *culprit = Culprit::Node { node },
             _ => {}
         }
+    }
+}
+
+/// What only vanished is put down to a fault that was seen in the same place.
+fn follow_the_traced(culprits: &mut Culprits) {
+    let (mut seen, mut misrouting) = (BTreeMap::new(), BTreeSet::new());
+    for (failure, culprit) in culprits.iter().filter(|(failure, _)| !matches!(failure.culprit, Culprit::Untraced(_))) {
+        seen.extend([(failure.culprit.clone(), culprit.clone()), (culprit.clone(), culprit.clone())]);
+        if matches!(failure.code, Some(CauseCode::NoRoute | CauseCode::ReplyMisrouted)) {
+            misrouting.insert(culprit.clone());
+        }
+    }
+    for (failure, culprit) in culprits.iter_mut() {
+        let found = match &failure.culprit {
+            Culprit::Untraced(peer) => {
+                seen.get(&Culprit::Pod(peer.clone())).or_else(|| seen.get(&Culprit::node(peer.node.as_ref()?)))
+            }
+            Culprit::Way { from: Some(sender), .. } => misrouting.get(&Culprit::node(sender)),
+            _ => None,
+        };
+        found.into_iter().for_each(|found| culprit.clone_from(found));
     }
 }
 

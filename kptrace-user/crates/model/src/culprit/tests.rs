@@ -70,3 +70,15 @@ fn broken_links_are_grouped_by_the_node_that_they_share() {
     check(lost("ca da ea fa cb db eb fb"), "", &["the way to a", "the way to b"]);
     check(lost("ab ac ba bc ca cb"), "", &["the network between the nodes"]);
 }
+
+#[test]
+fn what_vanished_is_put_down_to_a_fault_that_was_seen_there() {
+    let (unseen, seen) =
+        (failing(Culprit::Untraced, NoReply, "web-1@a"), failing(Culprit::Pod, FirewallDrop, "web-1@a"));
+    check([unseen, seen].concat(), "web-2@b", &["pod shop/web-1"]);
+    let failure = |culprit, code| Failure { culprit, code: Some(code), service: None };
+    let (a, b) = ("a".into(), "b".into());
+    let lost = failure(Culprit::way(&a, &b), LostInTransit);
+    check(vec![lost.clone(), failure(Culprit::node(&a), NoRoute)], "", &["a"]);
+    check(vec![lost, failure(Culprit::node(&a), StaleRule)], "", &["a", "the way from a to b"]);
+}

@@ -95,6 +95,13 @@ impl Report {
         self.cause.as_ref().and_then(|cause| cause.node.as_ref()).unwrap_or(&self.node)
     }
 
+    /// Whether that node also took the SYN from its client, and so knows the Service and the best fix.
+    pub fn has_failed_on_entry(&self) -> bool {
+        let is_first =
+            self.hops.iter().find(|hop| hop.dnat.is_some()).is_none_or(|hop| hop.node == *self.blamed_node());
+        self.cause.is_some() && is_first
+    }
+
     /// "master1 → master2".
     pub fn route(&self) -> String {
         match self.hops.is_empty() {

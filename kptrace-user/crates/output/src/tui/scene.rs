@@ -125,6 +125,9 @@ fn sum(groups: &[Group], subject_of: impl Fn(&Key) -> Option<Subject>) -> Vec<Ro
         let members = || indices.iter().map(|index| &groups[*index]);
         let worst =
             members().max_by_key(|group| (group.key.fault.as_ref().map(|_| group.attempts), group.latest.time))?;
+        let is_better = |group: &&Group| group.key.has_failed_on_entry && group.key.fault == worst.key.fault;
+        let worst =
+            members().filter(is_better).max_by_key(|group| (group.attempts, group.latest.time)).unwrap_or(worst);
         Some(Row { subject, tally: Tally::of(members()), example: worst.latest.clone(), groups: indices })
     };
     let mut rows: Vec<_> = members.into_iter().filter_map(row).collect();

@@ -47,6 +47,8 @@ frozen! {
         failure: Option<String>,
         is_undecided: bool,
         is_unrouted: bool,
+        #[serde(default)]
+        has_departed: bool,
     }
 
     struct Question = check::Question {

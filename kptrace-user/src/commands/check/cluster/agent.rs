@@ -95,9 +95,7 @@ impl Prober {
         let failed =
             failed.filter_map(|it| Some((self.services.get(&it.destination)?.clone(), it.destination))).collect();
         let departed = endpoints::departed(&Default::default(), failed, &self.own_addresses).await;
-        for probe in probes.iter_mut().filter(|probe| departed.contains(&probe.destination)) {
-            (probe.is_undecided, probe.failure) = (true, Some("was for a pod that has left the Service since".into()));
-        }
+        probes.iter_mut().for_each(|probe| probe.has_departed = departed.contains(&probe.destination));
         probes
     }
 }
@@ -106,5 +104,6 @@ fn outcome(Connection { destination, source, ending }: Connection) -> Probe {
     let kind = if let Ending::Failed(error) = &ending { Some(error.kind()) } else { None };
     let is_unrouted = kind.is_some_and(|kind| kind != ErrorKind::ConnectionRefused);
     let source_port = source.map_or(0, |source| source.port);
-    Probe { source_port, destination, failure: ending.failure(), is_undecided: ending.is_undecided(), is_unrouted }
+    let (failure, is_undecided) = (ending.failure(), ending.is_undecided());
+    Probe { source_port, destination, failure, is_undecided, is_unrouted, has_departed: false }
 }

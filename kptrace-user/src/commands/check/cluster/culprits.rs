@@ -8,7 +8,7 @@ use std::{
 use model::{
     check::{State, Verdict},
     culprit::{self, Answer, Culprit, Failure, Peer},
-    report::{CauseCode, Certainty, Fix},
+    report::{CauseCode, Certainty, Direction, Fix},
 };
 use smol_str::SmolStr;
 
@@ -39,7 +39,7 @@ struct Sign<'a> {
 
 /// The worst first.
 pub fn find(cells: &[Cell], absent: &[Absent]) -> Vec<Blame> {
-    let signs = signs(cells);
+    let signs = signs(cells, absent);
     let mut answers = HashSet::new();
     for cell in cells {
         let answered = cell.endpoints.iter().filter(|it| it.verdict.state == State::Ok);
@@ -58,7 +58,7 @@ fn is_fault(verdict: &Verdict) -> bool {
     matches!(verdict.state, State::Critical | State::Warning)
 }
 
-fn signs<'a>(cells: &'a [Cell]) -> Vec<Sign<'a>> {
+fn signs<'a>(cells: &'a [Cell], absent: &[Absent]) -> Vec<Sign<'a>> {
     let sign = |cell: usize, verdict: &'a Verdict, otherwise: Culprit| {
         let cause = verdict.cause.as_ref();
         let culprit = cause.and_then(|cause| cause.culprit.clone()).unwrap_or(otherwise);
@@ -103,6 +103,9 @@ fn signs<'a>(cells: &'a [Cell]) -> Vec<Sign<'a>> {
             && cell.tries.iter().filter(|it| is_fault(&it.verdict)).count() >= TOO_MANY_FOR_CHANCE;
         if let Some(failure) = behind.get(&cell.port_id()).filter(|_| !(has_sound_endpoint && always_fails)) {
             (sign.failure, sign.is_deduced) = (failure.clone(), true);
+        } else if absent.iter().all(|it| it.node != cell.node) {
+            // The node was traced and showed no fault, as when events were lost.
+            sign.failure.culprit = Culprit::Untraced(Peer { node: Some(cell.node.clone()), ..Peer::default() });
         }
         signs.push(sign);
     }
@@ -117,17 +120,18 @@ fn blame(culprit: &Culprit, signs: &[&Sign], cells: &[Cell], absent: &[Absent]) 
     for sign in signs.iter().filter(|sign| !sign.is_deduced && (is_own(sign) || !has_own)) {
         by_code.entry(sign.failure.code).or_default().push(sign);
     }
-    let mut causes: Vec<_> = by_code.into_iter().collect();
-    causes.sort_by_key(|(code, signs)| {
-        Reverse((signs.iter().map(|it| it.verdict.state).max(), code.is_some(), signs.len()))
+    // A fault is plainer where it stops the SYN than where it stops the reply.
+    let is_on_request = |sign: &Sign| sign.verdict.cause.as_ref().map(|it| it.direction == Direction::Request);
+    let mut causes: Vec<_> = by_code.into_values().collect();
+    causes.sort_by_key(|signs| {
+        Reverse((signs.iter().map(|it| (it.verdict.state, is_on_request(it))).max(), signs.len()))
     });
     let clarity = |sign: &&&Sign| {
         let is_where_it_came_in = *culprit == Culprit::node(&cells[sign.cell].node);
         let told = sign.verdict.cause.as_ref().map(|it| (!it.evidence.is_empty(), it.certainty == Certainty::Observed));
-        Reverse((sign.verdict.state, told, is_where_it_came_in))
+        Reverse((sign.verdict.state, is_on_request(sign), told, is_where_it_came_in))
     };
-    let mut examples =
-        causes.iter().filter_map(|(_, signs)| signs.iter().min_by_key(clarity)).map(|it| it.verdict.clone());
+    let mut examples = causes.iter().filter_map(|signs| signs.iter().min_by_key(clarity)).map(|it| it.verdict.clone());
     let mut verdict = examples.next()?;
     let fix = match (&verdict.cause, culprit) {
         (Some(cause), _) => culprit.fix(cause),

@@ -1,6 +1,10 @@
 //! Decides the state of one port on one node from the connections to it and to its endpoints. It is pure.
 
-use std::{cmp::Reverse, collections::HashMap, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use model::{
     check::{Endpoint, Offer, Probe, State, Verdict},
@@ -26,24 +30,37 @@ pub struct Trial<'a> {
 
 pub fn cells<'a>(nodes: &[Node], trials: impl IntoIterator<Item = Trial<'a>>) -> Vec<Cell> {
     let (mut to, mut from) = (HashMap::<Address, Vec<Trial>>::new(), HashMap::new());
+    let mut departed = HashSet::new();
     for trial in trials {
+        departed.extend(trial.probe.has_departed.then_some(trial.probe.destination));
         let trial = Trial { report: trial.report.filter(|report| trial.probe.agrees_with(report)), ..trial };
         to.entry(trial.probe.destination).or_default().push(trial);
         from.insert((trial.client, trial.probe.destination), trial);
     }
     let cell = |node: &Node, offer: &Offer| {
         let own = |address: &Address| from.get(&(&node.name, *address)).copied();
-        let tries = match offer.is_cluster_ip {
-            true => offer.destinations.iter().filter_map(own).map(to_cluster_ip).collect(),
+        let mut tries: Vec<_> = match offer.is_cluster_ip {
+            true => offer.destinations.iter().filter_map(own).map(|it| it.judged(it.plainly())).collect(),
             false => {
                 let trials = offer.destinations.iter().filter_map(|it| to.get(it)).flatten();
                 trials.filter(|it| *it.client != node.name).map(|it| to_node_port(node, offer, *it)).collect()
             }
         };
         let endpoints = offer.endpoints.iter().filter_map(|it| Some(to_endpoint(it, own(&it.address)?)));
-        cell(&node.name, offer, tries, endpoints.collect())
+        let mut endpoints: Vec<_> = endpoints.collect();
+        tries.iter_mut().chain(&mut endpoints).for_each(|it| excuse_departed(it, &departed));
+        cell(&node.name, offer, tries, endpoints)
     };
     nodes.iter().flat_map(|node| node.offers.iter().map(|offer| cell(node, offer))).collect()
+}
+
+/// A pod that ends during the check, as in a rollout, leaves nothing to mend.
+fn excuse_departed(it: &mut Try, departed: &HashSet<Address>) {
+    let server = it.report.as_ref().and_then(|report| report.dnat).unwrap_or(it.destination);
+    if it.verdict.state == State::Critical && departed.contains(&server) {
+        let summary = format!("A connection to {server} failed, but that pod has left the Service since. Check again.");
+        it.verdict = Verdict::new(State::Unknown, summary);
+    }
 }
 
 fn cell(node: &SmolStr, offer: &Offer, mut tries: Vec<Try>, mut endpoints: Vec<Try>) -> Cell {
@@ -127,10 +144,6 @@ impl Trial<'_> {
             }
         }
     }
-}
-
-fn to_cluster_ip(trial: Trial) -> Try {
-    trial.judged(trial.plainly())
 }
 
 fn to_endpoint(endpoint: &Endpoint, trial: Trial) -> Try {

@@ -21,7 +21,7 @@ use std::{
 
 use anyhow::Result;
 use model::{
-    check::{Aspect, Offers, Probe, State},
+    check::{Aspect, Offers, Probe},
     net::Address,
     report::{Record, Report, StatusEvent, StepPlace},
     text::list,
@@ -87,13 +87,13 @@ pub async fn run(reach: &Reach, request: Request, limit: Duration) -> Result<Gri
     Ok(Grid { differences, ..Grid::new(names, absent, cells, limits) })
 }
 
-/// Of the ports that were tried, the ready endpoints on which no node has a verdict.
+/// Of the ports that were tried, the ready endpoints that no node has tried.
 fn untried(nodes: &[Node], cells: &[Cell]) -> Option<String> {
     let mut ports = HashMap::<_, (usize, HashSet<Address>)>::new();
     for (offer, cell) in nodes.iter().flat_map(|node| &node.offers).zip(cells).filter(|(it, _)| it.verdict.is_none()) {
         let (ready, tried) = ports.entry(cell.port_id()).or_default();
         *ready = offer.ready_endpoints.max(*ready);
-        tried.extend(cell.endpoints.iter().filter(|it| it.verdict.state != State::Unknown).map(|it| it.destination));
+        tried.extend(cell.endpoints.iter().map(|it| it.destination));
     }
     let untried = ports.values().map(|(ready, tried)| ready.saturating_sub(tried.len())).sum();
     endpoints::untried(untried, ports.values().map(|(ready, _)| ready).sum())

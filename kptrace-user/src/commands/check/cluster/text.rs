@@ -32,7 +32,9 @@ pub fn text(grid: &Grid, look: Look) -> String {
     summary.extend(STATES.map(|state| format!(" {}={}", state.to_string().to_lowercase(), count(state))));
     let groups = alike(&grid.blames);
     let is_shown = |it: &&Difference| {
-        groups.iter().take(MAX_CULPRITS).any(|group| group[0].culprit == Culprit::node(&it.failing.node))
+        let mut shown = groups.iter().take(MAX_CULPRITS).map(|group| group[0]);
+        let is_about = |blame: &Blame| blame.verdict.cause.as_ref().is_some_and(|cause| cause.code == it.cause);
+        shown.any(|blame| blame.culprit == Culprit::node(&it.failing.node) && is_about(blame))
     };
     let unshown: usize = groups.iter().skip(MAX_CULPRITS).map(Vec::len).sum();
     let more = (unshown > 0).then(|| format!("--output json has {}.\n", text::count(unshown, "more culprit")));

@@ -27,6 +27,8 @@ pub struct Key {
     pub endpoint: Option<Address>,
     pub fate: Fate,
     pub fault: Option<Fault>,
+    /// Such an attempt is the best to tell a fault by.
+    pub has_failed_on_entry: bool,
 }
 
 /// What the client wanted to reach.
@@ -86,6 +88,7 @@ impl Key {
             endpoint: report.dnat,
             fate: Fate::of(report),
             fault,
+            has_failed_on_entry: report.has_failed_on_entry(),
         }
     }
 
@@ -95,7 +98,7 @@ impl Key {
             Culprit::Node { .. } => Fault { rule: None, ..fault },
             _ => Fault { rule: None, culprit: Culprit::Pod(Peer::default()), ..fault },
         });
-        Self { target: Target::Others, endpoint: None, fate: self.fate, fault }
+        Self { target: Target::Others, endpoint: None, fault, ..self }
     }
 }
 

@@ -159,6 +159,7 @@ pub fn refused(number: u32, second: i64, port: u16) -> Report {
 
 fn cause(code: CauseCode, summary: &str, evidence: &str) -> Cause {
     Cause {
+        culprit: None,
         code,
         certainty: Certainty::Observed,
         direction: Direction::Request,

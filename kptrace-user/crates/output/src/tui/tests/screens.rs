@@ -105,3 +105,19 @@ fn text_from_outside_is_shown_not_obeyed() {
     assert!(screen.matches(r"a\u{1b}[2J\u{202e}").count() >= 8, "{screen}");
     assert!(!screen.lines().any(|line| line.contains(is_unprintable)));
 }
+
+#[test]
+fn the_node_at_fault_is_named_in_every_pane_and_on_leaving() {
+    let mut bench = Bench::new(true, recording::sample::replay(recording::sample::SILENT_MASTER).unwrap());
+    for (key, row) in
+        [("1", "4  master1"), ("2", "100%  master1"), ("3", "firewall-drop  master1"), ("4", "master1: firewall")]
+    {
+        bench.press(key);
+        let screen = bench.screen(SMALL);
+        assert!(screen.contains("\nAt fault master1 (firewall-drop)\n") && screen.contains(row), "{screen}");
+        assert!(screen.contains("Why   master1 translates") || screen.contains("; master1 dropped it"), "{screen}");
+    }
+    let printed = exit_summary::causes(&bench.stats, Look { width: 200, has_colour: false });
+    assert!(printed.starts_with("firewall-drop on master1: 7 attempts"), "{printed}");
+    assert!(printed.matches("  Fix ").count() == 1 && printed.contains("On master1: Restore the jump"), "{printed}");
+}

@@ -1,5 +1,6 @@
 //! The latest attempts, newest first.
 
+use model::report::Cause;
 use ratatui::{buffer::Buffer, layout::Rect, text::Line};
 
 use super::{
@@ -25,6 +26,7 @@ pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
     let cells = |row: &Row| {
         let report = &row.example;
         let result = match (&report.cause, &report.pod) {
+            (Some(Cause { culprit: Some(culprit), code, .. }), _) => span(format!("{}: {code}", culprit.brief()), BAD),
             (Some(cause), _) => span(cause.code, BAD),
             (None, Some(pod)) => span(pod, PLAIN),
             (None, None) => span(handling(report), PLAIN),
