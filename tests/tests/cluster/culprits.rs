@@ -23,11 +23,12 @@ const WEB_PORT: u16 = 30200;
 const CRITICAL: i32 = 2;
 
 pub fn in_iptables_mode() -> Result<()> {
-    let steps: [Step; 7] = [
+    let steps: [Step; 8] = [
         ("deploying", deploy),
         ("a pod and a Service", a_dead_pod_and_an_empty_service_are_two_culprits),
         ("the switch", a_switch_that_drops_the_overlay_is_the_way_to_one_node),
         ("nat flushed", |lab| flushed_rules_are_missing(lab, "iptables-save > ~/rules; iptables -t nat -F")),
+        ("a client with fewer rights", a_node_that_knows_no_services_is_tried_by_its_twins),
         ("FORWARD flushed", a_node_that_fails_the_others_is_named_alone),
         ("a rollout", stale_rules_differ_in_their_endpoints),
         ("no kubelet", a_node_without_a_kubelet_is_tried_by_its_twins),
@@ -49,6 +50,7 @@ pub fn in_nftables_mode() -> Result<()> {
 fn deploy(lab: &mut KubeletLab) -> Result<()> {
     let mut pod = server_pod_spec(WEB, &[])?;
     pod["terminationGracePeriodSeconds"] = 1.into();
+    pod["tolerations"] = json!([{"operator": "Exists"}]);
     let labels = json!({"app": WEB});
     let spec = json!({
         "updateStrategy": {"rollingUpdate": {"maxUnavailable": 3}},
@@ -67,7 +69,7 @@ fn deploy(lab: &mut KubeletLab) -> Result<()> {
         service("kube-system", "edge", DASHBOARD, 30021, "Local"),
     ];
     fs::write(lab.client().file("web.json"), objects.map(|object| object.to_string()).join("\n"))?;
-    lab.kubectl("apply -f ~/web.json; kubectl expose service web --name inner")?;
+    lab.kubectl(&format!("apply -f ~/web.json; kubectl expose service web --name inner --target-port {POD_PORT}"))?;
     install_agents(lab)?;
     bind_roles(lab)?;
     wait_for_web(lab, &Node::ALL)?;
@@ -149,6 +151,16 @@ fn flushed_rules_are_missing(lab: &mut KubeletLab, flush: &str) -> Result<()> {
     pattern::require(&expected, &lines)
 }
 
+/// master1's nat table is still empty.
+fn a_node_that_knows_no_services_is_tried_by_its_twins(lab: &mut KubeletLab) -> Result<()> {
+    let may_list = "auth can-i list services --as tracer --as-group tracers || true";
+    lab.kubectl(r#"patch clusterrole kptrace-user --type json -p '[{"op": "remove", "path": "/rules/0"}]'"#)?;
+    lab.wait_for("the role to shrink", may_list, |said| said.starts_with("no"))?;
+    check(lab, json!([node("master1", Value::Null)]))?;
+    install_agents(lab)?;
+    lab.wait_for("the role to be whole", may_list, |said| said.starts_with("yes"))
+}
+
 fn a_node_that_fails_the_others_is_named_alone(lab: &mut KubeletLab) -> Result<()> {
     lab.node(Node::Master1).sh("iptables-restore < ~/rules; iptables -P FORWARD DROP; iptables -F FORWARD")?;
     let text = run(lab, "tracer", &["check", "-A", "--timeout", "2s"], CRITICAL)?.stdout_text();
@@ -215,7 +227,7 @@ fn each_command_looks_at_the_node(lab: &mut KubeletLab) -> Result<()> {
 
     symlink(watch::binary()?, lab.client().file("bin/kubectl-kptrace"))?;
     let explained = lab.client().sh("KUBECONFIG=~/tracer kubectl kptrace explain --port 30465")?;
-    ensure!(explained.starts_with("On master1\nWOULD REFUSE"), "master1 does not come first:\n{explained}");
+    ensure!(explained.starts_with("On master1\nWOULD FAIL"), "master1 does not come first:\n{explained}");
     require_words(&explained, &["[rules-missing", "On master2 WOULD PASS", "On master3 WOULD PASS"])?;
     let ports = run(lab, "tracer", &["ports", "30465", "--node", "master1", "--output", "json"], 0)?.stdout_text();
     pattern::require(

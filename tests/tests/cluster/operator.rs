@@ -1,6 +1,10 @@
 //! What an operator does from a laptop, with the documented roles and no other privilege.
 
-use std::{fs, process::Command};
+use std::{
+    fs,
+    process::Command,
+    sync::{Mutex, PoisonError},
+};
 
 use anyhow::{Context, Result, ensure};
 use kptrace_lab::{
@@ -21,6 +25,9 @@ pub type Step = (&'static str, fn(&mut KubeletLab) -> Result<()>);
 
 /// Kubelets are dear to start, so a test has steps that each leave the cluster as they found it.
 pub fn walk(mode: Mode, steps: &[Step]) -> Result<()> {
+    // The nodes' cgroups are named after this process, and one such lab keeps two processors busy.
+    static ALONE: Mutex<()> = Mutex::new(());
+    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
     let mut lab = KubeletLab::start(mode)?;
     fs::write(lab.client().file("tracer"), ControlPlane::kubeconfig(User::Tracer))?;
     steps.iter().try_for_each(|(name, step)| step(&mut lab).context(*name))

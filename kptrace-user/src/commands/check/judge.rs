@@ -40,7 +40,7 @@ pub fn port(
             )
         }
     };
-    let endpoints = tried(chosen, &paths, trial);
+    let endpoints = tried(role, chosen, &paths, trial);
     let (of_endpoints, bad) = of_endpoints(&endpoints, destinations(role).next().is_none());
     // Whether the connection to the port has met a bad pod is chance, so that pod's own verdict stands for it.
     let local = paths.iter().filter(|path| path.dnat.is_none_or(|dnat| !bad.contains(&dnat))).map(|path| &path.local);
@@ -67,13 +67,17 @@ pub fn port(
     }
 }
 
-fn tried(chosen: &[Endpoint], paths: &[Path], trial: &Trial) -> Vec<Tried> {
-    let answers =
-        |endpoint: &Endpoint| paths.iter().any(|it| it.dnat == Some(endpoint.address) && it.local.state == State::Ok);
+fn tried(role: &Role, chosen: &[Endpoint], paths: &[Path], trial: &Trial) -> Vec<Tried> {
+    let fails = |address| trial.connections.get(&address).is_some_and(|it| it.ending.failure().is_some());
+    // If a pod answers through the Service and not directly, the direct way is not that of a client.
+    let is_misleading = paths.iter().filter(|path| path.local.state == State::Ok).any(|path| match path.dnat {
+        Some(server) => fails(server),
+        None => role.is_policy_local != Some(true) && chosen.iter().all(|it| fails(it.address)),
+    });
     let judge = |endpoint: &Endpoint| {
         let connection = trial.connections.get(&endpoint.address)?;
         let verdict = match connection.ending.failure() {
-            Some(failure) if connection.ending.is_undecided() || answers(endpoint) => Verdict::new(
+            Some(failure) if connection.ending.is_undecided() || is_misleading => Verdict::new(
                 State::Unknown,
                 format!("The connection straight to {endpoint} {failure}, which tells nothing."),
             ),

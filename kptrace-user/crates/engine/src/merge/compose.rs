@@ -169,6 +169,7 @@ fn retell(mut cause: Cause, culprit: Culprit, earlier: &[&Part], blamed: &Report
     };
     cause.fix.summary = match culprit {
         Culprit::Service { .. } | Culprit::Untraced(_) => naming(&cause.fix.summary, node),
+        _ if cause.code == CauseCode::BadChecksum => naming(&cause.fix.summary, node),
         _ => {
             format!("On {node}: {}", naming(&cause.fix.summary.replace("kube-proxy on this node", "kube-proxy"), node))
         }

@@ -33,6 +33,7 @@ pub fn of(cause: &Cause, blamed: &Part, whole: &Report, nodes: &Nodes) -> Culpri
         NoEndpoints | NoLocalEndpoints | StaleRule if blames_kube_proxy(cause) => node(),
         NoEndpoints | NoLocalEndpoints | StaleRule | SourceRange => service(),
         RulesMissing | PortTaken | ForeignDnat | StaleConntrack | Untracked | AddressNotServed => node(),
+        BadChecksum => sender(whole, own, cause.direction),
         ReplyLost => Culprit::Way { from: Some(own.node.clone()), to: None, is_both_ways: false },
         _ if dropped_in == Some(Scope::ClientPod) => Culprit::Pod(Peer::new(None, own.client.ip)),
         _ if dropped_in == Some(Scope::Pod) => Culprit::Pod(server),
@@ -49,6 +50,15 @@ pub fn of(cause: &Cause, blamed: &Part, whole: &Report, nodes: &Nodes) -> Culpri
         NoReply | TargetPortClosed if blamed.left.is_some() && !is_own_pod => untraced(),
         _ if blamed.left.is_some() && is_error_from_beyond(cause, own) => untraced(),
         _ => node(),
+    }
+}
+
+/// Of the packet that `own` received.
+fn sender(whole: &Report, own: &Report, direction: Direction) -> Culprit {
+    let (before, after) = if direction == Direction::Request { (0, 1) } else { (1, 0) };
+    match whole.hops.windows(2).find(|pair| pair[after].node == own.node) {
+        Some(pair) => Culprit::node(&pair[before].node),
+        None => Culprit::Way { from: None, to: Some(own.node.clone()), is_both_ways: false },
     }
 }
 

@@ -79,6 +79,7 @@ impl Culprit {
         match self {
             Self::Service { service } => format!("Service {}", service.name),
             Self::Pod(Peer { pod: Some(pod), .. }) => format!("pod {}", pod.name),
+            Self::Untraced(Peer { pod: Some(pod), .. }) => format!("pod {} or the way", pod.name),
             _ => self.to_string().trim_start_matches("the ").into(),
         }
     }

@@ -137,7 +137,8 @@ fn blame(culprit: &Culprit, signs: &[&Sign], cells: &[Cell], absent: &[Absent]) 
         (Some(cause), _) => culprit.fix(cause),
         (None, Culprit::Node { node }) if let Some(absent) = absent.iter().find(|it| it.node == *node) => {
             verdict.summary += &format!(" The node cannot say why. {}.", absent.reason.trim_end_matches('.'));
-            log_in(node)
+            let advice = log_in(node).summary;
+            Fix::new(format!("{advice} If the machine is off or cut off, mend that first."))
         }
         (None, Culprit::Node { node } | Culprit::Untraced(Peer { node: Some(node), .. })) => log_in(node),
         (None, _) => Fix::new("`kptrace watch --all-nodes` shows what happens to a client's SYN."),
@@ -148,9 +149,7 @@ fn blame(culprit: &Culprit, signs: &[&Sign], cells: &[Cell], absent: &[Absent]) 
 }
 
 fn log_in(node: &SmolStr) -> Fix {
-    Fix::new(format!(
-        "Log in to {node} and run `kptrace check` there as root. If that cannot be done, start the machine."
-    ))
+    Fix::new(format!("Log in to {node} and run `kptrace check` there as root."))
 }
 
 impl Try {

@@ -76,7 +76,7 @@ impl Absent {
         let trouble = member
             .trouble
             .clone()
-            .unwrap_or_else(|| Trouble::new(NodeProblem::Failed, "it did not list its NodePorts"));
+            .unwrap_or_else(|| Trouble::new(NodeProblem::Failed, "its agent cannot learn the Services"));
         Self { node: member.node.clone(), problem: trouble.problem, reason: trouble.words(&member.node) }
     }
 }

@@ -71,10 +71,12 @@ fn cell(node: &SmolStr, offer: &Offer, mut tries: Vec<Try>, mut endpoints: Vec<T
     for it in tries.iter_mut().filter(|it| it.never_met_node && working.contains(&it.destination)) {
         it.verdict.state = it.verdict.state.min(State::Warning);
     }
-    for it in endpoints.iter_mut().filter(|it| it.verdict.state == State::Critical && reached.contains(&it.destination))
-    {
-        let summary = format!("{} answers {node} through the Service, though not directly.", it.destination);
-        it.verdict = Verdict::new(State::Unknown, summary);
+    // If a pod answers through the Service and not directly, the direct way is not that of a client.
+    let has_failed = |it: &Try| it.verdict.state == State::Critical;
+    if let Some(server) = endpoints.iter().find(|it| has_failed(it) && reached.contains(&it.destination)) {
+        let summary = format!("{} answers {node} through the Service, though not directly.", server.destination);
+        let verdict = Verdict::new(State::Unknown, summary);
+        endpoints.iter_mut().filter(|it| has_failed(it)).for_each(|it| it.verdict = verdict.clone());
     }
     let own: Vec<_> =
         offer.verdict.iter().chain(&offer.stale).map(|verdict| as_said_by(node, offer, verdict)).collect();

@@ -22,6 +22,7 @@ use std::{
 use anyhow::Result;
 use model::{
     check::{Aspect, Offers, Probe},
+    facts::cluster::Source,
     net::Address,
     report::{Record, Report, StatusEvent, StepPlace},
     text::list,
@@ -160,9 +161,16 @@ impl Round {
 
     /// In the order of the members.
     fn nodes(&mut self) -> Vec<Node> {
+        let knows_services =
+            |offers: &Offers| offers.ports.iter().flat_map(|it| &it.service).any(|it| it.source == Source::Api);
+        // Broken rules are a poor list of what a node should serve, so its twins speak for such a node.
+        if self.offers.values().any(knows_services) {
+            self.offers.values_mut().filter(|offers| !knows_services(offers)).for_each(|offers| offers.ports.clear());
+        }
+        let is_empty = self.offers.values().all(|offers| offers.ports.is_empty());
         let node = |(index, member): (usize, &Member)| {
-            let offers =
-                self.offers.get_mut(&index).filter(|_| member.is_ready()).map(|it| std::mem::take(&mut it.ports));
+            let offers = self.offers.get_mut(&index).map(|offers| std::mem::take(&mut offers.ports));
+            let offers = offers.filter(|ports| member.is_ready() && (is_empty || !ports.is_empty()));
             let (name, addresses) = (member.node.clone(), member.addresses.clone());
             Node { name, addresses, has_agent: offers.is_some(), offers: offers.unwrap_or_default() }
         };
