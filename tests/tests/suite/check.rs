@@ -107,7 +107,7 @@ fn every_endpoint_is_tried() -> Result<()> {
         let endpoints = [endpoint("near", status), endpoint("dashboard", "ok"), endpoint("far", "ok")];
         json!({"service": {"name": name}, "status": status, "endpoints": endpoints})
     };
-    let ports = |status| json!(["headless", "inner", "kubernetes-dashboard"].map(|name| port(name, status)));
+    let ports = |status| json!(["inner", "headless", "kubernetes-dashboard"].map(|name| port(name, status)));
     check(&lab, all, OK, ports("ok"))?;
 
     // Clients are forwarded, so a rule against the node's own connections takes none of them.
