@@ -134,6 +134,8 @@ pub struct Probe {
     pub is_unrouted: bool,
     /// Whether it was for an endpoint that failed, and has left its Service since.
     pub has_departed: bool,
+    /// Whether it was for a port that failed, and whose Service's endpoints changed during the check.
+    pub has_service_changed: bool,
 }
 
 impl Probe {

@@ -127,25 +127,14 @@ pub fn targets(survey: &Survey, role: &Role) -> Option<BTreeSet<Address>> {
     Some(survey.proxies().filter_map(|proxy| proxy.targets.get(&key)).flatten().copied().collect())
 }
 
-/// Of the endpoints that have failed, those that are no longer ready, as in a rollout. No client is sent there.
-pub async fn departed(
-    credentials: &Credentials,
-    failed: Vec<(ObjectName, Address)>,
-    own: &[IpAddr],
-) -> HashSet<Address> {
-    if failed.is_empty() {
-        return HashSet::new();
-    }
+/// The Services as they are after a failure. An endpoint that is no longer ready, as in a rollout, gets no client.
+pub async fn list_again(credentials: &Credentials, own: &[IpAddr]) -> Option<Catalog> {
     tokio::time::sleep(CONTROLLER_LAG).await;
     let sources = Sources { credentials: credentials.clone(), ..Sources::default() };
-    let catalog = Snapshot::take(&sources, own).await.ok().and_then(|snapshot| snapshot.catalog);
-    let Some(catalog) = catalog.filter(|catalog| catalog.endpoints.is_some()) else { return HashSet::new() };
-    let services: HashSet<_> = failed.iter().map(|(service, _)| service).collect();
-    let ready: HashSet<_> = services.into_iter().flat_map(|service| ready_now(&catalog, service)).collect();
-    failed.iter().map(|(_, address)| *address).filter(|address| !ready.contains(address)).collect()
+    Snapshot::take(&sources, own).await.ok()?.catalog.filter(|catalog| catalog.endpoints.is_some())
 }
 
-fn ready_now(catalog: &Catalog, name: &ObjectName) -> Vec<Address> {
+pub fn ready_in(catalog: &Catalog, name: &ObjectName) -> BTreeSet<Address> {
     let ports = catalog.services.get(name).into_iter().flat_map(|service| service.tcp_ports());
     ports.flat_map(|port| catalog.endpoints(name, port)).filter(|it| it.is_usable).map(|it| it.address).collect()
 }

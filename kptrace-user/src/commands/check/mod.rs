@@ -65,9 +65,13 @@ pub async fn run(options: Options) -> Result<Checkup> {
         choice.endpoints.iter().filter_map(|endpoint| endpoint.as_ready(role.service.as_ref()))
     });
     let has_failed = |address| trial.connections.get(&address).is_some_and(|it| it.ending.failure().is_some());
-    let failed = ready.filter(|(_, address)| survey.cluster.is_live && has_failed(*address)).collect();
-    let departed = endpoints::departed(&options.sources.credentials, failed, &survey.addresses).await;
-    trial.connections.retain(|address, _| !departed.contains(address));
+    let mut failed: Vec<_> = ready.filter(|(_, address)| survey.cluster.is_live && has_failed(*address)).collect();
+    if !failed.is_empty()
+        && let Some(now) = endpoints::list_again(&options.sources.credentials, &survey.addresses).await
+    {
+        failed.retain(|(service, address)| !endpoints::ready_in(&now, service).contains(address));
+        failed.iter().for_each(|(_, departed)| _ = trial.connections.remove(departed));
+    }
 
     let judge = |role: &Role| {
         let choice = tested.iter().position(|it| std::ptr::eq(*it, role)).map(|place| &choices[place]);

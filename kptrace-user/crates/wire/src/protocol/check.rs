@@ -49,6 +49,8 @@ frozen! {
         is_unrouted: bool,
         #[serde(default)]
         has_departed: bool,
+        #[serde(default)]
+        has_service_changed: bool,
     }
 
     struct Question = check::Question {

@@ -1,6 +1,11 @@
 //! A node's share of the work: it lists its ports and their endpoints, and connects where it is told to.
 
-use std::{collections::HashMap, io::ErrorKind, net::IpAddr, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    io::ErrorKind,
+    net::IpAddr,
+    time::Duration,
+};
 
 use anyhow::Result;
 use kubernetes::Sources;
@@ -32,6 +37,8 @@ const MAX_TARGETS: usize = 16_384;
 pub struct Prober {
     /// The Service of each ready endpoint that it tries.
     services: HashMap<Address, ObjectName>,
+    /// The Service of each port, with its ready endpoints.
+    ports: Vec<(u16, BTreeSet<Address>, ObjectName)>,
     own_addresses: Vec<IpAddr>,
 }
 
@@ -75,8 +82,13 @@ pub async fn offers(selection: &mut Selection) -> Result<(Offers, Prober)> {
     let services = ports.iter().flat_map(Offer::ready_to_try).map(|(service, address)| (address, service)).collect();
     let skipped =
         (!others.is_empty()).then(|| format!("{} of UDP or SCTP cannot be checked", text::count(others.len(), "port")));
+    let ready = |offer: &Offer| {
+        let name = offer.service.as_ref()?.name.clone();
+        Some((offer.port, endpoints::ready_in(survey.cluster.catalog.as_ref()?, &name), name))
+    };
+    let prober = Prober { services, ports: ports.iter().filter_map(ready).collect(), own_addresses: survey.addresses };
     let offers = Offers { ports, limits: survey.gaps.iter().cloned().chain(skipped).collect() };
-    Ok((offers, Prober { services, own_addresses: survey.addresses }))
+    Ok((offers, prober))
 }
 
 fn distinct<T: Ord>(mut items: Vec<T>) -> Vec<T> {
@@ -91,11 +103,20 @@ impl Prober {
         let connections = connect::all(targets.collect(), limit).await;
         let connections = connections.inspect_err(|error| log::warn!("cannot connect to other nodes: {error}"));
         let mut probes: Vec<_> = connections.into_iter().flatten().map(outcome).collect();
-        let failed = probes.iter().filter(|probe| probe.failure.is_some());
-        let failed =
-            failed.filter_map(|it| Some((self.services.get(&it.destination)?.clone(), it.destination))).collect();
-        let departed = endpoints::departed(&Default::default(), failed, &self.own_addresses).await;
-        probes.iter_mut().for_each(|probe| probe.has_departed = departed.contains(&probe.destination));
+        if probes.iter().any(|probe| probe.failure.is_some())
+            && let Some(now) = endpoints::list_again(&Default::default(), &self.own_addresses).await
+        {
+            let changed = self.ports.iter().filter(|(_, ready, service)| endpoints::ready_in(&now, service) != *ready);
+            let changed: BTreeSet<_> = changed.map(|(port, ..)| *port).collect();
+            for probe in probes.iter_mut().filter(|probe| probe.failure.is_some()) {
+                match self.services.get(&probe.destination) {
+                    Some(service) => {
+                        probe.has_departed = !endpoints::ready_in(&now, service).contains(&probe.destination)
+                    }
+                    None => probe.has_service_changed = changed.contains(&probe.destination.port),
+                }
+            }
+        }
         probes
     }
 }
@@ -105,5 +126,13 @@ fn outcome(Connection { destination, source, ending }: Connection) -> Probe {
     let is_unrouted = kind.is_some_and(|kind| kind != ErrorKind::ConnectionRefused);
     let source_port = source.map_or(0, |source| source.port);
     let (failure, is_undecided) = (ending.failure(), ending.is_undecided());
-    Probe { source_port, destination, failure, is_undecided, is_unrouted, has_departed: false }
+    Probe {
+        source_port,
+        destination,
+        failure,
+        is_undecided,
+        is_unrouted,
+        has_departed: false,
+        has_service_changed: false,
+    }
 }

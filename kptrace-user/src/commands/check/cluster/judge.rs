@@ -10,7 +10,7 @@ use model::{
     check::{Endpoint, Offer, Probe, State, Verdict},
     culprit::Culprit,
     net::Address,
-    report::{Cause, CauseCode, Certainty, Fix, Outcome, Report},
+    report::{Cause, CauseCode, Certainty, Fix, NoteCode, Outcome, Report},
     text,
 };
 use smol_str::SmolStr;
@@ -132,8 +132,25 @@ impl Trial<'_> {
         Try { from, destination, pod: None, is_traced: report.is_some(), never_met_node: false, verdict, report }
     }
 
+    /// Why its failure is nothing to mend, as the rest of a sentence.
+    fn excuse(&self) -> Option<&'static str> {
+        self.probe.failure.as_ref()?;
+        let (report, code) = (self.report, self.cause().map(|cause| cause.code));
+        let is_sync_pending = report.is_some_and(|it| it.notes.iter().any(|note| note.code == NoteCode::SyncPending));
+        // kube-proxy's rule that rejected it may be gone by the time that the rules are read.
+        let may_have_had_no_endpoints = code == Some(CauseCode::NoEndpoints)
+            || code == Some(CauseCode::FirewallReject) && report.is_some_and(|it| it.rule.is_none());
+        if is_sync_pending || self.probe.has_service_changed && may_have_had_no_endpoints {
+            return Some("failed while the Service's endpoints were changing. Check again.");
+        }
+        (code == Some(CauseCode::StaleConntrack)).then_some("met an older conntrack entry for its own source port.")
+    }
+
     /// By the connection's end and its cause alone.
     fn plainly(&self) -> Verdict {
+        if let Some(excuse) = self.excuse() {
+            return Verdict::new(State::Unknown, format!("{} {excuse}", self.connection()));
+        }
         match (self.cause(), &self.probe.failure) {
             (_, Some(failure)) if self.probe.is_undecided => {
                 Verdict::new(State::Unknown, format!("{} {failure}.", self.connection()))
@@ -178,7 +195,7 @@ fn to_node_port(node: &Node, offer: &Offer, trial: Trial) -> Try {
     // A machine that is off does not answer ARP, which the client sees as a drop of its own.
     let is_off = |cause: &Cause| !node.has_agent && cause.code == CauseCode::NeighbourUnreachable;
     let verdict = match (report.zip(trial.cause()), &probe.failure) {
-        _ if probe.is_undecided => trial.plainly(),
+        _ if probe.is_undecided || trial.excuse().is_some() => trial.plainly(),
         (Some((report, cause)), _) if is_stopped_by_client(report) && !is_off(cause) => {
             unknown(format!("was stopped on {client} itself. {}", cause.summary))
         }

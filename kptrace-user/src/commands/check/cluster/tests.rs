@@ -2,7 +2,7 @@ use model::{
     check::{Endpoint, Kind, Offer, State},
     facts::cluster::Source,
     net::Family,
-    report::{NodeProblem, Outcome, Pod, Service},
+    report::{CauseCode, NodeProblem, Outcome, Pod, Service},
 };
 use output::story::Look;
 use proptest::prelude::*;
@@ -17,11 +17,24 @@ const NARROW: Look = Look { width: 80, has_colour: false };
 
 fn probe(destination: Address, fails: bool) -> Probe {
     let failure = fails.then(|| "got no answer in 4s".into());
-    Probe { source_port: 0, destination, failure, is_undecided: false, is_unrouted: false, has_departed: false }
+    Probe {
+        source_port: 0,
+        destination,
+        failure,
+        is_undecided: false,
+        is_unrouted: false,
+        has_departed: false,
+        has_service_changed: false,
+    }
 }
 
 fn cell(node: &str, reports: &[Report]) -> grid::Cell {
-    let probes: Vec<_> = reports.iter().map(|report| probe(report.destination, report.cause.is_some())).collect();
+    cell_with(node, reports, |probe| probe)
+}
+
+fn cell_with(node: &str, reports: &[Report], change: impl Fn(Probe) -> Probe) -> grid::Cell {
+    let probes: Vec<_> =
+        reports.iter().map(|report| probe(report.destination, report.cause.is_some())).map(change).collect();
     let (service, destinations) = (reports[0].service.clone(), vec![reports[0].destination]);
     let offers = vec![Offer { port: 30465, service, destinations, ..Offer::default() }];
     let reports: Vec<_> = reports.iter().cloned().map(Arc::new).collect();
@@ -117,6 +130,22 @@ fn a_pod_that_has_left_its_service_is_no_culprit() {
     let has_gone = |to| is_in(to, "10.0.2.0/24");
     let grid = check(cluster(3, 1), |to, _| Probe { has_departed: has_gone(to), ..probe(to, has_gone(to)) });
     assert!(grid.blames.is_empty() && grid.cells.iter().all(|cell| cell.verdict.state == State::Ok));
+}
+
+#[test]
+fn a_change_of_endpoints_excuses_only_what_it_can_cause() {
+    let state = |code, has_rule: bool, has_service_changed| {
+        let mut failed = report(FAILING);
+        failed.cause.as_mut().unwrap().code = code;
+        failed.rule = failed.rule.filter(|_| has_rule);
+        cell_with("master1", &[failed], |probe| Probe { has_service_changed, ..probe }).verdict.state
+    };
+    assert_eq!(state(CauseCode::NoEndpoints, true, true), State::Unknown);
+    assert_eq!(state(CauseCode::FirewallReject, false, true), State::Unknown);
+    assert_eq!(state(CauseCode::NoEndpoints, true, false), State::Critical);
+    assert_eq!(state(CauseCode::FirewallReject, true, true), State::Critical);
+    assert_eq!(state(CauseCode::FirewallDrop, false, true), State::Critical);
+    assert_eq!(state(CauseCode::StaleConntrack, false, false), State::Unknown);
 }
 
 #[test]
