@@ -65,43 +65,36 @@ fn signs<'a>(cells: &'a [Cell], absent: &[Absent]) -> Vec<Sign<'a>> {
         let failure = Failure { culprit, code: cause.map(|cause| cause.code), service: cells[cell].service_name() };
         Sign { cell, failure, verdict, is_deduced: false }
     };
-    let (mut signs, mut unexplained) = (Vec::new(), Vec::new());
-    // For each port, a fault that takes it on any node, and whether each endpoint has failed for none.
-    let (mut behind, mut is_sound) = (HashMap::<PortId, Failure>::new(), HashMap::<PortId, HashMap<_, bool>>::new());
+    // For each port, a fault that takes its clients by whichever node they come in.
+    let (mut signs, mut unexplained, mut behind) = (Vec::new(), Vec::new(), HashMap::<PortId, Failure>::new());
     for (index, cell) in cells.iter().enumerate() {
-        let (node, first) = (|| Culprit::node(&cell.node), signs.len());
-        for it in cell.endpoints.iter().filter(|it| it.verdict.state != State::Unknown) {
-            *is_sound.entry(cell.port_id()).or_default().entry(it.destination).or_insert(true) &=
-                !is_fault(&it.verdict);
-            signs.extend(is_fault(&it.verdict).then(|| sign(index, &it.verdict, Culprit::Untraced(it.server()))));
-        }
-        let of_endpoints = signs.len();
-        signs.extend(cell.own.iter().filter(|it| is_fault(it)).map(|verdict| sign(index, verdict, node())));
-        for it in cell.tries.iter().filter(|it| is_fault(&it.verdict)) {
-            if it.verdict.cause.is_some() { &mut signs } else { &mut unexplained }.push(sign(
-                index,
-                &it.verdict,
-                node(),
-            ));
-        }
-        let is_behind = |(place, sign): &(usize, &Sign)| match &sign.failure.culprit {
-            Culprit::Service { .. } => true,
-            culprit => {
-                *place < of_endpoints && (*culprit != node() || cell.endpoints.iter().any(|it| it.is_on(&cell.node)))
+        let node = Culprit::node(&cell.node);
+        let mut add = |sign: Sign<'a>, is_behind: bool| {
+            if is_behind || matches!(sign.failure.culprit, Culprit::Service { .. }) {
+                behind.entry(cell.port_id()).or_insert_with(|| sign.failure.clone());
             }
+            signs.push(sign);
         };
-        if let Some((_, sign)) = signs.iter().enumerate().skip(first).find(is_behind) {
-            behind.entry(cell.port_id()).or_insert_with(|| sign.failure.clone());
+        for it in cell.endpoints.iter().filter(|it| is_fault(&it.verdict)) {
+            let sign = sign(index, &it.verdict, Culprit::Untraced(it.server()));
+            let is_behind = sign.failure.culprit != node || it.server().node.as_ref() == Some(&cell.node);
+            add(sign, is_behind);
         }
+        let tries = cell.tries.iter().map(|it| &it.verdict);
+        let (explained, others): (Vec<_>, Vec<_>) = tries.filter(|it| is_fault(it)).partition(|it| it.cause.is_some());
+        for verdict in cell.own.iter().filter(|it| is_fault(it)).chain(explained) {
+            add(sign(index, verdict, node.clone()), false);
+        }
+        unexplained.extend(others.into_iter().map(|verdict| sign(index, verdict, node.clone())));
     }
+    let with_sound_endpoint = ports_with_sound_endpoint(cells);
     // A node that does not say what it did with a SYN may only have sent it to a bad pod.
     for mut sign in unexplained {
         let cell = &cells[sign.cell];
-        let has_sound_endpoint =
-            is_sound.get(&cell.port_id()).is_some_and(|all| all.values().any(|is_sound| *is_sound));
         let always_fails = cell.tries.iter().all(|it| it.verdict.state != State::Ok)
             && cell.tries.iter().filter(|it| is_fault(&it.verdict)).count() >= TOO_MANY_FOR_CHANCE;
-        if let Some(failure) = behind.get(&cell.port_id()).filter(|_| !(has_sound_endpoint && always_fails)) {
+        let is_the_nodes = always_fails && with_sound_endpoint.contains(&cell.port_id());
+        if let Some(failure) = behind.get(&cell.port_id()).filter(|_| !is_the_nodes) {
             (sign.failure, sign.is_deduced) = (failure.clone(), true);
         } else if absent.iter().all(|it| it.node != cell.node) {
             // The node was traced and showed no fault, as when events were lost.
@@ -110,6 +103,17 @@ fn signs<'a>(cells: &'a [Cell], absent: &[Absent]) -> Vec<Sign<'a>> {
         signs.push(sign);
     }
     signs
+}
+
+/// Those with an endpoint that has answered every node that could tell.
+fn ports_with_sound_endpoint(cells: &[Cell]) -> HashSet<PortId> {
+    let mut is_sound = HashMap::new();
+    for cell in cells {
+        for it in cell.endpoints.iter().filter(|it| it.verdict.state != State::Unknown) {
+            *is_sound.entry((cell.port_id(), it.destination)).or_insert(true) &= it.verdict.state == State::Ok;
+        }
+    }
+    is_sound.into_iter().filter(|(_, is_sound)| *is_sound).map(|((port, _), _)| port).collect()
 }
 
 fn blame(culprit: &Culprit, signs: &[&Sign], cells: &[Cell], absent: &[Absent]) -> Option<Blame> {
@@ -155,9 +159,5 @@ fn log_in(node: &SmolStr) -> Fix {
 impl Try {
     fn server(&self) -> Peer {
         Peer::new(self.pod.as_ref(), self.destination.ip)
-    }
-
-    fn is_on(&self, node: &SmolStr) -> bool {
-        self.pod.as_ref().is_some_and(|pod| pod.node.as_ref() == Some(node)) && is_fault(&self.verdict)
     }
 }
