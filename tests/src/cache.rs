@@ -28,6 +28,11 @@ pub fn container_runtime() -> Result<PathBuf> {
     prefix("containerd", "debian")
 }
 
+/// Debian's ufw and firewalld, unpacked with what they need.
+pub fn firewalls() -> Result<PathBuf> {
+    prefix("firewalls", "debian")
+}
+
 pub fn prefix(tool: &str, version: &str) -> Result<PathBuf> {
     let home = env::home_dir().context("cannot find the home directory: set HOME")?;
     Ok(home.join(format!(".cache/kptrace/{tool}-{version}")))

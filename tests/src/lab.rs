@@ -142,6 +142,10 @@ impl Lab {
         self.proxies.get_mut(&node).with_context(|| format!("{node} runs no kube-proxy"))?.freeze()
     }
 
+    pub fn thaw(&mut self, node: Node) -> Result<()> {
+        self.proxies.get_mut(&node).with_context(|| format!("{node} runs no kube-proxy"))?.thaw()
+    }
+
     /// Kills a node's kube-proxy, starts one with the usual settings, and waits for its rules.
     pub fn restart_proxy(&mut self, node: Node) -> Result<()> {
         self.proxies.remove(&node);

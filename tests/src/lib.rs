@@ -9,6 +9,7 @@
 pub mod cache;
 pub mod client;
 pub mod cluster;
+mod firewall;
 pub mod host;
 pub mod joins;
 mod lab;

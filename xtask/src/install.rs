@@ -74,12 +74,20 @@ pub fn lab_tools(sh: &Shell) -> Result<()> {
     )?;
     crate::image::install_runtime(sh)?;
     unpacked(sh, &cache::prometheus()?, &["prometheus"])?;
+    firewalls(sh)?;
     let mut packages = vec![format!("etcd={ETCD_VERSION}")];
     packages
         .extend(["server", "node", "client"].map(|part| format!("kubernetes-{part}={}", cache::KUBERNETES_VERSION)));
     conda(sh, &cache::kubernetes()?, "bin/kube-apiserver", &packages)?;
     let old = format!("kubernetes-node={}", cache::OLD_KUBE_PROXY_VERSION);
     conda(sh, &cache::old_kube_proxy()?, "bin/kube-proxy", &[old])
+}
+
+fn firewalls(sh: &Shell) -> Result<()> {
+    debian(sh, &[("/usr/bin/python3", "python3"), ("/usr/share/doc/libglib2.0-0", "libglib2.0-0")])?;
+    let packages = "ufw firewalld python3-firewall python3-nftables python3-dbus python3-gi gir1.2-glib-2.0 \
+                    libgirepository-1.0-1 dbus-daemon dbus-bin dbus-system-bus-common libdbus-1-3";
+    unpacked(sh, &cache::firewalls()?, &packages.split(' ').collect::<Vec<_>>())
 }
 
 /// Returns the directory that holds `bpf-linker`.

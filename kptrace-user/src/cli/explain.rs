@@ -27,9 +27,10 @@ pub struct Explain {
     /// The TCP port that the client asks for
     #[arg(long, value_name = "N", value_parser = values::port)]
     port: u16,
-    /// Use the saved output of `iptables-save` (`-` for stdin) in place of this node; needs no root
+    /// Use the saved output of `iptables-save` or `nft list ruleset` (`-` for stdin) in place of this node; needs no
+    /// root, and may be given several times
     #[arg(long, value_name = "FILE", conflicts_with_all = ["kubeconfig", "context"])]
-    rules: Option<PathBuf>,
+    rules: Vec<PathBuf>,
     /// The client's address [default: any that is not a pod's or the node's]
     #[arg(long, value_name = "ADDRESS")]
     from: Option<IpAddr>,
@@ -58,7 +59,7 @@ impl Explain {
     pub async fn run(self) -> Result<ExitCode> {
         let asked = self.family();
         // A dump may be any node's, so it is not set beside whatever cluster this machine knows.
-        let no_api = self.sources.no_api || self.rules.is_some();
+        let no_api = self.sources.no_api || !self.rules.is_empty();
         let (server, file) = Sources { no_api, ..self.sources.clone() }.find().await?;
         let addresses = if no_api { Vec::new() } else { links::addresses(&mut Socket::new())? };
         let addresses: Vec<IpAddr> = addresses.iter().map(|(_, address)| address.addr()).collect();
@@ -66,7 +67,7 @@ impl Explain {
         let cluster = Cluster::new(&snapshot);
         let gap = match (snapshot.gap(), &snapshot.catalog) {
             (Some(gap), _) => Some(format!("kptrace {gap}.")),
-            (None, None) if self.rules.is_none() => Some(WITHOUT_SERVICES.into()),
+            (None, None) if self.rules.is_empty() => Some(WITHOUT_SERVICES.into()),
             (None, _) => None,
         };
         tokio::task::spawn_blocking(move || self.predict(asked, cluster, gap)).await?
@@ -75,20 +76,20 @@ impl Explain {
     /// `gap` says what is not known of the Services.
     fn predict(&self, asked: Option<Family>, cluster: Cluster, gap: Option<String>) -> Result<ExitCode> {
         let (out, look) = (&mut BufWriter::new(io::stdout().lock()), Look::for_stdout());
-        let written = match self.rules.as_deref().map(|path| file::read(path, self.port)).transpose()? {
+        let written = match (!self.rules.is_empty()).then(|| file::read(&self.rules, self.port)).transpose()? {
             Some(Saved::Fragment(fragment)) => match self.output {
                 Format::Text => fragment.write_text(look, out),
                 Format::Json => fragment.write_json(out),
             },
             Some(Saved::Dump(dump)) => {
-                let has_ipv4 = dump.tables.iter().any(|table| table.may_be(Family::Ipv4));
+                let has_ipv4 = dump.tables.iter().any(|table| table.may_see(Family::Ipv4));
                 let family = asked.unwrap_or(if has_ipv4 { Family::Ipv4 } else { Family::Ipv6 });
                 self.explain(&sources::saved(dump, cluster), family, gap, look, out)?
             }
             None => {
                 linux::node::container::warn_if_inside();
-                let node =
-                    sources::live(cluster).context("without --rules FILE, explain reads the node that it runs on")?;
+                let node = sources::live_for_port(cluster, Some(self.port))
+                    .context("without --rules FILE, explain reads the node that it runs on")?;
                 self.explain(&node, asked.unwrap_or(Family::Ipv4), gap, look, out)?
             }
         };
@@ -126,13 +127,16 @@ impl Explain {
                 format!("Save all of the node's rules with `{}`.", file::HOW_TO_SAVE)
             }
             Some(Doubt::NoRules(Family::Ipv6)) => "Save them with `ip6tables-save`.".into(),
-            Some(Doubt::Undecided) if self.from.is_none() || self.to.is_none() => {
+            Some(Doubt::Undecided(_)) if self.from.is_none() || self.to.is_none() => {
                 format!("--from and --to may settle it, and `kptrace watch --port {}` will.", self.port)
             }
             Some(Doubt::OtherProxy(proxy)) => proxy.advice.into(),
             Some(Doubt::NoAddress(_)) => "Name one with --to.".into(),
-            Some(Doubt::NativeRule(_) | Doubt::Unprintable(_)) => {
-                format!("`kptrace watch --port {} --trace-rules` is needed, on the node.", self.port)
+            Some(Doubt::Unprintable(_)) => "Add the output of `nft list ruleset` with another --rules.".into(),
+            Some(Doubt::Misprint(_)) => {
+                "Run `kptrace explain` on the node, where it reads the rules from the kernel, or save \
+                                         them with the iptables of kube-proxy's own container."
+                    .into()
             }
             _ => format!("`kptrace watch --port {}` is needed, on the node.", self.port),
         };

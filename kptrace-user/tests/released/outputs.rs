@@ -28,6 +28,7 @@ struct Correction {
     why: String,
     /// Each is a part of the names of the outputs that it applies to.
     outputs: Vec<String>,
+    /// The end of its path, which ECS and OCSF start in their own ways.
     field: String,
     was: Value,
     now: Value,
@@ -66,10 +67,10 @@ fn every_stored_file_gives_what_it_gave() {
     for Correction { why, outputs, field, was, now } in
         serde_json::from_str::<Vec<_>>(&stored("corrections.json")).unwrap()
     {
-        let meant = Difference { field, was, now };
+        let is_meant = |it: &Difference| it.field.ends_with(&field) && it.was == was && it.now == now;
         for output in outputs {
             let removed =
-                found.extract_if(.., |(name, difference)| name.contains(&output) && *difference == meant).count();
+                found.extract_if(.., |(name, difference)| name.contains(&output) && is_meant(difference)).count();
             assert!(removed > 0, "{output} lacks its correction: {why}");
         }
     }

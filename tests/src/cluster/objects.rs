@@ -60,7 +60,7 @@ impl Pod {
     }
 }
 
-/// A Service with one TCP port. What a scenario leaves out is as for the dashboard's.
+/// A Service with one port. What a scenario leaves out is as for the dashboard's.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Service {
@@ -69,6 +69,7 @@ pub struct Service {
     /// Selects the pods of its namespace that have this `app`.
     pub app: String,
     pub port_name: String,
+    pub protocol: String,
     pub target_port: u16,
     /// Zero makes a ClusterIP Service.
     pub node_port: u16,
@@ -93,6 +94,7 @@ impl Default for Service {
             namespace: "kube-system".into(),
             app: DASHBOARD.into(),
             port_name: String::new(),
+            protocol: "TCP".into(),
             target_port: POD_PORT,
             node_port: NODE_PORT,
             cluster_ip: 10,
@@ -123,7 +125,7 @@ impl Service {
                 "clusterIP": cluster_ips[0],
                 "clusterIPs": cluster_ips,
                 "internalTrafficPolicy": if self.internal_local { "Local" } else { "Cluster" },
-                "ports": [{"name": self.port_name, "port": 443, "targetPort": self.target_port}],
+                "ports": [{"name": self.port_name, "protocol": self.protocol, "port": 443, "targetPort": self.target_port}],
             },
         });
         if let Some(name) = &self.proxy_name {
@@ -161,7 +163,7 @@ impl Service {
                     "labels": {"kubernetes.io/service-name": self.name},
                 },
                 "addressType": family,
-                "ports": [{"name": self.port_name, "port": self.target_port, "protocol": "TCP"}],
+                "ports": [{"name": self.port_name, "port": self.target_port, "protocol": self.protocol}],
                 "endpoints": endpoints,
             })
         };

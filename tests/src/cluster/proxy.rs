@@ -68,7 +68,7 @@ pub struct Settings {
     pub args: Vec<String>,
     /// Load the rules that it once wrote for the dashboard instead of running it, which under
     /// emulation takes longer than all the rest of a test. It then counts as frozen.
-    #[serde(skip)]
+    #[serde(rename = "saved")]
     pub is_saved: bool,
 }
 

@@ -9,10 +9,20 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::plan::NODE_PORT;
+use serde::Deserialize;
+
+use super::plan::Node;
 use crate::host::Host;
 
-const NAME: [u8; 16] = *b"edge_guard\0\0\0\0\0\0";
+/// It drops what arrives on a device for a port.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Program {
+    pub node: Node,
+    name: String,
+    device: String,
+    port: u16,
+}
 
 const BPF_PROG_LOAD: i32 = 5;
 const BPF_PROG_ATTACH: i32 = 8;
@@ -25,15 +35,17 @@ const TCX_DROP: i32 = 2;
 #[repr(C)]
 struct Instruction(u8, u8, i16, i32);
 
-const PROGRAM: [Instruction; 7] = [
-    Instruction(0xbf, 0x16, 0, 0), // r6 = r1, where packet loads look for the packet
-    Instruction(0x28, 0, 0, 36),   // r0 = the destination port, after Ethernet and IPv4
-    Instruction(0x15, 0, 2, NODE_PORT as i32), // if r0 == the NodePort, skip two
-    Instruction(0xb7, 0, 0, TCX_PASS),
-    Instruction(0x95, 0, 0, 0),
-    Instruction(0xb7, 0, 0, TCX_DROP),
-    Instruction(0x95, 0, 0, 0),
-];
+fn instructions(port: u16) -> [Instruction; 7] {
+    [
+        Instruction(0xbf, 0x16, 0, 0),        // r6 = r1, where packet loads look for the packet
+        Instruction(0x28, 0, 0, 36),          // r0 = the destination port, after Ethernet and IPv4
+        Instruction(0x15, 0, 2, port.into()), // if r0 == the port, skip two
+        Instruction(0xb7, 0, 0, TCX_PASS),
+        Instruction(0x95, 0, 0, 0),
+        Instruction(0xb7, 0, 0, TCX_DROP),
+        Instruction(0x95, 0, 0, 0),
+    ]
+}
 
 #[repr(C)]
 #[derive(Default)]
@@ -53,23 +65,29 @@ struct Attach {
     attach_type: u32,
 }
 
-/// Drops what arrives on `eth0` for the NodePort. The program lasts as long as the device.
-pub fn drop_node_port(host: &Host) -> Result<()> {
-    let device = host.sh("cat /sys/class/net/eth0/ifindex")?.trim().parse()?;
-    let instructions = &PROGRAM;
-    let load = Load {
-        program_type: BPF_PROG_TYPE_SCHED_CLS,
-        length: instructions.len() as u32,
-        instructions: instructions.as_ptr() as u64,
-        license: c"MIT".as_ptr() as u64,
-        name: NAME,
-        ..Load::default()
-    };
-    let descriptor = bpf(BPF_PROG_LOAD, &load).context("cannot load the tcx program")?;
-    // SAFETY: The kernel has just made this descriptor, so nothing else owns it.
-    let program = unsafe { OwnedFd::from_raw_fd(descriptor) };
-    let attach = Attach { device, program: program.as_raw_fd(), attach_type: BPF_TCX_INGRESS };
-    host.in_network(|| bpf(BPF_PROG_ATTACH, &attach).map(drop).context("cannot attach to tcx, which needs Linux 6.6"))
+impl Program {
+    /// The program lasts as long as the device.
+    pub fn attach(&self, host: &Host) -> Result<()> {
+        let device = host.sh(&format!("cat /sys/class/net/{}/ifindex", self.device))?.trim().parse()?;
+        let instructions = &instructions(self.port);
+        let mut name = [0; 16];
+        name[..self.name.len()].copy_from_slice(self.name.as_bytes());
+        let load = Load {
+            program_type: BPF_PROG_TYPE_SCHED_CLS,
+            length: instructions.len() as u32,
+            instructions: instructions.as_ptr() as u64,
+            license: c"MIT".as_ptr() as u64,
+            name,
+            ..Load::default()
+        };
+        let descriptor = bpf(BPF_PROG_LOAD, &load).context("cannot load the tcx program")?;
+        // SAFETY: The kernel has just made this descriptor, so nothing else owns it.
+        let program = unsafe { OwnedFd::from_raw_fd(descriptor) };
+        let attach = Attach { device, program: program.as_raw_fd(), attach_type: BPF_TCX_INGRESS };
+        host.in_network(|| {
+            bpf(BPF_PROG_ATTACH, &attach).map(drop).context("cannot attach to tcx, which needs Linux 6.6")
+        })
+    }
 }
 
 fn bpf<T>(command: i32, attributes: &T) -> io::Result<i32> {

@@ -74,7 +74,10 @@ fn is_decided_by_rules(scenario: &Scenario, attempt: &Value) -> bool {
         scenario.connect.from == "client" && steps.first().is_some_and(|step| step["tunnel"].is_null());
     let is_dropped_elsewhere =
         |step: &Value| step["verdict"] == "dropped" && (step["scope"] != "node" || step["tunnel"].is_object());
-    let is_predicted = PREDICTED.iter().any(|code| cause["code"] == *code) && cause["direction"] == "request";
+    // No rule shows what a tc program does.
+    let has_rule = cause["code"] != "network-policy" || attempt["rule"].is_object();
+    let is_predicted =
+        has_rule && PREDICTED.iter().any(|code| cause["code"] == *code) && cause["direction"] == "request";
     // A prediction may name any rule that would drop the SYN. The watch must name the one that did.
     let has_candidates = cause["fix"].to_string().contains("--trace-rules");
     is_from_outside && (cause.is_null() || is_predicted && !has_candidates && !steps.iter().any(is_dropped_elsewhere))

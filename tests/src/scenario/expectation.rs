@@ -75,12 +75,13 @@ impl Expectation {
         if let Some(backend) = expectation.record.pointer_mut("/rule/backend").filter(|name| *name == "iptables") {
             *backend = format!("iptables-{}", mode.iptables_backend()).into();
         }
-        // The trace or the rule's counter must confirm it, and the lab's native rules have no counters.
+        // The trace or the rule's counter must confirm it, and of the lab's nftables rules only ebtables' have one.
         // Beside legacy tables, a guard refuses the trace.
         let is_traced =
             evidence == Evidence::Trace && mode != Mode::IptablesLegacy && kernel.is_none_or(Kernel::has_rule_trace);
         if expectation.is_firewalls_verdict() {
-            let is_confirmed = is_traced || expectation.record["rule"]["backend"] != "nftables";
+            let rule = &expectation.record["rule"];
+            let is_confirmed = is_traced || rule["backend"] != "nftables" || rule["table"] == "filter";
             expectation.cause["certainty"] = if is_confirmed { "observed" } else { "inferred" }.into();
         }
         if evidence != Evidence::NoHooks {

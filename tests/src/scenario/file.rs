@@ -48,10 +48,10 @@ pub fn names() -> Result<Vec<String>> {
 pub fn load(name: &str, kernel: Option<Kernel>) -> Result<Vec<Scenario>> {
     let path = Path::new(DIRECTORY).join(format!("{name}.toml"));
     let text = fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    parse(&text, kernel).with_context(|| format!("in {}", path.display()))
+    parse(name, &text, kernel).with_context(|| format!("in {}", path.display()))
 }
 
-fn parse(text: &str, kernel: Option<Kernel>) -> Result<Vec<Scenario>> {
+fn parse(name: &str, text: &str, kernel: Option<Kernel>) -> Result<Vec<Scenario>> {
     let File { modes, vm_modes, kernels, differences, mut common } = toml::from_str(text)?;
     let vm_modes = vm_modes.unwrap_or_else(|| modes.iter().copied().take(1).collect());
     ensure!(!modes.is_empty() || !vm_modes.is_empty(), "`modes` is empty");
@@ -69,7 +69,7 @@ fn parse(text: &str, kernel: Option<Kernel>) -> Result<Vec<Scenario>> {
         for changes in [in_mode, on_kernel.clone(), on_both] {
             merge(&mut table, changes);
         }
-        scenarios.push(Scenario { mode, kernel, ..table.try_into()? });
+        scenarios.push(Scenario { name: name.into(), mode, kernel, ..table.try_into()? });
     }
     Ok(scenarios)
 }

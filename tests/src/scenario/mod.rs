@@ -9,7 +9,7 @@ mod setup;
 mod table;
 mod timers;
 
-use std::{collections::BTreeMap, fs, net::SocketAddr};
+use std::{collections::BTreeMap, env, fs, net::SocketAddr, path::Path};
 
 use anyhow::{Context, Result, anyhow};
 use expectation::{Evidence, Expectation};
@@ -34,6 +34,8 @@ use crate::{
 #[serde(deny_unknown_fields)]
 pub struct Scenario {
     #[serde(skip)]
+    name: String,
+    #[serde(skip)]
     mode: Mode,
     /// `None` outside a virtual machine.
     #[serde(skip)]
@@ -48,13 +50,15 @@ pub struct Scenario {
     #[serde(default)]
     pub connect: Connect,
     expect: Expectation,
-    /// Only the kernel's trace gives all of `expect`, as for many a native nftables rule.
-    #[serde(default)]
-    needs_trace: bool,
     /// Run the printed command on the watched node, after which the dashboard must answer. Its undo must bring
     /// the fault back.
     #[serde(default)]
     apply_fix: bool,
+    /// Other connections that the fix must mend, or must leave as they are.
+    #[serde(default)]
+    after_fix: Vec<Connect>,
+    /// The command that reloads the firewall, which the fix must survive.
+    reload: Option<String>,
     /// `explain` must say that it cannot judge, in these words, where it would otherwise have to agree with the watch.
     explain_doubts: Option<String>,
 }
@@ -116,11 +120,6 @@ impl Scenario {
             .with_context(|| format!("{name} does not apply in {mode} mode"))
     }
 
-    /// That of the watch which must give all of `expect`.
-    fn evidence(&self) -> Evidence {
-        if self.needs_trace { Evidence::Trace } else { Evidence::Default }
-    }
-
     /// Builds a lab and breaks it.
     pub fn set_up(&self) -> Result<Stage> {
         let is_dialled = |node: &Node| node.addresses().both().contains(&self.connect.to.ip());
@@ -146,17 +145,17 @@ impl Scenario {
             let own = self.watch.args.iter().map(String::as_str);
             Watch::start(node, &own.chain(evidence.flag()).chain(["--write", recording]).collect::<Vec<_>>())
         };
-        let watch = start(self.evidence(), RECORDING)?;
+        let watch = start(Evidence::Default, RECORDING)?;
         // A virtual machine is too slow for more than one.
         let is_wanted = |other: &Evidence| {
-            *other != self.evidence() && self.kernel.is_none() && !other.conflicts_with(&self.watch.args)
+            *other != Evidence::Default && self.kernel.is_none() && !other.conflicts_with(&self.watch.args)
         };
         let others = Evidence::ALL.into_iter().filter(is_wanted);
         let others: Vec<_> =
             others.map(|other| Ok((other, start(other, &format!("{FILES}/{other:?}.kpt"))?))).collect::<Result<_>>()?;
         let connection = self.connect.run(&stage.lab)?;
 
-        let expectation = self.expect.resolve(self.mode, self.kernel, self.evidence());
+        let expectation = self.expect.resolve(self.mode, self.kernel, Evidence::Default);
         let output = watch.conclude(|output| expectation.check(output.only_attempt()?))?;
         let was_skipped = notes_a_skip(output.only_attempt()?);
         for (evidence, other) in others {
@@ -178,6 +177,7 @@ impl Scenario {
         output.require_no_cause_taken_back()?;
         output.require_schema()?;
         output.require_same_replay(node)?;
+        self.keep_recording(node)?;
         if self.expect.depends_on_a_timer() && self.kernel.is_none() {
             self.check_skipped_timers(node).context("with the timers' tracepoints taken out of the recording")?;
         }
@@ -189,10 +189,29 @@ impl Scenario {
         Ok(())
     }
 
+    /// For the unit tests, if `KPTRACE_KEEP` names a directory.
+    fn keep_recording(&self, node: &Host) -> Result<()> {
+        let Some(kept) = env::var_os("KPTRACE_KEEP") else { return Ok(()) };
+        let directory = Path::new(&kept).join(format!("scenario/{}/{}", self.name, self.mode));
+        fs::create_dir_all(&directory)?;
+        fs::copy(node.file("watch.kpt"), directory.join("default.kpt"))?;
+        Ok(fs::write(directory.join("default.save"), node.sh("iptables-save")?)?)
+    }
+
     fn check_fix(&self, lab: &Lab, fix: &Value) -> Result<()> {
         let (node, command) = (lab.node(self.watch.on), fix["command"].as_str().context("the fix has no command")?);
         node.sh(command).context("the fix failed")?;
         self.connect.expect(lab, &Sees::greeting(DASHBOARD)).with_context(|| format!("`{command}` did not fix it"))?;
+        self.after_fix
+            .iter()
+            .try_for_each(|other| other.run(lab).map(drop))
+            .with_context(|| format!("after `{command}`"))?;
+        if let Some(reload) = &self.reload {
+            node.sh(reload)?;
+            self.connect
+                .expect(lab, &Sees::greeting(DASHBOARD))
+                .with_context(|| format!("`{reload}` undid `{command}`"))?;
+        }
         if let Some(undo) = fix["undo"].as_str() {
             node.sh(undo).context("the undo failed")?;
             self.connect.run(lab).with_context(|| format!("`{undo}` did not bring the fault back"))?;
@@ -202,7 +221,7 @@ impl Scenario {
 
     /// A real skip is rare, so the lesser reports are required of the recordings on every run.
     fn check_skipped_timers(&self, node: &Host) -> Result<()> {
-        for (evidence, name) in [(self.evidence(), "watch.kpt"), (Evidence::NoHooks, "NoHooks.kpt")] {
+        for (evidence, name) in [(Evidence::Default, "watch.kpt"), (Evidence::NoHooks, "NoHooks.kpt")] {
             fs::write(node.file("skipped.kpt"), timers::without_tracepoints(&fs::read_to_string(node.file(name))?)?)?;
             let output = Output::of(&watch::replay(node, &[&format!("{FILES}/skipped.kpt"), "--output", "json"])?)?;
             let (attempt, lesser) =

@@ -10,7 +10,8 @@ use crate::{
     Lab,
     client::Connection,
     cluster::objects::{Pod, Service},
-    host::vm,
+    firewall::Firewall,
+    host::{Process, vm},
     network::{
         plan::{DASHBOARD, Node},
         tcx,
@@ -28,13 +29,14 @@ pub enum Step {
     Sh(BTreeMap<String, String>),
     /// Adds the rules of a file in `tests/rules`, named without `.save`.
     Rules(BTreeMap<String, String>),
+    Firewall(BTreeMap<String, Firewall>),
     Pod(Pod),
     Service(Service),
     Serve(BTreeMap<String, Server>),
     /// Makes the host `container` behind this node's `docker0`.
     Container(Node),
     DeadEnd(Node),
-    TcxDrop(Node),
+    TcxDrop(tcx::Program),
     /// The limit is the whole machine's, so this is only for a virtual one.
     ConntrackMax(u32),
     Connect(Connect),
@@ -51,6 +53,7 @@ pub struct Stage {
 struct Held {
     connections: Vec<Connection>,
     settings: Vec<vm::Setting>,
+    processes: Vec<Process>,
 }
 
 impl Stage {
@@ -96,6 +99,9 @@ impl Step {
                 fs::copy(&path, host.file("rules.save")).with_context(|| format!("cannot copy {path}"))?;
                 host.sh("iptables-restore --noflush ~/rules.save").map(drop)
             }),
+            Self::Firewall(firewalls) => firewalls.iter().try_for_each(|(host, firewall)| {
+                firewall.start(lab.network.host(host)?).map(|processes| held.processes.extend(processes))
+            }),
             Self::Pod(pod) => lab.apply_pod(pod.clone()),
             Self::Service(service) => lab.apply_service(service.clone()),
             Self::Serve(servers) => servers.iter().try_for_each(|(host, server)| {
@@ -104,7 +110,7 @@ impl Step {
             }),
             Self::Container(node) => lab.network.add_container("container", *node).map(drop),
             Self::DeadEnd(node) => lab.network.add_dead_end(*node),
-            Self::TcxDrop(node) => tcx::drop_node_port(lab.node(*node)),
+            Self::TcxDrop(program) => program.attach(lab.node(program.node)),
             Self::ConntrackMax(limit) => {
                 vm::Setting::change("net/netfilter/nf_conntrack_max", *limit).map(|old| held.settings.push(old))
             }

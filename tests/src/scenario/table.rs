@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::file;
+use super::{expectation::Evidence, file};
 use crate::{cluster::Mode, host::vm::Kernel};
 
 pub fn table() -> Result<String> {
@@ -14,7 +14,7 @@ pub fn table() -> Result<String> {
         let mut rows = BTreeMap::<Mode, [Option<(String, String)>; 3]>::new();
         for (column, kernel) in Kernel::ALL.into_iter().enumerate() {
             for scenario in file::load(&name, Some(kernel))? {
-                let expectation = scenario.expect.resolve(scenario.mode, Some(kernel), scenario.evidence());
+                let expectation = scenario.expect.resolve(scenario.mode, Some(kernel), Evidence::Default);
                 rows.entry(scenario.mode).or_default()[column] = Some(expectation.verdict());
             }
         }

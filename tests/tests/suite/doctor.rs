@@ -107,7 +107,7 @@ fn with_the_least_capabilities_and_no_tools() -> Result<()> {
     };
     let (_, findings) = examine(node, &mut confined()?)?;
     require_finding(&findings, "capabilities", "limited", "CAP_SYS_PTRACE")?;
-    require_finding(&findings, "rule-text", "limited", "iptables-nft-save")?;
+    require_finding(&findings, "rule-text", "ok", "from the kernel, without iptables-nft")?;
 
     let mut process = node.spawn(confined()?.args(["watch", "--output", "json"]).args(PORT))?;
     process.wait_for_stderr(READY)?;

@@ -15,7 +15,8 @@ tests![
     silent_master_and_twin_with_iptables_nft,
     silent_master_and_twin_with_iptables_legacy,
     silent_master_and_twin_with_nftables,
-    a_native_rule_leaves_it_open,
+    a_native_rule_is_judged,
+    the_source_decides_the_device,
     the_kernels_settings_count_on_a_live_node,
     the_suggested_accept_opens_nothing_else,
     each_endpoint_is_a_branch,
@@ -23,6 +24,11 @@ tests![
     one_table_is_not_enough,
     a_listing_gives_what_it_shows,
     what_is_no_dump_is_refused,
+    a_policy_agents_drop_is_a_network_policy,
+    two_ends_that_exclude_each_other_are_both_in_doubt,
+    a_port_that_is_not_served_over_tcp_is_said_to_be,
+    what_an_old_iptables_misprints_is_not_believed,
+    a_whole_listing_is_judged,
 ];
 
 const RULES: &str = include_str!("../../rules/kube-proxy.save");
@@ -59,7 +65,10 @@ fn silent_master_and_twin_with_nftables() -> Result<()> {
     pattern::require(&passes(), &only(live(lab.master1())?)?)?;
     silence_master1(&mut lab)?;
     pattern::require(&dropped_by_policy(), &only(live(lab.master1())?)?)?;
-    require_error(&lab.master1().sh("nft list ruleset")?, "kptrace watch")?;
+    for listing in ["nft list ruleset", "nft -a list ruleset", "nft -j list ruleset", "iptables-save; nft list ruleset"]
+    {
+        pattern::require(&dropped_by_policy(), &only(saved(&lab.master1().sh(listing)?, &[])?)?).context(listing)?;
+    }
     mend(&lab)
 }
 
@@ -73,16 +82,23 @@ fn mend(lab: &Lab) -> Result<()> {
     pattern::require(&dropped_by_policy(), &only(live(lab.master1())?)?)
 }
 
-fn a_native_rule_leaves_it_open() -> Result<()> {
+fn a_native_rule_is_judged() -> Result<()> {
     let lab = Lab::start(Mode::IptablesNft)?;
     lab.master1().sh("nft add table inet site
         nft 'add chain inet site through { type filter hook forward priority 10; }'
         nft add rule inet site through tcp dport 25 drop")?;
     pattern::require(&passes(), &only(live(lab.master1())?)?)?;
     lab.master1().sh("nft add rule inet site through iifname eth0 drop")?;
-    let doubt = pattern::text(&only(live(lab.master1())?)?["doubt"]);
-    ensure!(doubt.contains("rule 2 of nftables site/through"), "the native rule is not named: {doubt}");
-    Ok(())
+    let dropped = json!({"cause": {"code": "firewall-drop"}, "rule": {"table": "site", "position": 2}, "doubt": null});
+    pattern::require(&dropped, &only(live(lab.master1())?)?)
+}
+
+fn the_source_decides_the_device() -> Result<()> {
+    let lab = Lab::start(Mode::IptablesNft)?;
+    lab.master1().sh("iptables -I FORWARD -i cni0 -o flannel.1 -j DROP")?;
+    let from = |client| only(explain_on(lab.master1(), &["--port", "443", "--to", "10.96.0.10", "--from", client])?);
+    pattern::require(&json!({"cause": {"code": "firewall-drop"}, "doubt": null}), &from("10.32.1.9")?)?;
+    pattern::require(&passes(), &from("192.168.50.100")?)
 }
 
 fn the_kernels_settings_count_on_a_live_node() -> Result<()> {
@@ -162,6 +178,59 @@ fn what_is_no_dump_is_refused() -> Result<()> {
     require_error(&RULES[..RULES.find("-A KUBE-SERVICES").context("the rules have no Services")?], "whole nat table")
 }
 
+fn a_policy_agents_drop_is_a_network_policy() -> Result<()> {
+    let rules = with_first("-A FORWARD", "-A FORWARD -j AZURE-NPM\n-A AZURE-NPM -d 10.32.2.2/32 -j DROP");
+    let rules = rules.replacen(":KUBE-FORWARD", ":AZURE-NPM - [0:0]\n:KUBE-FORWARD", 1);
+    pattern::require(
+        &json!({"cause": {"code": "network-policy", "fix": {"command": null}}}),
+        &only(saved(&rules, &[])?)?,
+    )
+}
+
+fn two_ends_that_exclude_each_other_are_both_in_doubt() -> Result<()> {
+    let reject = r#"-d 10.96.0.9/32 -p tcp -m comment --comment "shop/empty has no endpoints" --dport 30465 -j REJECT"#;
+    let rules = with_first(
+        "-A FORWARD",
+        &format!("-A FORWARD -m set --match-set closed dst -j DROP\n-A KUBE-SERVICES {reject}"),
+    );
+    let branches = saved(&rules, &["--to", "10.96.0.9"])?;
+    let outcomes: Vec<_> = branches.iter().map(|it| (it["outcome"].as_str(), it["doubt"].is_string())).collect();
+    ensure!(outcomes == [(Some("dropped"), true), (Some("refused"), true)], "{branches:#?}");
+    Ok(())
+}
+
+fn a_port_that_is_not_served_over_tcp_is_said_to_be() -> Result<()> {
+    let udp_only = only(saved(&RULES.replace("-p tcp", "-p udp").replace("-m tcp", "-m udp"), &[])?)?;
+    ensure!(pattern::text(&udp_only["cause"]["summary"]).contains("UDP only"), "{udp_only}");
+    let other_port = only(saved(&RULES.replace("30465", "30466"), &[])?)?;
+    ensure!(
+        other_port["cause"].is_null() && other_port.to_string().contains("no Service has port 30465"),
+        "{other_port}"
+    );
+    let cluster_ip = only(saved(RULES, &["--to", "10.96.0.10"])?)?;
+    pattern::require(&json!({"cause": {"code": "wrong-service-port"}}), &cluster_ip)
+}
+
+fn what_an_old_iptables_misprints_is_not_believed() -> Result<()> {
+    let without_marks =
+        RULES.replace(" -m mark ! --mark 0x4000/0x4000", "").replace(" -m mark --mark 0x4000/0x4000", "");
+    let garbled = RULES.replace("10.32.2.2:8443\n", ":0 --persistent --to-destination 0.0.0.0:0\n");
+    for (rules, reason) in [(without_marks, "-m mark"), (garbled, "too old")] {
+        let branch = only(saved(&rules, &[])?)?;
+        pattern::require(&json!({"service": {"name": "kubernetes-dashboard"}}), &branch)?;
+        ensure!(pattern::text(&branch["doubt"]).contains(reason), "no doubt about `{reason}`: {branch}");
+    }
+    Ok(())
+}
+
+fn a_whole_listing_is_judged() -> Result<()> {
+    let mut lab = Lab::start(Mode::IptablesNft)?;
+    let listing = |lab: &Lab| only(saved(&lab.master1().sh("iptables -t nat -nvL; iptables -nvL")?, &[])?);
+    pattern::require(&passes(), &listing(&lab)?)?;
+    silence_master1(&mut lab)?;
+    pattern::require(&dropped_by_policy(), &listing(&lab)?)
+}
+
 /// The saved rules, with `rule` before the first that starts with `start`.
 fn with_first(start: &str, rule: &str) -> String {
     RULES.replacen(start, &format!("{rule}\n{start}"), 1)
@@ -172,7 +241,11 @@ fn live(node: &Host) -> Result<Vec<Value>> {
 }
 
 fn live_with(node: &Host, arguments: &[&str]) -> Result<Vec<Value>> {
-    let mut process = node.spawn(watch::kptrace()?.args(["explain", "--output", "json"]).args(PORT).args(arguments))?;
+    explain_on(node, &[&PORT, arguments].concat())
+}
+
+fn explain_on(node: &Host, arguments: &[&str]) -> Result<Vec<Value>> {
+    let mut process = node.spawn(watch::kptrace()?.args(["explain", "--output", "json"]).args(arguments))?;
     ensure!(process.wait()?.success(), "explain failed\n{}", process.log());
     records(&process.stdout_text())
 }

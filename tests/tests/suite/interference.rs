@@ -2,14 +2,13 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use etherparse::PacketBuilder;
 use kptrace_lab::{
     Lab,
     client::Sees,
     cluster::{Mode, objects::Service},
     network::plan::{CLIENT, NODE_PORT, Node},
-    scenario::pattern,
     wait,
     watch::Watch,
 };
@@ -101,14 +100,10 @@ fn a_tool_that_hangs_is_given_up() -> Result<()> {
     node.sh("printf '#!/bin/sh\\nsleep 600\\n' > ~/bin/iptables-nft; chmod +x ~/bin/iptables-nft")?;
     let mut watch = Watch::start(node, &PORT)?;
     let port = lab.connect(Node::Master1.node_port(), &Sees::Timeout)?.source_port;
-    let lesser = json!({"cause": {"code": "firewall-drop", "hook": "FORWARD", "certainty": "inferred"}});
-    watch.wait_until(|output| require_attempts(output, &[port], &lesser))?;
-    node.sh("rm ~/bin/iptables-nft")?;
-    watch.process.wait_for_stderr("gave no answer")?;
+    let whole =
+        json!({"cause": {"code": "firewall-drop", "certainty": "observed"}, "rule": {"text": "-P FORWARD DROP"}});
+    watch.wait_until(|output| require_attempts(output, &[port], &whole))?;
     let running = || node.sh("ps -e -o stat= -o comm= | grep -v ^Z | grep sleep || true");
     wait::until("the tool to be killed", || Ok(running()?.is_empty().then_some(())))?;
-
-    lab.connect(Node::Master1.node_port(), &Sees::Timeout)?;
-    let whole = json!({"cause": {"certainty": "observed"}, "rule": {"text": "-P FORWARD DROP"}});
-    watch.conclude(|output| pattern::require(&whole, output.attempts().get(1).context("no second attempt")?)).map(drop)
+    watch.conclude(|output| require_attempts(output, &[port], &whole)).map(drop)
 }

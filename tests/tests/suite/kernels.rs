@@ -112,8 +112,8 @@ fn the_silent_master_is_explained_without_tools() -> Result<()> {
         "outcome": "dropped",
         "dnat": {"ip": "10.32.2.2", "port": 8443},
         "service": {"name": "kubernetes-dashboard"},
-        "cause": {"code": "firewall-drop", "hook": "FORWARD", "certainty": "inferred"},
-        "rule": {"table": "filter", "chain": "FORWARD", "policy": true},
+        "cause": {"code": "firewall-drop", "hook": "FORWARD", "certainty": "observed"},
+        "rule": {"table": "filter", "chain": "FORWARD", "policy": true, "text": "-P FORWARD DROP"},
     });
     let mut watch = Watch { process };
     let check = |output: &watch::Output| {

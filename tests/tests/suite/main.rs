@@ -3,6 +3,7 @@
 mod api_server;
 mod as_designed;
 mod busy;
+mod busy_rules;
 mod check;
 mod cleanup;
 mod counters;
@@ -49,6 +50,7 @@ fn main() -> Result<ExitCode> {
         api_server::tests(),
         as_designed::tests(),
         busy::tests(),
+        busy_rules::tests(),
         cleanup::tests(),
         check::tests(),
         counters::tests(),

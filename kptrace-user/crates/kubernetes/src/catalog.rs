@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use model::{
     facts::{
         ObjectName,
-        cluster::{Endpoint, Pod, PortKind, PortUse, Role, ServicePort},
+        cluster::{Endpoint, OfferedPort, Pod, PortKind, PortUse, Role, ServicePort},
     },
     net::{Address, Family},
     time::Moment,
@@ -40,6 +40,8 @@ pub struct Service {
     pub families: Vec<Family>,
     /// Each with what it is to the Service.
     pub addresses: Vec<(IpAddr, Role)>,
+    /// It has no ClusterIP, which a file may also leave out or redact.
+    pub is_headless: bool,
     pub selector: BTreeMap<String, String>,
     pub is_external_policy_local: bool,
     pub is_internal_policy_local: bool,
@@ -162,6 +164,18 @@ impl Catalog {
         uses.sort_by_key(|used| used.kind != PortKind::NodePort);
         uses.truncate(MAX_USES);
         uses
+    }
+
+    /// Those of the Service that has this ClusterIP.
+    pub fn ports_at(&self, ip: IpAddr) -> Vec<OfferedPort> {
+        let services = self.services.iter().filter(|(_, service)| service.addresses.contains(&(ip, Role::ClusterIp)));
+        let offered = |name: &ObjectName, port: &Port| OfferedPort {
+            service: name.clone(),
+            protocol: port.protocol.clone(),
+            port: port.port,
+            is_node_port: false,
+        };
+        services.flat_map(|(name, service)| service.ports.iter().map(move |port| offered(name, port))).collect()
     }
 
     /// `None` if the catalog has no Pods to look among.

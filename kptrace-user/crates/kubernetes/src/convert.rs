@@ -59,14 +59,14 @@ pub fn service(service: core::Service) -> Service {
         .filter(|ingress| ingress.ip_mode.as_deref() != Some("Proxy"))
         .filter_map(|ingress| ingress.ip);
     let cluster_ips = spec.cluster_ips.or(spec.cluster_ip.map(|ip| vec![ip])).unwrap_or_default();
-    let is_skipped = external_name.is_some() || cluster_ips.iter().any(|ip| ip == "None");
+    let is_headless = external_name.is_some() || cluster_ips.iter().any(|ip| ip == "None");
     let with_role = |role| move |ip: String| Some((ip.parse::<IpAddr>().ok()?.to_canonical(), role));
     let mut addresses: Vec<_> = cluster_ips.into_iter().filter_map(with_role(Role::ClusterIp)).collect();
     let families: Vec<_> = addresses.iter().map(|(ip, _)| Family::of(*ip)).collect();
     let external = spec.external_ips.into_iter().flatten().filter_map(with_role(Role::ExternalIp));
     // kube-proxy serves a family only if the Service has a ClusterIP in it. A hand-written file may have none at all.
     let is_served =
-        |(ip, _): &(IpAddr, Role)| families.contains(&Family::of(*ip)) || families.is_empty() && !is_skipped;
+        |(ip, _): &(IpAddr, Role)| families.contains(&Family::of(*ip)) || families.is_empty() && !is_headless;
     addresses.extend(balancers.filter_map(with_role(Role::LoadBalancer)).chain(external).filter(is_served));
     let ports = spec.ports.into_iter().flatten().filter_map(|port| {
         Some(Port {
@@ -85,6 +85,7 @@ pub fn service(service: core::Service) -> Service {
         ports: ports.collect(),
         families,
         addresses,
+        is_headless,
         selector: spec.selector.unwrap_or_default(),
         is_external_policy_local: spec.external_traffic_policy.as_deref() == Some("Local"),
         is_internal_policy_local: spec.internal_traffic_policy.as_deref() == Some("Local"),

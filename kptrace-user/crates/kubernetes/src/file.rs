@@ -32,7 +32,7 @@ fn parse(text: &str) -> Result<Catalog> {
     // The file's size is limited already, and the defaults would refuse a cluster of a few hundred pods.
     let budget = serde_saphyr::budget! { max_events: usize::MAX, max_nodes: usize::MAX, max_total_scalar_bytes: usize::MAX, max_documents: usize::MAX };
     let options = serde_saphyr::options! { budget: budget, with_snippet: false };
-    let documents: Vec<Document> = serde_saphyr::from_multiple_with_options(text, options)?;
+    let documents: Vec<Document> = serde_saphyr::from_multiple_with_options(&without_terminal(text), options)?;
     let mut catalog = Catalog::default();
     for mut document in documents {
         let Some(kind) = document.kind else { bail!("it has no `kind`, so it may be cut short") };
@@ -46,6 +46,17 @@ fn parse(text: &str) -> Result<Catalog> {
     }
     ensure!(!catalog.services.is_empty(), "it has no Service");
     Ok(catalog)
+}
+
+/// Blanks the prompts and kubectl's warnings that were copied with the output, so that line numbers stay.
+fn without_terminal(text: &str) -> String {
+    let is_prompt = |line: &str| {
+        let first = line.split_whitespace().next().unwrap_or_default();
+        let is_key = first.strip_suffix(':').is_some_and(|key| key.chars().all(char::is_alphanumeric));
+        !is_key && !line.starts_with([' ', '\t', '-', '{', '}', '"', ']']) && line != "..."
+    };
+    let is_output = |line: &&str| !line.starts_with("Warning: ") && !is_prompt(line);
+    text.lines().flat_map(|line| [Some(line).filter(is_output).unwrap_or_default(), "\n"]).collect()
 }
 
 fn add(catalog: &mut Catalog, kind: &str, mut item: Value) -> Result<()> {
@@ -120,13 +131,35 @@ kind: List
         let json = serde_json::to_string_pretty(&serde_saphyr::from_str::<Value>(LIST).unwrap()).unwrap();
         let utf16: Vec<u8> =
             format!("\u{feff}{}", LIST.replace('\n', "\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [LIST.into(), format!("\u{feff}{LIST}\n\n").into_bytes(), json.into_bytes(), utf16] {
+        let pasted = |output: &str| {
+            format!(
+                "[ops@jump ~]$ kubectl get svc,ep -o yaml\nWarning: v1 Endpoints is deprecated\n{output}\nops@jump:~$ "
+            )
+            .into_bytes()
+        };
+        for bytes in [
+            pasted(LIST),
+            pasted(&json),
+            LIST.into(),
+            format!("\u{feff}{LIST}\n\n").into_bytes(),
+            json.into_bytes(),
+            utf16,
+        ] {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, bytes).unwrap();
             assert_eq!(
                 roles(&read(file.path()).unwrap()),
                 [(Role::NodePort, 1), (Role::ClusterIp, 1), (Role::Endpoint, 1)]
             );
+        }
+    }
+
+    #[test]
+    fn a_redacted_cluster_ip_is_unknown_and_not_absent() {
+        for (address, is_headless) in [("REDACTED", false), ("None", true)] {
+            let catalog = parse(&LIST.replace("10.96.0.7", address)).unwrap();
+            let service = catalog.services.values().next().unwrap();
+            assert_eq!((service.is_headless, service.addresses.len()), (is_headless, 0));
         }
     }
 

@@ -60,6 +60,7 @@ impl Knowledge {
         match topic {
             Topic::Services(destination) => Some(Answer::Services(self.lookup(*destination).into())),
             Topic::PortUses(port) => Some(Answer::PortUses(catalog()?.port_uses(*port).into())),
+            Topic::PortsAt(ip) => Some(Answer::PortsAt(catalog()?.ports_at(*ip).into())),
             Topic::SelectedPods(service) => Some(Answer::SelectedPods(catalog()?.selected_pods(service)?.into())),
             Topic::Pod(name) => {
                 Some(Answer::Pod(catalog()?.pods.iter().find(|(pod, _)| pod.name == *name)?.0.clone().into()))

@@ -1,6 +1,6 @@
 //! Answers a question about the node from netlink, `/proc` and the node's tools.
 
-use std::{fs, io};
+use std::{fs, io, sync::Arc};
 
 use model::{
     facts::{Answer, Fact, Query, Topic, ipvs::Balancing, node::NeighbourState},
@@ -12,39 +12,42 @@ use crate::{
     netlink::Socket,
     node::{self, classifiers, kube_proxy, links, namespaces, processes, routes, sockets, symbols},
     probes,
-    rulebook::{Counters, Printer, Rulebook, tools},
+    rulebook::{Counters, Rulebook, nft, tools},
 };
 
 pub struct Reader {
     socket: Socket,
     rules: Rulebook,
-    printer: Printer,
-    pub counters: Counters,
+    counters: Counters,
 }
 
 impl Default for Reader {
     fn default() -> Self {
-        Self {
-            socket: Socket::new(),
-            rules: Rulebook::default(),
-            printer: Printer::default(),
-            counters: Counters::default(),
-        }
+        Self::sharing(Arc::default())
     }
 }
 
 impl Reader {
+    /// Readers of one namespace may share what they have read of nftables.
+    pub fn sharing(cache: Arc<nft::Cache>) -> Self {
+        Self { socket: Socket::new(), rules: Rulebook::sharing(cache), counters: Counters::default() }
+    }
+
+    /// Reads what must have been read before a drop, to show that a rule was there and counted it. Returns
+    /// when that is next due.
+    pub fn follow_rules(&mut self) -> Moment {
+        self.rules.date_changes().min(self.counters.sweep())
+    }
+
     pub fn read(&mut self, not_before: Moment, query: Query) -> Fact {
         let is_own = namespaces::at(namespaces::OWN).is_ok_and(|own| own == query.namespace);
-        let read_at = if is_own && query.topic.is_about_rules() { self.rules.refresh(not_before) } else { host::now() };
+        self.rules.start_answer(not_before);
         let answer = match is_own {
             true => self.answer(&query.topic),
             false => namespaces::read_in(query.namespace, || Self::default().answer(&query.topic)),
         };
-        let tell = |error: &io::Error| match error.kind() {
-            io::ErrorKind::TimedOut => log::warn!("{error}, so reports may lack their rule"),
-            _ => log::info!("cannot look up {query:?}: {error}"),
-        };
+        let read_at = self.rules.answer_time();
+        let tell = |error: &io::Error| log::info!("cannot look up {query:?}: {error}");
         Fact { answer: answer.inspect_err(tell).ok(), query, read_at }
     }
 
@@ -83,18 +86,29 @@ impl Reader {
                 Answer::Balancing(Balancing::of(*address, &node::ipvs::read()?, &links::read(socket)?).into())
             }
             Topic::KubeProxy(()) => Answer::KubeProxy(kube_proxy::health(socket).into()),
-            Topic::Chain(id) => Answer::Chain(rules.chain(id)?.as_deref().cloned().into()),
-            Topic::Rule(id) => Answer::Rule(rules.rule(id)?.into()),
-            Topic::RuleText(id) => Answer::RuleText(rules.rule_text(id, &mut self.printer)?.into()),
+            Topic::Chain(id) => Answer::Chain(rules.chain(id)?.into()),
+            Topic::TracedRule(id) => Answer::TracedRule(rules.rule(id)?.into()),
+            Topic::Rule(id) => Answer::Rule(rules.rule(id)?.map(|finding| finding.excerpt).into()),
             Topic::Proxy(address) => Answer::Proxy(rules.proxy(*address)?.into()),
             Topic::ProxyTargets(address) => Answer::ProxyTargets(rules.is_proxy_target(*address)?.into()),
             Topic::InputRules((family, port)) => Answer::InputRules(rules.input_rules(*family, *port)?.into()),
             Topic::Backends(family) => Answer::Backends(rules.backends(*family)?.into()),
             Topic::Evaluation(query) => Answer::Evaluation(rules.evaluate(query)?.into()),
-            Topic::Hazards((family, hook)) => Answer::Hazards(rules.hazards(*family, *hook)?.into()),
+            Topic::LinkEvaluation((query, port)) => {
+                Answer::LinkEvaluation(rules.evaluate_link(query, port.as_deref())?.into())
+            }
+            Topic::PodNetwork(family) => Answer::PodNetwork(rules.pod_network(*family)?.into()),
+            Topic::ProxyPorts(address) => Answer::ProxyPorts(rules.proxy_ports(*address)?.into()),
+            Topic::TunnelPeers(device) => Answer::TunnelPeers(routes::tunnel_peers(socket, *device)?.into()),
             Topic::Counter(place) => Answer::Counter(self.counters.of(place)?.into()),
             Topic::Iptables((backend, family)) => Answer::Iptables(tools::iptables(*backend, *family).into()),
-            Topic::Services(_) | Topic::PortUses(_) | Topic::SelectedPods(_) | Topic::Pod(_) => {
+            Topic::RuleText(_)
+            | Topic::Hazards(_)
+            | Topic::Services(_)
+            | Topic::PortUses(_)
+            | Topic::PortsAt(_)
+            | Topic::SelectedPods(_)
+            | Topic::Pod(_) => {
                 return Err(io::ErrorKind::Unsupported.into());
             }
         })

@@ -29,6 +29,11 @@ impl From<SocketAddr> for Address {
     }
 }
 
+/// In IPv6, where every device has such an address.
+pub fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tuple {
     pub source: Address,

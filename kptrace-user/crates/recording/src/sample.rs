@@ -75,17 +75,22 @@ pub fn damaged(recording: &str, edits: &[(proptest::sample::Index, i32)], number
     lines.join("\n")
 }
 
-/// The first release's recordings and rule dumps of every scenario, by names such as
-/// `silent-master/iptables-nft/watch.kpt`.
+/// Recordings and rule dumps of scenarios, by names such as `silent-master/iptables-nft/watch.kpt`. Those named
+/// `default` are of a watch with default flags that evaluates native rules, and the others are the first release's.
 pub static SCENARIOS: LazyLock<BTreeMap<String, String>> = LazyLock::new(|| {
-    let packed = include_bytes!("../../../../tests/released/format-1.tar.zst");
-    let mut archive = tar::Archive::new(ruzstd::decoding::StreamingDecoder::new(&packed[..]).unwrap());
+    let released = include_bytes!("../../../../tests/released/format-1.tar.zst");
+    let later = include_bytes!("../../../../tests/recordings/scenarios.tar.zst");
+    unpack(released).into_iter().chain(unpack(later)).collect()
+});
+
+fn unpack(packed: &[u8]) -> Vec<(String, String)> {
+    let mut archive = tar::Archive::new(ruzstd::decoding::StreamingDecoder::new(packed).unwrap());
     let file = |entry: tar::Entry<_>| {
         let name = entry.path().unwrap().to_str()?.trim_start_matches("./").strip_prefix("scenario/")?.to_owned();
         (name.ends_with(".kpt") || name.ends_with(".save")).then(|| (name, std::io::read_to_string(entry).unwrap()))
     };
     archive.entries().unwrap().map(Result::unwrap).filter_map(file).collect()
-});
+}
 
 pub fn inputs(recording: &str) -> (Start, Vec<Input>) {
     let (mut reader, start) = Reader::open(Lines::open(std::io::Cursor::new(recording.to_owned())).unwrap()).unwrap();

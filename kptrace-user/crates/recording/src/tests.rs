@@ -93,7 +93,7 @@ fn tracepoints_skipped_in_a_timer_change_no_cause() {
         closed(records).iter().map(|it| it.cause.as_ref().map(|cause| (cause.code, cause.direction))).collect()
     };
     for (recording, milliseconds) in [(VERSION_1, 500), (NO_ARP, 500), (NO_ARP, 2500)] {
-        let (start, whole) = inputs_of(recording);
+        let (start, whole) = sample::inputs(recording);
         let (mut rest, mut starts) = (whole.clone(), HashMap::new());
         rest.retain(|input| {
             let Input::Packet(seen) = input else { return true };
@@ -101,7 +101,8 @@ fn tracepoints_skipped_in_a_timer_change_no_cause() {
             seen.place.is_in_hook() || seen.time.since(started) < Duration::from_millis(milliseconds)
         });
         assert!(rest.len() < whole.len());
-        assert_eq!(causes(&live(&start, &rest)), causes(&live(&start, &whole)), "from {milliseconds} ms");
+        let [rest, whole] = [rest, whole].map(|inputs| causes(&replay(encode(&start, &inputs)).unwrap()));
+        assert_eq!(rest, whole, "from {milliseconds} ms");
     }
 }
 
@@ -228,19 +229,22 @@ fn idle_ticks_are_left_out_and_change_nothing() {
 #[test]
 fn a_step_of_the_clock_changes_dates_and_nothing_else() {
     for step in [SignedDuration::from_hours(24), SignedDuration::from_hours(-24)] {
-        let (start, mut inputs) = inputs();
+        let ((start, mut inputs), steady) = (sample::inputs(VERSION_1), sample::reports());
         // In the middle of the second attempt's way through the node.
-        let second = sample::reports()[1].client;
+        let [first, second] = [0, 1].map(|index| steady[index].client);
         let is_second = |input: &Input| matches!(input, Input::Packet(seen) if seen.tuple.source == second);
         let at = inputs.iter().position(is_second).unwrap() + 1;
         inputs.insert(at, Input::Clock(Clock { wall: start.clock.wall + step, ..start.clock }));
-        let records = live(&start, &inputs);
-        require_same(&replay(encode(&start, &inputs)).unwrap(), &records);
-        let (stepped, steady) = (closed(&records), sample::reports());
+        let today = Start { questions: engine::QUESTIONS, ..start.clone() };
+        require_same(&replay(encode(&today, &inputs)).unwrap(), &live(&today, &inputs));
+        let stepped = closed(&replay(encode(&start, &inputs)).unwrap());
         assert_eq!(stepped.len(), steady.len());
-        for (index, (stepped, steady)) in stepped.iter().zip(steady).enumerate() {
+        for (stepped, steady) in stepped.iter().zip(steady) {
             assert!(stepped.tells_same_story(&steady) && stepped.reply_microseconds == steady.reply_microseconds);
-            assert_eq!(steady.time.duration_until(stepped.time), if index == 0 { SignedDuration::ZERO } else { step });
+            assert_eq!(
+                steady.time.duration_until(stepped.time),
+                if steady.client == first { SignedDuration::ZERO } else { step }
+            );
         }
     }
 }

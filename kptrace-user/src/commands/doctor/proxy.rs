@@ -8,6 +8,7 @@ use linux::{
     rulebook::{Rulebook, tools},
 };
 use model::{
+    facts::kube_proxy::Distribution,
     facts::{node::Link, other_proxy::OtherProxy, rules::Backend},
     net::Family,
     text,
@@ -25,7 +26,7 @@ pub fn examine(links: &[Link]) -> Vec<Finding> {
         Ok(used) => vec![describe(&used), rule_text(&used)],
         Err(error) => vec![Check::Backends.limited(
             format!("not all rules can be read: {error}"),
-            "Install the iptables package, which legacy tables are read with",
+            "Run kptrace as root, with CAP_NET_ADMIN and CAP_NET_RAW",
         )],
     };
     // The quick guess takes any legacy nat table for kube-proxy's.
@@ -54,39 +55,33 @@ fn describe(used: &[Backend]) -> Finding {
 }
 
 fn rule_text(used: &[Backend]) -> Finding {
-    let tool = |backend: &Backend| match backend {
-        Backend::Nftables => ("nft".into(), tools::run("nft", &["--version"])),
-        _ => (format!("{}-save", backend.program(Family::Ipv4)), tools::save(*backend, Family::Ipv4, &["--version"])),
-    };
-    let (found, missing): (Vec<_>, Vec<(String, _)>) = used.iter().map(tool).partition(|(_, ran)| ran.is_ok());
-    let names = |tools: Vec<(String, _)>| text::list(tools.into_iter().map(|(name, _)| name));
-    match (found.is_empty(), missing.is_empty()) {
-        (true, true) => Check::RuleText.ok("no tool is needed"),
-        (_, true) => Check::RuleText.ok(format!("from {}", names(found))),
-        _ => Check::RuleText.limited(
-            format!("{} cannot be run, so a rule is found only with --trace-rules, and has no text", names(missing)),
-            "Install the iptables and nftables packages",
-        ),
-    }
+    let tool = |backend: &Backend| backend.program(Family::Ipv4);
+    let (found, missing): (Vec<_>, Vec<_>) =
+        used.iter().map(tool).partition(|name| tools::run(name, &["--version"]).is_ok());
+    Check::RuleText.ok(match (&found[..], &missing[..]) {
+        ([], []) => "no tool is needed".into(),
+        ([], _) => format!("from the kernel, without {}", text::list(missing)),
+        _ => format!("from the kernel, and from {}", text::list(found)),
+    })
 }
 
 fn proxy(mode_of_rules: Option<String>, links: &[Link]) -> Finding {
-    const READ_LOG: &str = "Read kube-proxy's log on this node, and restart it";
     let health = kube_proxy::health(&mut Socket::new());
+    let restart = format!("{}, after reading its log", Distribution::restart(health.distribution));
     let Some(mode) = mode_of_rules else {
         return match (OtherProxy::among(links), health.process) {
             (Some(proxy), _) => Check::Proxy.limited(proxy.blind_spot(), proxy.advice.trim_end_matches('.')),
-            (None, Some(process)) => Check::Proxy.limited(format!("{process} runs, and has no rules here"), READ_LOG),
+            (None, Some(process)) => Check::Proxy.limited(format!("{process} runs, and has no rules here"), restart),
             (None, None) => Check::Proxy.ok("no kube-proxy; packets are explained as on any Linux host"),
         };
     };
     let rules = format!("kube-proxy's rules are in {mode}");
     match (health.process, health.status) {
         (Some(process), _) if health.is_stopped => {
-            Check::Proxy.limited(format!("{rules}, but {process} is stopped"), READ_LOG)
+            Check::Proxy.limited(format!("{rules}, but {process} is stopped"), restart)
         }
         (_, Some(200)) => Check::Proxy.ok(format!("{rules}, and it calls itself healthy")),
-        (_, Some(status)) => Check::Proxy.limited(format!("{rules}, but its /healthz answers {status}"), READ_LOG),
+        (_, Some(status)) => Check::Proxy.limited(format!("{rules}, but its /healthz answers {status}"), restart),
         (Some(process), None) => Check::Proxy.ok(format!("{rules}; {process} runs")),
         (None, None) => {
             Check::Proxy.ok(format!("there are {mode} rules, but no kube-proxy process or health port is visible"))

@@ -1,10 +1,10 @@
-//! Reads the file of `--rules`.
+//! Reads the files of `--rules`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use model::facts::rules::Rule;
-use rules::save::{self, Dump, Expected, Extent, ParseError, summarize};
+use anyhow::{Context, Result, anyhow, ensure};
+use model::{facts::rules::Rule, text};
+use rules::{Expected, Extent, ParseError, Ruleset};
 
 use super::Fragment;
 
@@ -13,36 +13,33 @@ const MAX_MEBIBYTES: u64 = 256;
 pub const HOW_TO_SAVE: &str = "sudo iptables-save > rules.txt";
 
 pub enum Saved {
-    Dump(Dump),
+    Dump(Ruleset),
     Fragment(Fragment),
 }
 
-pub fn read(path: &Path, port: u16) -> Result<Saved> {
-    let name = if path == Path::new("-") { "standard input".into() } else { path.display().to_string() };
+pub fn read(paths: &[PathBuf], port: u16) -> Result<Saved> {
+    let name =
+        |path: &PathBuf| if path == Path::new("-") { "standard input".into() } else { path.display().to_string() };
+    let (mut dump, all) = (Ruleset::default(), text::list(paths.iter().map(name)));
     let fragment = |rules: &[Rule], what: &str| {
         Fragment::find(rules, port).map(Saved::Fragment).with_context(|| {
-            format!(
-                "{name} holds {what}, in which no Service has port {port}; \
-                 save all of the rules on the node with `{HOW_TO_SAVE}`"
-            )
+            format!("{all} holds {what}, in which no Service has port {port}; save all of the rules on the node with `{HOW_TO_SAVE}`")
         })
     };
-    let dump = match save::parse(&host::read_file(path, MAX_MEBIBYTES)?) {
-        Ok(dump) => dump,
-        Err(ParseError::Listing { rules, .. }) => return fragment(&rules, "the output of `iptables -L`"),
-        Err(error @ ParseError::Nftables { .. }) => bail!(
-            "{name}, {error}. Native rules are not evaluated: `kptrace watch --port {port} --trace-rules` is needed, on the node"
-        ),
-        Err(error) => bail!("{name}, {error}"),
-    };
+    for path in paths {
+        match rules::parse(&host::read_file(path, MAX_MEBIBYTES)?) {
+            Err(ParseError::Listing { rules, .. }) if paths.len() == 1 => {
+                return fragment(&rules, "the output of `iptables -L`");
+            }
+            parsed => parsed.and_then(|parsed| dump.add(parsed)).map_err(|error| anyhow!("{}, {error}", name(path)))?,
+        }
+    }
     let legacy = if dump.omits_legacy_tables { "; its warning says to use `iptables-legacy-save`" } else { "" };
-    ensure!(!dump.tables.is_empty(), "{name} has no rules, but expected {}{legacy}", Expected::Dump);
-    if dump.tables.iter().any(|table| table.extent != Extent::Excerpt) {
+    ensure!(!dump.tables.is_empty(), "{all} has no rules, but expected {}{legacy}", Expected::Dump);
+    if dump.tables.iter().any(|table| !matches!(table.extent, Extent::Excerpt | Extent::Lost)) {
         return Ok(Saved::Dump(dump));
     }
-    let rules = dump
-        .tables
-        .iter()
-        .flat_map(|table| table.chains.iter().flat_map(|chain| &chain.rules).map(move |text| summarize(text, table)));
-    fragment(&rules.collect::<Vec<_>>(), "only some lines of a dump")
+    let mut rules = Vec::new();
+    dump.tables.iter().for_each(|table| table.each_rule(|_| true, |_, rule| rules.push(rule.summary())));
+    fragment(&rules, "only some lines of a dump")
 }

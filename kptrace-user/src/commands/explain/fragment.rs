@@ -8,7 +8,7 @@ use model::{
     net::Address,
     report::Service,
 };
-use rules::kube_proxy::service_in_comment;
+use rules::owner::kube_proxy::service_in_comment;
 
 #[derive(Debug)]
 pub struct Fragment {

@@ -1,24 +1,25 @@
 //! Gives a prediction its rules and facts. All of it blocks, so it runs beside the async runtime.
 
 use std::{
+    collections::HashSet,
     io,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
-use engine::predict::{Doubt, Node, Outside, Ruleset};
+use engine::predict::{Doubt, Node, NodeRules, Outside};
 use kubernetes::{Knowledge, Snapshot};
 use linux::{
     facts::Reader,
     netlink::Socket,
     node::{self, links, namespaces, sockets},
-    rulebook::{Rulebook, Tables, tools},
+    rulebook::{Rulebook, tools},
 };
 use model::{
-    facts::{Answer, Query, Topic},
+    facts::{Answer, Query, Topic, rules::Backend},
     net::{Family, Hook},
 };
-use rules::save::Dump;
+use rules::Ruleset;
 use tokio::runtime::Handle;
 
 /// For all the pods that are asked about. They only add detail to a cause.
@@ -53,16 +54,20 @@ impl Cluster {
     }
 }
 
-pub fn saved(dump: Dump, mut cluster: Cluster) -> Outside {
+pub fn saved(dump: Ruleset, mut cluster: Cluster) -> Outside {
     Outside::saved(dump, host::clock(), Box::new(move |topic| cluster.answer(topic)))
 }
 
-/// Reads this node's rules and addresses, once. It needs `CAP_NET_ADMIN`.
-pub fn live(mut cluster: Cluster) -> Result<Outside> {
+/// Reads this node's rules and addresses, once, for SYNs to any NodePort. It needs `CAP_NET_ADMIN`.
+pub fn live(cluster: Cluster) -> Result<Outside> {
+    live_for_port(cluster, None)
+}
+
+pub fn live_for_port(mut cluster: Cluster, port: Option<u16>) -> Result<Outside> {
     let mut book = Rulebook::default();
     book.check_access().context("cannot read this node's rules, which needs root (CAP_NET_ADMIN)")?;
-    let rules =
-        Family::BOTH.map(|family| ruleset(&mut book, family).map_err(|error| Doubt::Unreadable(error.to_string())));
+    let rules = Family::BOTH
+        .map(|family| ruleset(&mut book, family, port).map_err(|error| Doubt::Unreadable(error.to_string())));
     let node = read_node().context("cannot read this node's addresses")?;
     let (mut reader, namespace) = (Reader::default(), namespaces::at(namespaces::OWN)?);
     let look_up = move |topic: &Topic| match topic.is_about_cluster() {
@@ -78,17 +83,13 @@ fn read_node() -> io::Result<Node> {
     Ok(Node { name: host::name(), links, listeners, virtual_services: node::ipvs::read()? })
 }
 
-fn ruleset(book: &mut Rulebook, family: Family) -> io::Result<Ruleset> {
-    let mut rules = Ruleset {
-        dumps: book.dumps(family, Tables::All)?,
-        proxies: book.proxies(family)?,
-        native_endpoints: book.node_port_endpoints(family)?,
-        ..Ruleset::default()
-    };
-    for hook in [None].into_iter().chain(Hook::ALL.map(Some)) {
-        rules.hazards.extend(book.hazards(family, hook)?.into_iter().map(|hazard| (hook, hazard)));
-    }
-    let backends = rules.dumps.iter().filter_map(|dump| dump.tables.first()?.backend);
-    rules.programs = backends.map(|backend| (backend, tools::iptables(backend, family))).collect();
-    Ok(rules)
+fn ruleset(book: &mut Rulebook, family: Family, port: Option<u16>) -> io::Result<NodeRules> {
+    let rules = book.preloaded(family, port)?;
+    let backends: HashSet<_> =
+        rules.tables_for(family).map(|table| table.id(family, Hook::Input.name()).backend).collect();
+    let programs = backends
+        .into_iter()
+        .filter(|backend| *backend != Backend::Nftables)
+        .map(|it| (it, tools::iptables(it, family)));
+    Ok(NodeRules::new(rules, family, programs.collect()))
 }

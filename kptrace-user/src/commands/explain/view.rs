@@ -95,7 +95,13 @@ fn ends(Report { client, destination, .. }: &Report) -> String {
 fn write_path(look: Look, predicted: &PredictedPath, out: &mut dyn Write) -> io::Result<()> {
     for (step, happenings) in predicted.report.path.iter().zip(&predicted.happenings) {
         let StepPlace::Hook(hook) = step.place else {
-            writeln!(out, "  {:13}dropped", "routing")?;
+            match (step.place, happenings.first()) {
+                (StepPlace::Kernel, Some(by_rule)) => {
+                    writeln!(out, "  {:13}{}", "device", look.paint(Style::new(), by_rule))?
+                }
+                (StepPlace::Kernel, None) => writeln!(out, "  {:13}dropped", "routing")?,
+                _ => {}
+            }
             continue;
         };
         let way =

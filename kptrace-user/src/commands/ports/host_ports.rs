@@ -2,15 +2,9 @@
 
 use linux::rulebook::published::Published;
 use model::{net::Family, text};
+use rules::owner::Owner;
 
 use super::{Kind, Role, Survey};
-
-/// What the ports of a chain or table are, by the start of its name.
-const PUBLISHERS: [(&str, &[&str]); 3] = [
-    ("a pod's hostPort", &["CNI-DN-", "CNI-HOSTPORT-", "KUBE-HP-", "cni_hostport"]),
-    ("a port published by Docker", &["DOCKER", "docker-bridges"]),
-    ("a port published by Podman", &["NETAVARK", "netavark"]),
-];
 
 pub fn find(survey: &Survey) -> Vec<Role> {
     survey.rules.iter().flat_map(|rules| &rules.published).filter_map(|rule| describe(survey, rule)).collect()
@@ -28,10 +22,7 @@ fn describe(survey: &Survey, rule: &Published) -> Option<Role> {
     if addresses.is_empty() {
         return None;
     }
-    let names = [&rule.chain.name, &rule.chain.table.name];
-    let is_named = |prefixes: &[&str]| prefixes.iter().any(|prefix| names.iter().any(|name| name.starts_with(prefix)));
-    let what =
-        PUBLISHERS.iter().find(|(_, prefixes)| is_named(prefixes)).map_or("a DNAT rule's port", |(what, _)| what);
+    let what = Owner::of(&rule.chain).and_then(|owner| owner.publishes).unwrap_or("a DNAT rule's port");
     let target = rule.target.map_or("another address or port".into(), |target| target.to_string());
     let place = match (rule.destination, family) {
         (None, Some(family)) => format!("every {family} address"),

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use kubernetes::{Catalog, Port, Service};
 use linux::node::kube_proxy;
 use model::{
+    facts::kube_proxy::Distribution,
     facts::{ObjectName, cluster::Source, rules::ProxyEntry},
     net::{Address, Family, Hook},
     report, text,
@@ -93,11 +94,12 @@ fn intended(survey: &Survey, mut role: Role, service: &Service, entries: &Entrie
     }
     let (name, port) = (role.service_name(), role.port);
     let has_process = survey.owners.values().any(|owner| owner.process == kube_proxy::NAME);
+    let restart = restart_unless_late(survey);
     let doubt = match survey.cluster.is_live {
-        true if !has_process && !survey.has_kube_proxys_rules() => {
+        true if !has_process && survey.distribution.is_none() && !survey.has_kube_proxys_rules() => {
             "If this cluster uses kube-proxy, find why it does not run on this node. If it has another proxy, ask that one."
         }
-        true => "Unless that changed a moment ago, restart kube-proxy on this node and read its log.",
+        true => &restart,
         false => "Or the --services file is out of date.",
     };
     let lacks: Vec<_> = role.serving.iter().filter_map(|serving| serving.lack.as_deref()).collect();
@@ -135,6 +137,10 @@ fn intended(survey: &Survey, mut role: Role, service: &Service, entries: &Entrie
     tell(survey, role)
 }
 
+fn restart_unless_late(survey: &Survey) -> String {
+    format!("{} and read its log, unless that changed a moment ago.", Distribution::restart(survey.distribution))
+}
+
 fn only_in_rules(survey: &Survey, mut role: Role, entries: &Entries) -> Role {
     let targets = targets(survey, &role, entries);
     role.service = entries.first().map(|(_, entry)| report::Service {
@@ -150,12 +156,14 @@ fn only_in_rules(survey: &Survey, mut role: Role, entries: &Entries) -> Role {
     let (name, port) = (role.service_name(), role.port);
     if survey.cluster.is_live {
         let summary = format!(
-            "{} have NodePort {port} for {name}, but the cluster no longer does. Unless that changed a moment ago, restart kube-proxy on this node and read its log.",
-            means(entries)
+            "{} have NodePort {port} for {name}, but the cluster no longer does. {}",
+            means(entries),
+            restart_unless_late(survey)
         );
         role.notes.push(Note::new(NoteCode::StaleRule, summary));
     } else if let Some(lack) = role.serving.iter().find_map(|serving| serving.lack.as_ref()) {
-        let summary = format!("{name} has NodePort {port}, but {lack}. Restart kube-proxy on this node.");
+        let summary =
+            format!("{name} has NodePort {port}, but {lack}. {}.", Distribution::restart(survey.distribution));
         role.notes.push(Note::new(NoteCode::RulesMissing, summary));
     }
     tell(survey, role)

@@ -16,9 +16,9 @@ pub fn find(survey: &Survey, is_asked: impl Fn(u16) -> bool) -> Vec<Role> {
         targets.dedup();
         for port in targets.into_iter().filter(|port| is_asked(*port)) {
             let pods = role.endpoints.iter().flatten().filter(|it| it.port == port).map(|it| it.ip).collect();
-            roles.push(tell(Role { port, kind: Kind::TargetPort, addresses: pods, ..role.clone() }));
+            roles.push(tell(survey, Role { port, kind: Kind::TargetPort, addresses: pods, ..role.clone() }));
         }
-        roles.extend(is_asked(role.port).then(|| tell(role)));
+        roles.extend(is_asked(role.port).then(|| tell(survey, role)));
     }
     roles
 }
@@ -57,12 +57,17 @@ fn in_rules(survey: &Survey) -> Vec<Role> {
     roles.into_values().filter(|role| role.service_port.is_some()).collect()
 }
 
-fn tell(mut role: Role) -> Role {
+fn tell(survey: &Survey, mut role: Role) -> Role {
+    let service =
+        role.service.as_ref().and_then(|service| survey.cluster.catalog.as_ref()?.services.get(&service.name));
     let (name, addresses) = (role.service_name(), text::list(&role.addresses));
     let why = match (role.kind, role.addresses.is_empty()) {
         (Kind::ServicePort, false) => format!(
             "The `port` of Service {name}, which applies only to its own addresses ({addresses}). A ClusterIP has no socket: it exists only in the proxy's rules."
         ),
+        (Kind::ServicePort, true) if service.is_some_and(|service| !service.is_headless) => {
+            format!("The `port` of Service {name}, whose ClusterIP is not known. It applies only to that address.")
+        }
         (Kind::ServicePort, true) => {
             format!("The `port` of Service {name}, which has no ClusterIP, so that clients go straight to its pods.")
         }

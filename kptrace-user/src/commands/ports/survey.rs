@@ -10,13 +10,13 @@ use linux::{
         self, kube_proxy, links, processes,
         sockets::{self, Connection},
     },
-    rulebook::{Rulebook, published::Published, service_ports::ServicePorts},
+    rulebook::{Rulebook, ServicePorts, published::Published},
 };
 use model::{
     facts::{
         ObjectName,
         ipvs::{self, VirtualService},
-        kube_proxy::KubeProxyHealth,
+        kube_proxy::{Distribution, KubeProxyHealth},
         node::{Link, Listener, Process},
         other_proxy::OtherProxy,
         rules::Backend,
@@ -49,6 +49,7 @@ pub struct Survey {
     pub other_proxy: Option<String>,
     /// Only if a Service has changed lately.
     pub kube_proxy: Option<KubeProxyHealth>,
+    pub distribution: Option<Distribution>,
     /// `None` unless kube-proxy is in IPVS mode, and its table could be read.
     pub virtual_services: Option<Vec<VirtualService>>,
     pub ephemeral: Option<Ephemeral>,
@@ -91,6 +92,7 @@ impl Survey {
             ..Self::default()
         };
         survey.read_sockets().context("cannot list this node's sockets")?;
+        survey.distribution = kube_proxy::distribution(survey.owners.values().any(|it| it.process == kube_proxy::NAME));
         match read_rules() {
             Ok(rules) => survey.rules = Some(rules),
             Err(error) => {
@@ -176,8 +178,7 @@ fn reachable_addresses(links: &[Link]) -> Vec<IpAddr> {
         .collect();
     links.sort_by_key(|link| link.is_tunnel() || link.is_kind("bridge") || link.is_kind("dummy") || link.name == "lo");
     let all = links.into_iter().flat_map(|link| &link.addresses).map(|address| address.addr());
-    let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    all.filter(|ip| !ip.is_loopback() && !is_link_local(ip)).collect()
+    all.filter(|ip| !ip.is_loopback() && !model::net::is_link_local(*ip)).collect()
 }
 
 fn read_rules() -> io::Result<Rules> {

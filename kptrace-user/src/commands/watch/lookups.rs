@@ -3,7 +3,10 @@
 
 use std::{
     io,
-    sync::mpsc::{self, Receiver, RecvTimeoutError},
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, RecvTimeoutError},
+    },
     thread,
     time::Duration,
 };
@@ -12,10 +15,7 @@ use linux::{
     facts::Reader,
     rulebook::{legacy, pace},
 };
-use model::{
-    facts::{Need, Topic},
-    net::Family,
-};
+use model::facts::{Need, Topic};
 use tokio::sync::oneshot;
 
 use super::{Events, backlog::Backlog};
@@ -37,21 +37,24 @@ pub struct Lookups {
 impl Lookups {
     /// `has_counted` is dropped once the rules' counters have been read for the first time.
     pub fn start(events: &Events, has_counted: oneshot::Sender<()>) -> io::Result<Self> {
+        let cache = Arc::default();
         let spawn = |name: &str, has_counted| {
             let (sender, needs) = mpsc::sync_channel(QUEUE);
-            let events = events.clone();
-            thread::Builder::new().name(name.into()).spawn(move || serve(&needs, &events, has_counted)).map(|_| sender)
+            let (events, reader) = (events.clone(), Reader::sharing(Arc::clone(&cache)));
+            thread::Builder::new()
+                .name(name.into())
+                .spawn(move || serve(reader, &needs, &events, has_counted))
+                .map(|_| sender)
         };
         let worker = |name| spawn(name, None);
         let rules = worker("rules")?;
-        // Evaluations run the node's tools, which take seconds for a large nat table and may hang. With
-        // legacy tables every question about rules does, so one thread keeps the one dump.
-        let has_legacy_tables = legacy::tables(Family::Ipv4).iter().any(|name| name == "nat");
+        // A large chain takes a while to read. A legacy table is read whole, so one thread keeps the one copy.
+        let has_legacy_tables = legacy::has_nat_table();
         let evaluator = |name| if has_legacy_tables { Ok(rules.clone()) } else { worker(name) };
         Ok(Self {
             quick: worker("node")?,
             slow: worker("processes")?,
-            printing: worker("rule-text")?,
+            printing: evaluator("rule-text")?,
             verdicts: evaluator("verdicts")?,
             translations: evaluator("translations")?,
             counters: spawn("counters", Some(has_counted))?,
@@ -61,11 +64,13 @@ impl Lookups {
 
     pub fn ask(&self, need: Need) {
         let worker = match &need.query.topic {
-            Topic::Owner(_) | Topic::Function(_) | Topic::KubeProxy(_) | Topic::Established(_) => &self.slow,
-            Topic::RuleText(_) | Topic::Iptables(_) | Topic::ProxyTargets(_) => &self.printing,
+            Topic::Owner(_) | Topic::Function(_) | Topic::Iptables(_) | Topic::KubeProxy(_) | Topic::Established(_) => {
+                &self.slow
+            }
+            Topic::TracedRule(_) | Topic::ProxyTargets(_) => &self.printing,
             topic if topic.is_about_translation() => &self.translations,
             Topic::Counter(_) => &self.counters,
-            Topic::Evaluation(_) => &self.verdicts,
+            Topic::Evaluation(_) | Topic::LinkEvaluation(_) => &self.verdicts,
             topic if topic.is_about_rules() => &self.rules,
             _ => &self.quick,
         };
@@ -74,10 +79,10 @@ impl Lookups {
 }
 
 /// The one thread that is given `has_counted` also keeps reading the counters.
-fn serve(needs: &Receiver<Need>, events: &Events, mut has_counted: Option<oneshot::Sender<()>>) {
-    let (mut backlog, mut reader, is_counting) = (Backlog::default(), Reader::default(), has_counted.is_some());
+fn serve(mut reader: Reader, needs: &Receiver<Need>, events: &Events, mut has_counted: Option<oneshot::Sender<()>>) {
+    let (mut backlog, is_counting) = (Backlog::default(), has_counted.is_some());
     loop {
-        let next_sweep = if is_counting { reader.counters.sweep() } else { host::now() + Duration::from_hours(1) };
+        let next_sweep = if is_counting { reader.follow_rules() } else { host::now() + Duration::from_hours(1) };
         has_counted.take();
         needs.try_iter().for_each(|need| backlog.add(need));
         let now = host::now();

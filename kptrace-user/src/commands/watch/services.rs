@@ -318,9 +318,8 @@ async fn wait_for_change(addresses: Option<Vec<IpAddr>>) {
 
 fn own_addresses() -> Option<Vec<IpAddr>> {
     let addresses = node::links::addresses(&mut Socket::new()).ok()?;
-    let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
     // Each pod's device brings a link-local address.
-    Some(addresses.iter().map(|(_, address)| address.addr()).filter(|ip| !is_link_local(ip)).collect())
+    Some(addresses.iter().map(|(_, address)| address.addr()).filter(|ip| !model::net::is_link_local(*ip)).collect())
 }
 
 fn proxy_entries() -> Vec<ProxyEntry> {

@@ -1,109 +1,122 @@
-//! Writes the command that lets this attempt's traffic past a chain, and no other traffic.
+//! Chooses the traffic that a fix lets past a rule, and has the rule's owner put it into its own language.
 
+use std::net::IpAddr;
+
+use ipnet::IpNet;
 use model::{
-    event::{Conntrack, PacketEvent, TunnelKind},
-    facts::rules::{Backend, ChainId, TableFamily},
+    event::{Conntrack, PacketEvent, Tunnel as SeenTunnel, TunnelKind},
+    facts::rules::{Chain, ChainId},
     net::{Family, Hook},
     report::Fix,
-    text,
+};
+use rules::owner::{
+    self, Connection, Opening, Stop, Traffic, Tunnel, kube_proxy,
+    raw::{self, Place},
 };
 
-use super::case::Case;
+use super::{case::Case, decision::Decision, ipvs, second_stop};
+use crate::attempt::PacketDrop;
 
-pub const UNTIL_RELOAD: &str = "Lasts until a reboot or a reload of the firewall.";
+/// A command for each of more networks would be too long to read.
+const MAX_PEER_NETWORKS: usize = 6;
+
+impl owner::Node for Case<'_> {
+    fn chain(&self, id: ChainId) -> Option<&Chain> {
+        self.facts.recent().chain(id).known()?.as_ref()
+    }
+
+    fn iptables(&self, chain: &ChainId) -> String {
+        let (backend, family) = (chain.table.backend, chain.table.family.ip_family().unwrap_or(self.family()));
+        self.facts.iptables((backend, family)).known().cloned().unwrap_or_else(|| backend.program(family))
+    }
+}
 
 /// Gives `fix` the command that puts `rule` at the head of `chain`.
 pub fn insert_iptables(case: &Case, fix: Fix, chain: &ChainId, rule: &str) -> Fix {
-    let (backend, family) = (chain.table.backend, chain.table.family.ip_family().unwrap_or(case.family()));
-    let program = case.facts.iptables((backend, family)).known().cloned().unwrap_or_else(|| backend.program(family));
-    let table = match chain.table.name.as_str() {
-        "filter" => String::new(),
-        name => format!(" -t {}", text::word(name)),
-    };
-    let chain = text::word(&chain.name);
-    fix.command(format!("{program}{table} -I {chain} {rule}"), format!("{program}{table} -D {chain} {rule}"))
+    let (command, undo) = raw::iptables(case, chain, Place::First, rule);
+    fix.command(command, undo)
 }
 
-/// How to allow `what` for good, given whose chain stopped it.
-pub fn advice(what: &str, owner: Option<&str>, is_forwarded: bool) -> String {
-    let how = match owner {
-        Some("ufw") if is_forwarded => "with ufw route allow",
-        Some("ufw") => "with ufw allow",
-        Some("firewalld") => "in firewalld's permanent configuration",
-        Some("Docker") => "in DOCKER-USER",
-        _ => "in the firewall's own configuration",
-    };
-    format!("Allow {what} {how}. Until then, this accepts only such traffic as this attempt's.")
+/// An accept at the head of `chain`, for connections such as that of `event`. It has no advice.
+pub fn accept_first(case: &Case, chain: &ChainId, event: &PacketEvent, hook: Option<Hook>) -> Opening {
+    raw::accept(case, chain, Place::First, case.family(), hook, &connection(case, event))
 }
 
-/// A fix that accepts, at the head of `chain`, packets such as the one in `event`.
-pub fn allow(case: &Case, chain: &ChainId, event: &PacketEvent, summary: String) -> Fix {
-    let fix = Fix::new(summary);
-    let (iptables_match, nft_match) = matches(case, event, chain);
-    match chain.table.backend {
-        Backend::Nftables if [&chain.table.name, &chain.name].iter().all(|name| text::is_plain_name(name)) => {
-            let place = format!("{} {} {}", chain.table.family, chain.table.name, chain.name);
-            let label = format!("allow-{}-{}", case.destination().port, case.attempt.sequence % 1000);
-            let handle = format!("$(nft -a list chain {place} | sed -n 's/.*\"{label}\" # handle //p')");
-            fix.command(
-                format!("nft insert rule {place} {nft_match} accept comment {label}"),
-                format!("nft delete rule {place} handle {handle}"),
-            )
-            .lasting(UNTIL_RELOAD)
-        }
-        Backend::Nftables => fix,
-        _ => insert_iptables(case, fix, chain, &format!("{iptables_match} -j ACCEPT")).lasting(UNTIL_RELOAD),
+/// How to let the packet past its verdict, and in words the other places where the same firewall would stop
+/// the connection. The opening covers those too.
+pub fn open(case: &Case, dropped: PacketDrop, verdict: &Decision) -> (Opening, Vec<String>) {
+    let stop = verdict.stop(case, dropped);
+    let traffic = match dropped.seen.tunnel {
+        Some(tunnel) => self::tunnel(case, tunnel, &stop),
+        None => cluster(case, dropped.seen.event, &stop).unwrap_or_else(|| connection(case, dropped.seen.event)),
+    };
+    let (mut opening, mut others) = (stop.allow(&traffic), Vec::new());
+    for second in if stop.is_default() { second_stop::find(case, dropped) } else { Vec::new() } {
+        let next = second.stop(case);
+        let traffic = second.traffic.clone().or_else(|| cluster(case, dropped.seen.event, &next));
+        let is_same_firewall = next.chain.table == stop.chain.table && next.is_default();
+        let Some(traffic) = traffic.filter(|_| is_same_firewall) else { continue };
+        let name = second.verdict.clone().with_owner(next.owner()).name();
+        others.push(format!("Once that is allowed, {name} would stop {traffic} too."));
+        opening.advice += &format!(" The same goes for {traffic}.");
+        let is_complete = !opening.commands.is_empty();
+        opening.commands.extend(next.allow(&traffic).commands.into_iter().filter(|_| is_complete));
     }
+    (opening, others)
 }
 
-/// The same match for iptables and for nft.
-fn matches(case: &Case, event: &PacketEvent, chain: &ChainId) -> (String, String) {
-    let tuple = event.outermost();
-    let ip = if tuple.source.ip.is_ipv4() { "ip" } else { "ip6" };
-    let has_entry =
-        !matches!(event.conntrack, Conntrack::None | Conntrack::Untracked) && chain.table.family != TableFamily::Bridge;
-    match event.tunnel.map(|tunnel| tunnel.kind) {
-        Some(kind) => {
-            let (from, to, port) = (tuple.source.ip, tuple.destination.ip, tuple.destination.port);
-            let protocol = if case.family() == Family::Ipv4 { 4 } else { 41 };
-            let (iptables, nft) = match kind {
-                TunnelKind::Ipip => (format!("-p {protocol}"), format!("meta l4proto {protocol}")),
-                _ => (format!("-p udp --dport {port}"), format!("udp dport {port}")),
-            };
-            (format!("-s {from} -d {to} {iptables}"), format!("{ip} saddr {from} {ip} daddr {to} {nft}"))
-        }
-        // A dump does not show the node's address. Each of these matches leaves out a connection between two pods.
-        None if case.destination().ip.is_unspecified() => {
-            let port = case.destination().port;
-            match case.transmission.dnat {
-                Some(_) => (
-                    format!("-p tcp -m conntrack --ctstate DNAT --ctorigdstport {port}"),
-                    format!("meta l4proto tcp ct status dnat ct original proto-dst {port}"),
-                ),
-                None if chain.name == Hook::Input.name() => {
-                    (format!("-p tcp --dport {port}"), format!("tcp dport {port}"))
-                }
-                None => (
-                    format!("-p tcp --dport {port} -m addrtype --dst-type LOCAL"),
-                    format!("tcp dport {port} fib daddr type local"),
-                ),
-            }
-        }
-        // One match on the connection covers both directions, on either side of the NAT.
-        None if has_entry => {
-            let (address, port) = (case.destination().ip, case.destination().port);
-            (
-                format!("-p tcp -m conntrack --ctorigdst {address} --ctorigdstport {port}"),
-                format!("meta l4proto tcp ct original {ip} daddr {address} ct original proto-dst {port}"),
-            )
-        }
-        None => {
-            let (side, server) = if event.packet.is_reply() { ('s', tuple.source) } else { ('d', tuple.destination) };
-            let (address, port) = (server.ip, server.port);
-            (
-                format!("-{side} {address} -p tcp --{side}port {port}"),
-                format!("{ip} {side}addr {address} tcp {side}port {port}"),
-            )
+pub fn pod_network(case: &Case, address: IpAddr) -> Option<IpNet> {
+    case.facts.recent().pod_network(case.family()).known()?.filter(|pods| pods.contains(&address))
+}
+
+fn connection(case: &Case, event: &PacketEvent) -> Traffic {
+    let is_reply = event.packet.is_reply();
+    let server = if is_reply { event.tuple.source } else { event.tuple.destination };
+    Traffic::Connection(Connection {
+        asked: case.destination(),
+        server,
+        pods: pod_network(case, server.ip),
+        is_reply,
+        is_tracked: !matches!(event.conntrack, Conntrack::None | Conntrack::Untracked),
+        is_translated: case.transmission.dnat.is_some(),
+    })
+}
+
+/// A default of FORWARD stops every port alike, so opening one would leave the others failing.
+fn cluster(case: &Case, event: &PacketEvent, stop: &Stop) -> Option<Traffic> {
+    (stop.hook == Some(Hook::Forward) && stop.is_default()).then_some(())?;
+    let pods = [event.tuple.source, event.tuple.destination].into_iter().find_map(|end| pod_network(case, end.ip));
+    let is_for_service = case.intent.is_some() && case.transmission.dnat.is_some() && ipvs::balancer(case).is_none();
+    // kube-proxy accepts what it masquerades, as for an endpoint on another node's own address.
+    let accepts = stop.node.chain(stop.chain.table.chain(kube_proxy::FORWARD)).is_some_and(|it| !it.rules.is_empty());
+    (pods.is_some() || is_for_service && stop.owner().is_none())
+        .then_some(Traffic::Cluster { pods, has_services: pods.is_none() || !accepts })
+}
+
+fn tunnel(case: &Case, tunnel: SeenTunnel, stop: &Stop) -> Traffic {
+    let outer = tunnel.outer.tuple;
+    let is_outgoing = case.is_local(outer.source.ip) == Some(true);
+    let peer = if is_outgoing { outer.destination.ip } else { outer.source.ip };
+    let port = (tunnel.kind != TunnelKind::Ipip).then_some(outer.destination.port);
+    let devices = case.links().into_iter().flatten().filter(|link| port.is_some() && link.tunnel_port == port);
+    let others = devices.filter_map(|link| case.facts.recent().tunnel_peers(link.index).known()).flatten();
+    let peers = match stop.is_default() {
+        true => peer_networks(case, [peer].into_iter().chain(others.copied())),
+        false => vec![peer.into()],
+    };
+    Traffic::Tunnel(Tunnel { protocol: if case.family() == Family::Ipv4 { 4 } else { 41 }, port, peers, is_outgoing })
+}
+
+/// A peer in one of the node's own subnets stands for that subnet, where the next node will be too.
+pub fn peer_networks(case: &Case, peers: impl Iterator<Item = IpAddr>) -> Vec<IpNet> {
+    let mut networks = Vec::new();
+    for peer in peers {
+        let own = case.links().into_iter().flatten().flat_map(|link| &link.addresses);
+        let network =
+            own.filter(|own| own.contains(&peer)).max_by_key(|own| own.prefix_len()).map_or(peer.into(), IpNet::trunc);
+        if !networks.contains(&network) && networks.len() < MAX_PEER_NETWORKS {
+            networks.push(network);
         }
     }
+    networks
 }

@@ -7,7 +7,7 @@ use model::{
     facts::{
         Facts,
         counter::Count,
-        evaluation::Finding,
+        evaluation::{Evaluation, Finding},
         node::{Link, Listener},
         other_proxy::OtherProxy,
         rules::{Action, Backend, ProxyEntry, ProxyRules, TableId, Treatment},
@@ -16,6 +16,7 @@ use model::{
     net::{Address, Family, Hook, Namespace, SocketId},
     report::{Direction, Outcome, Pod, Scope},
 };
+use rules::owner::kube_proxy::NatChain;
 use smol_str::SmolStr;
 
 use super::{
@@ -27,7 +28,7 @@ use super::{
 };
 use crate::{
     attempt::{Attempt, PacketDrop, Transmission},
-    diagnose::{counted, inference, unseen},
+    diagnose::{counted, hook_query, inference, unseen},
 };
 
 /// How the path is known.
@@ -47,14 +48,15 @@ pub struct MatchedRules {
     pub translation: Option<Finding>,
     /// Those that exempt it from conntrack, or end a nat chain without translating it.
     pub exemptions: Vec<Finding>,
-    /// The chains that it enters, by table.
-    pub chains: Vec<(SmolStr, SmolStr)>,
+    /// The chains that it enters in iptables' nat table.
+    pub nat_chains: Vec<SmolStr>,
     /// Whether it is for an address of the node. A dump does not list those.
     pub is_for_node: bool,
     /// Whether IPVS sends it to another node without SNAT, under traffic policy Local.
     pub is_sent_astray: bool,
 }
 
+#[derive(Clone)]
 pub struct Case<'a> {
     pub evidence: Evidence<'a>,
     pub attempt: &'a Attempt,
@@ -104,17 +106,23 @@ impl<'a> Case<'a> {
             case.translation = case.traced_translation();
             case.find_verdict();
         }
+        let stop = case.verdict.as_ref().zip(case.packet_drop()).map(|(verdict, dropped)| verdict.stop(&case, dropped));
+        let owner = stop.and_then(|stop| stop.owner());
+        case.verdict = case.verdict.take().map(|verdict| verdict.with_owner(owner));
         case.intent = Intent::find(&case);
-        // This reads the whole nat table, so it waits its turn, and is needless where another rule is to blame.
+        // This may read a large nat table, so it waits its turn, and is needless where another rule is to blame.
         let is_to_endpoint = case.intent.as_ref().and_then(|intent| intent.has_endpoint(case.target())) == Some(true);
         let is_needless = case.translation.is_some() || case.is_predicted() || is_to_endpoint && case.verdict.is_some();
         if !is_needless && !facts.is_waiting() {
             // Without it, a finder asks whether the target is one of kube-proxy's.
-            case.facts = facts.for_detail();
-            case.translation = inference::infer_translation(&case);
-            case.facts = facts;
+            case.translation = inference::infer_translation(&case.for_detail());
         }
         case
+    }
+
+    /// For questions whose answers cannot change which cause is given.
+    pub fn for_detail(&self) -> Self {
+        Self { facts: self.facts.for_detail(), ..self.clone() }
     }
 
     fn traced_translation(&self) -> Option<Decision<'a>> {
@@ -161,23 +169,46 @@ impl<'a> Case<'a> {
         is_candidate: impl Fn(&TableId, &str) -> bool,
         is_wanted: impl Fn(&Action) -> bool,
     ) -> Option<Decision<'a>> {
-        let Evidence::Rules(rules) = self.evidence else {
-            let is_hit = |hit: &RuleHit| hit.verdict != Verdict::Drop && is_candidate(&hit.table, &hit.base_chain);
-            return Decision::for_syn(self.transmission.hits, self.facts, is_hit, is_wanted);
+        let exemptions = match self.evidence {
+            Evidence::Rules(rules) => &rules.exemptions,
+            _ if self.transmission.hits.is_empty() => &self.way_through_nat()?.exemptions,
+            _ => {
+                let is_hit = |hit: &RuleHit| hit.verdict != Verdict::Drop && is_candidate(&hit.table, &hit.base_chain);
+                return Decision::for_syn(self.transmission.hits, self.facts, is_hit, is_wanted);
+            }
         };
-        rules.exemptions.iter().map(Decision::predicted).find(|rule| {
+        exemptions.iter().map(Decision::predicted).find(|rule| {
             is_candidate(&rule.id.chain.table, rule.base_chain())
                 && rule.summary().is_some_and(|it| is_wanted(&it.action))
         })
     }
 
-    /// Whether the SYN is known to have been in a nat chain whose name starts so.
-    pub fn has_met_nat_chain(&self, start: &str) -> bool {
-        let is_it = |table: &str, chain: &str| table == "nat" && chain.starts_with(start);
+    /// Whether the trace or the rules show that the SYN has been in such a chain.
+    pub fn has_met(&self, chain: NatChain) -> bool {
+        let mut hits = self.transmission.hits.iter();
         match self.evidence {
-            Evidence::Rules(rules) => rules.chains.iter().any(|(table, chain)| is_it(table, chain)),
-            _ => self.transmission.hits.iter().any(|hit| is_it(&hit.table.name, &hit.chain)),
+            Evidence::Rules(rules) => rules.nat_chains.iter().any(|name| chain.is(name)),
+            _ if hits.len() > 0 => hits.any(|hit| hit.table.name == "nat" && chain.is(&hit.chain)),
+            _ => self.way_through_nat().is_some_and(|it| it.nat_chains.iter().any(|name| chain.is(name))),
         }
+    }
+
+    fn way_through_nat(&self) -> Option<&'a Evaluation> {
+        hook_query::evaluate_dnat(&self.for_detail(), self.target())
+    }
+
+    /// The name of the device that a dropped packet was to leave by.
+    pub fn output_device<'s>(&'s self, dropped: PacketDrop<'s>) -> Option<&'s str> {
+        let routed = || {
+            let port = (!self.sees_hooks()).then(|| hook_query::routed_port(self, dropped))?;
+            Some(&self.links()?.iter().find(|link| Some(link.name.as_str()) == port.name())?.name)
+        };
+        dropped
+            .before
+            .and_then(|before| before.output.as_ref())
+            .map(|device| &device.name)
+            .or_else(routed)
+            .map(SmolStr::as_str)
     }
 
     /// Whether a trace showed the rule that dropped or rejected.

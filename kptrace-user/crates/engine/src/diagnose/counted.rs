@@ -1,4 +1,4 @@
-//! Holds a rule that was worked out against its own packet counter, which confirms or refutes it.
+//! Holds the rules that were worked out against their own packet counters, which confirm or refute them.
 
 use model::{
     facts::{
@@ -6,44 +6,56 @@ use model::{
         rules::{Backend, ChainId, TableId},
     },
     net::Hook,
+    time::Moment,
 };
 
-use super::{case::Case, decision::Decision};
+use super::{case::Case, decision::Decision, inference::Suspect};
 use crate::{
     attempt::PacketDrop,
     diagnose::{inference, ipvs},
 };
 
-/// Sets `verdict` to the rule that the suspects leave, if there is one and its counter allows it.
+/// Clears the suspects whose counters stood still, and sets `verdict` if one remains that was there at the time.
 pub fn settle_verdict(case: &mut Case, dropped: PacketDrop) {
-    let only = case.suspects.only();
-    let policy = || {
-        // Rules whose evaluation is still to come are not unreadable.
-        let (_, chain) = (!case.facts.is_waiting()).then(|| dropping_policy(case, dropped))??;
-        Some(RulePlace { chain, position: None })
-    };
-    let Some(place) =
-        only.as_ref().map(Decision::place).or_else(policy).filter(|_| ipvs::refuser(case, dropped).is_none())
-    else {
+    if ipvs::refuser(case, dropped).is_some() || !case.suspects.gaps.is_empty() {
         return;
-    };
+    }
     // The counter moves just before the packet is freed.
-    let entered = dropped.before.map_or(case.transmission.started, |before| before.time);
-    let counter = case.facts.confirmed().counter(place.clone()).known().and_then(Option::as_ref);
-    case.count = counter.map(|counter| counter.between(entered, dropped.seen.time));
-    case.verdict = match (only, case.count) {
-        (Some(only), Some(Count::Rose)) => Some(only.confirmed_by_counter()),
-        (Some(only), Some(Count::StayedTheSame)) => {
-            case.suspects.findings.clear();
-            case.suspects.cleared = Some(only.name());
-            None
-        }
-        (None, Some(Count::Rose)) => Some(Decision::policy(place.chain, case.facts)),
-        (only, _) => only,
+    let (entered, facts) = (dropped.before.map_or(case.transmission.started, |before| before.time), case.facts);
+    // A reading from before the rules that were evaluated may be of another rule in the same place.
+    let count = |place: RulePlace, since: Option<Moment>| {
+        let until = dropped.seen.time.max(since.unwrap_or_default());
+        let facts = if until > dropped.seen.time { facts.at(until) } else { facts };
+        facts.confirmed().counter(place).known()?.as_ref().map(|counter| counter.between(entered, until))
     };
+    if case.suspects.is_blind {
+        // Rules whose evaluation is still to come are not unreadable.
+        let Some((_, chain)) = (!facts.is_waiting()).then(|| dropping_policy(case, dropped)).flatten() else { return };
+        case.count = count(RulePlace { chain: chain.clone(), position: None }, None);
+        case.verdict = (case.count == Some(Count::Rose)).then(|| Decision::policy(chain, facts));
+        return;
+    }
+    let counted = |it: Suspect<'_>| count(Decision::inferred(it.finding).place(), it.finding.excerpt.since);
+    let counts: Vec<_> = case.suspects.all.iter().map(|suspect| (*suspect, counted(*suspect))).collect();
+    let (cleared, left): (Vec<_>, Vec<_>) =
+        counts.into_iter().partition(|(_, count)| *count == Some(Count::StayedTheSame));
+    case.suspects.cleared = cleared.iter().map(|(suspect, _)| Decision::inferred(suspect.finding).name()).collect();
+    case.suspects.all = left.iter().map(|(suspect, _)| *suspect).collect();
+    let was_there = |(suspect, count): &(Suspect, Option<Count>)| {
+        matches!(count, Some(Count::Rose | Count::Uncounted))
+            || suspect.finding.excerpt.since.is_none_or(|since| since <= entered)
+    };
+    if !left.iter().all(was_there) {
+        (case.suspects.all, case.count) = (Vec::new(), Some(Count::NotCovered));
+        case.suspects.gaps.push("any rule, since the rules changed at about that time".into());
+    } else if let [(only, count)] = left[..] {
+        let verdict = Decision::inferred(only.finding);
+        case.verdict = Some(if count == Some(Count::Rose) { verdict.confirmed_by_counter() } else { verdict });
+        case.count = count;
+    }
 }
 
-/// Where the rules have no text to evaluate, the one filter chain on the drop's possible hooks that drops by policy.
+/// Where the rules could not be evaluated, the one filter chain on the drop's possible hooks that drops by policy.
 pub fn dropping_policy(case: &Case, dropped: PacketDrop) -> Option<(Hook, ChainId)> {
     let is_unrivalled = case.suspects.is_blind && case.suspects.names().is_empty();
     let family = Some(dropped.seen.outermost().source.family()).filter(|_| is_unrivalled)?;

@@ -3,26 +3,32 @@
 use model::{
     event::{RuleHit, TracedPacket, Verdict},
     facts::{
-        Facts,
+        Facts, Reading,
         counter::RulePlace,
-        evaluation::{Finding, NearMiss, Quote},
+        evaluation::Finding,
         rules::{Action, Backend, ChainId, Excerpt, Rule, RuleId},
     },
+    net::Family,
     report,
 };
+use rules::owner::{Owner, Stop, kube_proxy};
 use smol_str::SmolStr;
 
+use super::case::Case;
 use crate::attempt::PacketDrop;
 
+#[derive(Clone)]
 pub struct Decision<'a> {
     pub id: RuleId,
     /// The base chain by which the packet came, and then each chain in which a rule matched.
     pub trail: Vec<SmolStr>,
     /// `None` if the rule could not be read, or is gone.
     pub excerpt: Option<&'a Excerpt>,
-    /// The excerpt's text, if an evaluation has read it already.
+    /// The excerpt's text. An old recording has it apart.
     texts: &'a [(usize, String)],
-    pub near_miss: Option<&'a NearMiss<Quote>>,
+    /// What the evaluator says of it, if that is how it was found.
+    pub finding: Option<&'a Finding>,
+    pub owner: Option<&'static Owner>,
     pub basis: Basis,
 }
 
@@ -34,7 +40,7 @@ pub enum Basis {
     Counter,
     /// No other rule fits.
     Text,
-    /// Nothing else is known to have dropped, and this policy's counter rose. The rules have no text.
+    /// Nothing else is known to have dropped, and this policy's counter rose. The rules could not be read.
     PolicyCounter,
     /// No packet was sent, and the rules lead there.
     Prediction,
@@ -71,26 +77,41 @@ impl<'a> Decision<'a> {
         };
         let run =
             hits[..index].iter().rev().filter(is_same_run).take_while(|earlier| earlier.verdict == Verdict::Continue);
-        let mut trail: Vec<_> =
-            [hit].into_iter().chain(run).map(|hit| &hit.chain).chain([&hit.base_chain]).cloned().collect();
-        trail.reverse();
-        trail.dedup();
+        let latest_first: Vec<_> = [hit].into_iter().chain(run).map(|hit| &hit.chain).collect();
+        let mut trail = vec![hit.base_chain.clone()];
+        for chain in latest_first.into_iter().rev() {
+            // Back in a chain that it has been in, the packet has returned from those after it.
+            trail.truncate(trail.iter().position(|earlier| earlier == chain).unwrap_or(trail.len()));
+            trail.push(chain.clone());
+        }
         let id = RuleId { chain: hit.table.chain(&hit.chain), handle: hit.handle };
-        let excerpt = facts.rule(id.clone()).known().and_then(Option::as_ref);
-        Self { id, trail, excerpt, texts: &[], near_miss: None, basis: Basis::Trace }
+        let (excerpt, texts) = match facts.traced_rule(id.clone()) {
+            Reading::Known(Some(finding)) => (Some(&finding.excerpt), &finding.texts[..]),
+            Reading::Known(None) | Reading::Pending => (None, &[][..]),
+            Reading::Unreadable => (facts.rule(id.clone()).known().and_then(Option::as_ref), &[][..]),
+        };
+        // A table that is loaded again gives the same handles to other rules.
+        let excerpt = excerpt.filter(|excerpt| excerpt.since.is_none_or(|since| since <= hit.time));
+        let texts = if excerpt.is_some() { texts } else { &[] };
+        Self { owner: Owner::of(&id.chain), id, trail, excerpt, texts, finding: None, basis: Basis::Trace }
     }
 
     /// A rule that was found by reading the rules, with no trace to show it.
     pub fn inferred(finding: &'a Finding) -> Self {
-        let Finding { excerpt, texts, trail, near_miss } = finding;
+        let Finding { excerpt, texts, trail, .. } = finding;
         Self {
             id: RuleId { chain: excerpt.chain.clone(), handle: excerpt.rule().and_then(|rule| rule.handle) },
             trail: trail.clone(),
             excerpt: Some(excerpt),
             texts,
-            near_miss: near_miss.as_ref(),
+            finding: Some(finding),
+            owner: Owner::of(&excerpt.chain),
             basis: Basis::Text,
         }
+    }
+
+    pub fn with_owner(self, owner: Option<&'static Owner>) -> Self {
+        Self { owner, ..self }
     }
 
     pub fn predicted(finding: &'a Finding) -> Self {
@@ -109,11 +130,11 @@ impl<'a> Decision<'a> {
         matches!(self.basis, Basis::Trace | Basis::Counter)
     }
 
-    /// A base chain's policy, where the rules have no text to evaluate.
+    /// A base chain's policy, where the rules could not be evaluated.
     pub fn policy(chain: ChainId, facts: Facts<'a>) -> Self {
         let (trail, id) = (vec![chain.name.clone()], RuleId { chain, handle: None });
         let excerpt = facts.rule(id.clone()).known().and_then(Option::as_ref);
-        Self { id, trail, excerpt, texts: &[], near_miss: None, basis: Basis::PolicyCounter }
+        Self { id, trail, excerpt, texts: &[], finding: None, owner: None, basis: Basis::PolicyCounter }
     }
 
     pub fn place(&self) -> RulePlace {
@@ -122,12 +143,8 @@ impl<'a> Decision<'a> {
     }
 
     pub fn is_policy(&self) -> bool {
-        // A rule that was read from text has no handle either.
+        // A legacy rule has no handle either.
         self.id.handle.is_none() && self.summary().is_none()
-    }
-
-    pub fn chain(&self) -> &str {
-        &self.id.chain.name
     }
 
     pub fn base_chain(&self) -> &str {
@@ -142,34 +159,38 @@ impl<'a> Decision<'a> {
         self.excerpt?.rule()
     }
 
-    pub fn comment(&self) -> &str {
-        self.summary().and_then(|rule| rule.comment.as_deref()).unwrap_or_default()
+    /// Why kube-proxy stops a SYN with it, if it is such a rule.
+    pub fn refusal(&self) -> Option<kube_proxy::Refusal> {
+        kube_proxy::refusal(&self.id.chain, self.summary().and_then(|rule| rule.comment.as_deref()).unwrap_or_default())
     }
 
+    /// For a rule that translates.
     pub fn is_kube_proxys(&self) -> bool {
-        self.id.chain.table.name == "kube-proxy" || self.chain().starts_with("KUBE-SEP-")
+        kube_proxy::translates_in(&self.id.chain)
     }
 
-    /// Who keeps the chain, by the names that well-known programs give theirs.
-    pub fn owner(&self) -> Option<&'static str> {
-        const OWNERS: [(&str, &[&str]); 12] = [
-            ("ufw", &["ufw-", "ufw6-"]),
-            ("firewalld", &["firewalld", "FWDI_", "FWDO_", "FWD_", "IN_", "FORWARD_direct", "INPUT_direct"]),
-            ("Docker", &["DOCKER", "docker-bridges"]),
-            ("Tailscale", &["ts-"]),
-            ("Calico", &["cali-", "calico"]),
-            ("kube-router", &["KUBE-POD-FW-", "KUBE-NWPLCY-", "KUBE-ROUTER-"]),
-            ("Weave", &["WEAVE"]),
-            ("a pod's hostPort", &["CNI-HOSTPORT-", "CNI-DN-", "KUBE-HP-", "cni_hostport"]),
-            ("fail2ban", &["f2b-"]),
-            ("libvirt", &["LIBVIRT_", "libvirt"]),
-            ("Podman", &["NETAVARK", "netavark"]),
-            ("kube-proxy", &["KUBE-", "kube-proxy"]),
-        ];
-        let names = [self.id.chain.table.name.as_str(), self.chain()];
-        let is_theirs =
-            |prefixes: &[&str]| prefixes.iter().any(|prefix| names.iter().any(|name| name.starts_with(prefix)));
-        OWNERS.iter().find(|(_, prefixes)| is_theirs(prefixes)).map(|(owner, _)| *owner)
+    /// As its owner sees it, with nothing known of the packet.
+    pub fn place_of_stop<'s>(&'s self, case: &'s Case, family: Family) -> Stop<'s> {
+        let (chain, trail, excerpt, is_policy) = (&self.id.chain, &self.trail[..], self.excerpt, self.is_policy());
+        Stop {
+            chain,
+            trail,
+            excerpt,
+            is_policy,
+            family,
+            hook: None,
+            source: None,
+            input: None,
+            output: None,
+            node: case,
+        }
+    }
+
+    pub fn stop<'s>(&'s self, case: &'s Case, dropped: PacketDrop<'s>) -> Stop<'s> {
+        let source = dropped.seen.outermost().source;
+        let input = dropped.before.and_then(|before| before.input.as_ref()).map(|device| device.name.as_str());
+        let (hook, output) = (dropped.known_hook(), case.output_device(dropped));
+        Stop { hook, source: Some(source.ip), input, output, ..self.place_of_stop(case, source.family()) }
     }
 
     /// "rule 3 of iptables-nft filter/ufw-forward (ufw's)".
@@ -179,7 +200,7 @@ impl<'a> Decision<'a> {
             (Some(handle), _) => format!("the rule with handle {handle}"),
             (None, _) => "the policy".into(),
         };
-        let owner = self.owner().map(|owner| format!(" (kept by {owner})")).unwrap_or_default();
+        let owner = self.owner.map(|owner| format!(" (kept by {})", owner.name)).unwrap_or_default();
         format!("{what} of {}{owner}", self.id.chain)
     }
 
@@ -193,32 +214,6 @@ impl<'a> Decision<'a> {
             [only] => format!("No earlier rule of {only} decides for the {packet}."),
             _ => format!("The {packet} comes to that rule by {}.", chains.join(" → ")),
         }
-    }
-
-    /// Where an accept lets a packet past this rule. In the base chain it also covers the reply,
-    /// but in mangle and raw that would skip marking.
-    pub fn chain_to_mend(&self) -> ChainId {
-        let table = &self.id.chain.table;
-        table.chain(if matches!(table.name.as_str(), "mangle" | "raw") { self.chain() } else { self.base_chain() })
-    }
-
-    /// The network plugin that enforces NetworkPolicies with this rule. `output` is the packet's device.
-    pub fn policy_enforcer(&self, output: &str) -> Option<&'static str> {
-        const ENFORCERS: [(&str, &[&str]); 3] = [
-            ("Calico", &["cali-"]),
-            ("kube-router", &["KUBE-POD-FW-", "KUBE-NWPLCY-", "KUBE-ROUTER-"]),
-            ("Weave", &["WEAVE-NPC"]),
-        ];
-        // Weave's own drop follows its jump to WEAVE-NPC, in the base chain.
-        let earlier =
-            self.excerpt.iter().flat_map(|it| it.rules.iter().filter(|(position, _)| *position < it.position));
-        let is_after_weave = !self.is_policy()
-            && output == "weave"
-            && earlier.rev().take(2).any(|(_, rule)| rule.target() == Some("WEAVE-NPC"));
-        // Calico in nftables mode puts the table's name before its chains'.
-        let chain = if is_after_weave { "WEAVE-NPC" } else { self.chain().trim_start_matches("filter-") };
-        let (plugin, _) = ENFORCERS.iter().find(|(_, starts)| starts.iter().any(|start| chain.starts_with(start)))?;
-        Some(plugin)
     }
 
     pub fn rule(&self, is_translation: bool, facts: Facts) -> report::Rule {

@@ -1,12 +1,15 @@
 //! Describes a packet on a hook for the evaluator, and asks about it.
 
+use std::net::IpAddr;
+
 use model::{
     event::{Conntrack, Device, Packet, PacketEvent, Place, TunnelKind},
     facts::{
+        Reading,
         evaluation::Evaluation,
         hook_query::{Entry, Fate, HookQuery, Kind, Party, Port, State},
     },
-    net::{Address, Hook, Tuple},
+    net::{Address, Hook, Mark, Tuple},
     report::Direction,
 };
 
@@ -27,12 +30,11 @@ enum Detail {
     Port,
 }
 
-/// The iptables rules that can have stopped the packet on `hook`. `None` while that is not known.
+/// The rules that can have stopped the packet on `hook`. `None` while that is not known.
 pub fn evaluate_drop<'a>(case: &Case<'a>, dropped: PacketDrop, hook: Hook) -> Option<&'a Evaluation> {
-    let (seen, kind) = (dropped.seen.event, kind(dropped.seen.event)?);
-    let is_first_hook = matches!(hook, Hook::Prerouting | Hook::Output);
     // Without hooks, the drop itself is the best view of a packet that was routed.
-    let entering = dropped.before.filter(|_| dropped.hook().is_some() || hook == Hook::Prerouting).unwrap_or(seen);
+    let entering =
+        dropped.before.filter(|_| dropped.hook().is_some() || hook == Hook::Prerouting).unwrap_or(dropped.seen.event);
     let input = match hook {
         Hook::Output => Port::Absent,
         // Whether POSTROUTING sees the input device depends on the kernel's version.
@@ -44,8 +46,42 @@ pub fn evaluate_drop<'a>(case: &Case<'a>, dropped: PacketDrop, hook: Hook) -> Op
         (_, Some(_)) => port(case, entering.output.as_ref()),
         (_, None) => routed_port(case, dropped),
     };
+    let query = drop_query(case, dropped, hook, entering, (input, output))?;
+    evaluate(case, |detail| case.facts.evaluation(query(detail).into()))
+}
+
+/// The same for the chains of devices and bridges, on the way in if `side` is PREROUTING.
+pub fn evaluate_link_drop<'a>(case: &Case<'a>, dropped: PacketDrop, side: Hook) -> Option<&'a Evaluation> {
+    let arrivals = case.transmission.last_path().on_node().filter(|event| event.place == Place::Received);
+    let mut devices = arrivals
+        .filter(|event| event.tunnel.is_some() == dropped.seen.tunnel.is_some())
+        .filter_map(|it| it.input.as_ref());
+    let first = devices.next();
+    let bridge_port = first.filter(|device| case.link(device.index).is_some_and(|link| link.master.is_some()));
+    let input = if side == Hook::Prerouting { port(case, first) } else { Port::Unknown };
+    let output = match dropped.before.and_then(|before| before.output.as_ref()) {
+        Some(device) => port(case, Some(device)),
+        None if side == Hook::Postrouting || matches!(input, Port::Bridge(_)) => {
+            routed_port(&case.for_detail(), dropped)
+        }
+        None => Port::Absent,
+    };
+    let bridge_port = bridge_port.filter(|_| matches!(input, Port::Bridge(_))).map(|device| device.name.clone());
+    let query = drop_query(case, dropped, side, dropped.seen.event, (input, output))?;
+    evaluate(case, |detail| case.facts.link_evaluation((query(detail).into(), bridge_port.clone())))
+}
+
+fn drop_query(
+    case: &Case,
+    dropped: PacketDrop,
+    hook: Hook,
+    entering: &PacketEvent,
+    (input, output): (Port, Port),
+) -> Option<impl Fn(Detail) -> HookQuery> {
+    let (seen, kind) = (dropped.seen.event, kind(dropped.seen.event)?);
+    let is_first_hook = matches!(hook, Hook::Prerouting | Hook::Output);
     let is_rejected = dropped.direction() == Direction::Request && case.transmission.reply_packet().is_some();
-    evaluate(case, |detail| {
+    Some(move |detail| {
         let entered = state(case, entering, detail);
         let (is_new, is_reply) = (seen.conntrack == Conntrack::New, kind == Kind::SynAck);
         let entry = match seen.conntrack {
@@ -82,7 +118,7 @@ pub fn evaluate_drop<'a>(case: &Case<'a>, dropped: PacketDrop, hook: Hook) -> Op
     })
 }
 
-/// The iptables rules that can have translated the SYN to `target`.
+/// The rules that can have translated the SYN to `target`.
 pub fn evaluate_dnat<'a>(case: &Case<'a>, target: Address) -> Option<&'a Evaluation> {
     let hook = case.nat_hook();
     let entering = case.transmission.request.bare().find(|seen| seen.place == Place::Entered(hook));
@@ -92,7 +128,7 @@ pub fn evaluate_dnat<'a>(case: &Case<'a>, target: Address) -> Option<&'a Evaluat
     };
     evaluate(case, |detail| {
         let (client, server) = (party(case, case.client(), detail), party(case, case.destination(), Detail::Port));
-        HookQuery {
+        let query = HookQuery {
             hook,
             family: case.family(),
             kind: Kind::Syn,
@@ -103,21 +139,22 @@ pub fn evaluate_dnat<'a>(case: &Case<'a>, target: Address) -> Option<&'a Evaluat
             entry: Entry::Tracked { is_new: true, client, server, has_dnat: None, has_snat: None },
             may_be_from_ipvs: false,
             fate: Fate::Passed,
-        }
+        };
+        case.facts.evaluation(query.into())
     })
 }
 
 /// Tells more of the client only while that could change the answer.
-fn evaluate<'a>(case: &Case<'a>, hook_query: impl Fn(Detail) -> HookQuery) -> Option<&'a Evaluation> {
+fn evaluate<'a>(case: &Case<'a>, ask: impl Fn(Detail) -> Reading<&'a Evaluation>) -> Option<&'a Evaluation> {
     // Without the node's addresses the question would be another one, and soon be asked again.
     case.facts.links(()).known()?;
     for detail in [Detail::Nothing, Detail::Address] {
-        let evaluation = case.facts.evaluation(hook_query(detail).into()).known()?;
+        let evaluation = ask(detail).known()?;
         if !evaluation.turns_on_client {
             return Some(evaluation);
         }
     }
-    case.facts.evaluation(hook_query(Detail::Port).into()).known()
+    ask(Detail::Port).known()
 }
 
 fn state(case: &Case, event: &PacketEvent, detail: Detail) -> State {
@@ -157,7 +194,19 @@ fn port_by_index(case: &Case, index: u32) -> Port {
 pub fn routed_port(case: &Case, dropped: PacketDrop) -> Port {
     let arrival = dropped.before.filter(|before| before.place == Place::Received).and_then(|it| it.input.as_ref());
     let input = arrival.map_or("lo", |device| &device.name);
-    match routing::choose_route(case, &Question { input, ..Question::about(dropped.seen.event) }) {
+    port_of_route(case, &Question { input, ..Question::about(dropped.seen.event) })
+}
+
+pub fn port_toward(case: &Case, from: IpAddr, to: IpAddr) -> Port {
+    if to.is_unspecified() {
+        Port::Unknown
+    } else {
+        port_of_route(case, &Question { from, to, mark: Mark(0), input: "lo" })
+    }
+}
+
+fn port_of_route(case: &Case, question: &Question) -> Port {
+    match routing::choose_route(case, question) {
         Some(Choice::Route(_, route)) => route.device.map_or(Port::Unknown, |index| port_by_index(case, index)),
         _ => Port::Unknown,
     }

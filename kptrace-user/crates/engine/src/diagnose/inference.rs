@@ -2,83 +2,85 @@
 //! node's rules hold fits what the kernel was seen to do.
 
 use model::{
-    event::{Conntrack, Place},
-    facts::{
-        evaluation::{Finding, Hazard},
-        rules::{Action, Backend, Treatment},
-    },
+    event::Place,
+    facts::evaluation::{Evaluation, Finding},
     net::Hook,
     report::Direction,
 };
 
-use super::{case::Case, decision::Decision, hook_query};
+use super::{case::Case, decision::Decision, format_1, hook_query};
 use crate::{attempt::PacketDrop, diagnose::ipvs};
 
 /// All that can have stopped a packet.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Suspects<'a> {
-    pub findings: Vec<&'a Finding>,
+    pub all: Vec<Suspect<'a>>,
     /// In words, what else could have.
     pub gaps: Vec<String>,
-    /// Whether the iptables rules could not be evaluated, as on a node without `iptables-save`.
+    /// Whether the rules could not be evaluated.
     pub is_blind: bool,
-    /// In words, the one rule that fits, if its counter shows that it dropped nothing.
-    pub cleared: Option<String>,
+    /// In words, the rules that fit, but whose counters show that they dropped nothing.
+    pub cleared: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Suspect<'a> {
+    pub finding: &'a Finding,
+    /// `None` for a chain of a device or a bridge.
+    pub hook: Option<Hook>,
 }
 
 impl<'a> Suspects<'a> {
-    pub fn only(&self) -> Option<Decision<'a>> {
-        match self.findings[..] {
-            [only] if self.gaps.is_empty() && !self.is_blind => Some(Decision::inferred(only)),
-            _ => None,
-        }
-    }
-
     pub fn names(&self) -> Vec<String> {
-        self.findings.iter().map(|finding| Decision::inferred(finding).name()).chain(self.gaps.clone()).collect()
+        self.all.iter().map(|suspect| Decision::inferred(suspect.finding).name()).chain(self.gaps.clone()).collect()
     }
 
-    fn add_native(&mut self, hazard: &'a Hazard, is_rejected: bool) {
-        match hazard.action {
-            Action::Reject => self.findings.push(&hazard.finding),
-            Action::Drop if !is_rejected => self.findings.push(&hazard.finding),
-            Action::Divert => {
-                self.gaps.push(format!("whatever {} hands it to", Decision::inferred(&hazard.finding).name()))
+    /// The suspect that is this rule.
+    pub fn find(&self, rule: &Decision) -> Option<Suspect<'a>> {
+        let place = rule.excerpt.map(|excerpt| (&excerpt.chain, excerpt.position))?;
+        self.all.iter().copied().find(|it| (&it.finding.excerpt.chain, it.finding.excerpt.position) == place)
+    }
+
+    fn add(&mut self, evaluation: Option<&'a Evaluation>, hook: Option<Hook>) {
+        let Some(evaluation) = evaluation else { return self.is_blind = true };
+        for finding in &evaluation.findings {
+            // A bridge's last chain is on the way in and on the way out.
+            if hook.is_some() || self.all.iter().all(|known| known.finding.excerpt != finding.excerpt) {
+                self.all.push(Suspect { finding, hook });
             }
-            _ => {}
         }
+        self.gaps.extend(evaluation.gaps.clone());
     }
 }
 
 pub fn find_suspects<'a>(case: &Case<'a>, dropped: PacketDrop) -> Suspects<'a> {
     let mut suspects = Suspects::default();
-    let (Some(kind), outer) = (hook_query::kind(&dropped.seen), dropped.seen.outermost()) else { return suspects };
-    let is_rejected = dropped.direction() == Direction::Request && case.transmission.reply_packet().is_some();
-    let ports = dropped.before.iter().map(|before| before.outermost()).chain([outer]).map(|it| it.destination.port);
-    let ports: Vec<u16> = ports.collect();
-    for place in places(case, dropped) {
-        if let Some(hook) = place {
-            match hook_query::evaluate_drop(case, dropped, hook) {
-                Some(evaluation) => {
-                    suspects.findings.extend(&evaluation.findings);
-                    suspects.gaps.extend(evaluation.gaps.clone());
-                }
-                None => suspects.is_blind = true,
-            }
-        }
-        let Some(hazards) = case.facts.hazards((outer.source.family(), place)).known() else {
-            suspects.gaps.push("a native nftables rule that could not be read".into());
-            continue;
-        };
-        for hazard in hazards.iter().filter(|hazard| hazard.may_apply(kind.protocol(), &ports)) {
-            suspects.add_native(hazard, is_rejected);
-        }
+    if hook_query::kind(&dropped.seen).is_none() {
+        return suspects;
     }
-    suspects
-        .gaps
-        .extend(may_be_stopped_by_proxy(case, dropped).then(|| "a rule of kube-proxy's nftables table".into()));
+    for hook in places(case, dropped).into_iter().flatten() {
+        suspects.add(hook_query::evaluate_drop(case, dropped, hook), Some(hook));
+    }
+    match format_1::applies(case) {
+        true => format_1::add_native_suspects(case, dropped, &mut suspects),
+        false => link_sides(case, dropped)
+            .iter()
+            .for_each(|side| suspects.add(hook_query::evaluate_link_drop(case, dropped, *side), None)),
+    }
     suspects.gaps.dedup();
     suspects
+}
+
+/// Whether a device's or a bridge's chains can have dropped the packet: PREROUTING stands for those on the way in,
+/// and POSTROUTING for those on the way out.
+fn link_sides(case: &Case, dropped: PacketDrop) -> &'static [Hook] {
+    match (dropped.before.map(|before| &before.place), case.sees_hooks()) {
+        _ if dropped.hook().is_some() => &[],
+        (Some(Place::Received), false) => &[Hook::Prerouting, Hook::Postrouting],
+        (Some(Place::Received | Place::Passed(Hook::Prerouting | Hook::Forward)), true) => &[Hook::Prerouting],
+        (Some(Place::Passed(Hook::Input | Hook::Output)), _) => &[],
+        _ => &[Hook::Postrouting],
+    }
 }
 
 /// The hooks on which the packet can have been dropped; `None` stands for a device's ingress.
@@ -104,22 +106,6 @@ pub fn places(case: &Case, dropped: PacketDrop) -> Vec<Option<Hook>> {
     early.chain(late.iter().copied().map(Some)).collect()
 }
 
-/// Its table stops invalid packets, and SYNs to a Service that it does not translate.
-fn may_be_stopped_by_proxy(case: &Case, dropped: PacketDrop) -> bool {
-    let is_before_hooks = case.sees_hooks() && dropped.hook().is_none();
-    if is_before_hooks || case.start.setup.proxy_mode != Some(Backend::Nftables.to_string()) {
-        return false;
-    }
-    let is_untranslated =
-        case.transmission.dnat.is_none() && dropped.seen.tunnel.is_none() && dropped.direction() == Direction::Request;
-    dropped.seen.conntrack == Conntrack::None && dropped.hook().is_none_or(|hook| hook == Hook::Forward)
-        || is_untranslated
-            && case.facts.proxy(case.destination()).known().is_none_or(|rules| {
-                let mut entries = rules.iter().flat_map(|rules| &rules.entries);
-                entries.any(|entry| entry.ip.is_some() || entry.treatment != Treatment::Translate)
-            })
-}
-
 pub fn infer_translation<'a>(case: &Case<'a>) -> Option<Decision<'a>> {
     let evaluation = hook_query::evaluate_dnat(
         case,
@@ -128,6 +114,6 @@ pub fn infer_translation<'a>(case: &Case<'a>) -> Option<Decision<'a>> {
     let [only] = &evaluation.findings[..] else { return None };
     let decision = Decision::inferred(only);
     // A change of mode can leave behind rules that lead to the same endpoints.
-    let is_left_over = decision.is_kube_proxys() && case.start.setup.proxy_mode == Some(Backend::Nftables.to_string());
+    let is_left_over = decision.is_kube_proxys() && format_1::is_in_nftables_mode(case);
     (evaluation.gaps.is_empty() && !is_left_over).then_some(decision)
 }

@@ -12,6 +12,7 @@ use model::{
 
 use super::case::Case;
 
+#[derive(Clone)]
 pub struct Intent<'a> {
     pub service: Service,
     pub role: Role,

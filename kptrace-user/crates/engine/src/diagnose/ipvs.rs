@@ -36,8 +36,7 @@ pub fn refuser<'a>(case: &Case<'a>, dropped: PacketDrop) -> Option<&'a VirtualSe
         && case.transmission.dnat.is_none()
         && matches!(dropped.hook(), None | Some(Hook::Input | Hook::Output));
     // IPVS answers, unless the kernel's limit on ICMP errors is reached.
-    let is_unrivalled =
-        is_port_unreachable(case) || case.transmission.reply.is_empty() && case.suspects.findings.is_empty();
+    let is_unrivalled = is_port_unreachable(case) || case.transmission.reply.is_empty() && case.suspects.all.is_empty();
     (is_in_reach && is_unrivalled && !case.is_verdict_traced())
         .then(|| virtual_service(case).filter(|service| service.lack().is_some()))?
 }

@@ -8,6 +8,7 @@ mod case;
 mod causes;
 mod counted;
 mod decision;
+mod format_1;
 mod hook_query;
 mod inference;
 mod intent;
@@ -17,6 +18,7 @@ mod notes;
 mod path;
 mod ranking;
 pub mod routing;
+mod second_stop;
 mod silence;
 mod unseen;
 mod words;
@@ -40,7 +42,6 @@ use crate::{
 pub use assessment::Fingerprint;
 pub use case::{Evidence, MatchedRules};
 pub use causes::forwarding_switch;
-pub use decision::Decision;
 pub use silence::silence;
 
 /// How long a SYN may go without an answer before it is called unanswered.

@@ -3,11 +3,13 @@
 
 use model::{
     event::{Conntrack, Place, RuleHit, TracedPacket},
-    facts::rules::{Action, Backend},
+    facts::rules::Backend,
     net::{Address, Hook},
 };
 
-use super::case::Case;
+use rules::owner::kube_proxy;
+
+use super::{case::Case, format_1};
 use crate::{
     attempt::PacketDrop,
     diagnose::{hook_query, inference},
@@ -22,13 +24,10 @@ pub fn work_out_hook(case: &Case, dropped: PacketDrop) -> Option<Hook> {
     if verdict.backend() != Backend::Nftables {
         return Hook::ALL.into_iter().find(|hook| hook.name() == verdict.base_chain());
     }
-    let family = dropped.seen.outermost().source.family();
-    let has_it = |hook: &Hook| {
-        let mut findings =
-            case.facts.hazards((family, Some(*hook))).known().into_iter().flatten().map(|it| &it.finding);
-        findings.any(|it| it.excerpt.chain.table == verdict.id.chain.table && it.trail[0] == verdict.base_chain())
-    };
-    places.into_iter().flatten().find(has_it)
+    match verdict.is_traced() {
+        true => inference::find_suspects(&case.for_detail(), dropped).find(verdict)?.hook,
+        false => case.suspects.find(verdict)?.hook,
+    }
 }
 
 /// Whether the SYN was never seen after its arrival, so that nothing shows where it was bound.
@@ -75,17 +74,17 @@ pub fn has_skipped_nat(case: &Case) -> bool {
         case.assessment.transmissions[0].hits.iter().filter(|hit| matches!(hit.packet, TracedPacket::Syn { .. }));
     if proxy.backend != Backend::IptablesLegacy && hits.clone().next().is_some() {
         // A base chain that runs leaves a trace, if only of its policy.
-        let is_nat = |hit: &RuleHit| hit.table.name == "nat" || hit.base_chain.starts_with("nat-");
+        let is_nat = |hit: &RuleHit| {
+            hit.table.name == "nat" || hit.table.name == kube_proxy::TABLE && kube_proxy::is_in_nat(&hit.base_chain)
+        };
         return !hits.clone().any(is_nat);
     }
-    proxy.backend != Backend::Nftables && defies_nat_rules(case).unwrap_or(false)
+    let is_evaluated =
+        !(format_1::applies(case) && proxy.backend == Backend::Nftables) && !format_1::may_be_translated_natively(case);
+    is_evaluated && defies_nat_rules(case).unwrap_or(false)
 }
 
 fn defies_nat_rules(case: &Case) -> Option<bool> {
-    let native = case.facts.hazards((case.family(), Some(case.nat_hook()))).known()?;
-    if native.iter().any(|hazard| matches!(hazard.action, Action::Dnat(_) | Action::NoTrack | Action::Divert)) {
-        return Some(false);
-    }
     let leads_to = |target: Address| {
         let evaluation = hook_query::evaluate_dnat(case, target).filter(|evaluation| evaluation.gaps.is_empty())?;
         Some(!evaluation.findings.is_empty())

@@ -1,7 +1,9 @@
 //! Sentences and names that several causes share.
 
-use model::net::Address;
 use std::net::IpAddr;
+
+use model::{facts::kube_proxy::Distribution, net::Address, report::Cause};
+use rules::owner::firewalld;
 
 use super::{case::Case, decision::Basis};
 use crate::attempt::PacketDrop;
@@ -32,6 +34,25 @@ pub fn verdict_evidence(case: &Case) -> Option<String> {
         Basis::Prediction => format!("The rules lead the packet to {name}."),
         Basis::PolicyCounter => format!("The counter of {name} rose."),
     })
+}
+
+pub fn distribution(case: &Case) -> Option<Distribution> {
+    case.facts.kube_proxy(()).known()?.distribution
+}
+
+/// The start of a sentence that says how to restart kube-proxy.
+pub fn restart(case: &Case) -> &'static str {
+    Distribution::restart(distribution(case))
+}
+
+/// Adds to a cause of flushed iptables rules that firewalld is the likely reason, if it runs.
+pub fn blame_firewalld(case: &Case, mut cause: Cause) -> Cause {
+    if firewalld::is_running(case, case.family()) {
+        let (reason, prevention) = firewalld::WIPES_RULES;
+        cause.evidence.push(reason.into());
+        cause.fix.summary = format!("{} {prevention}", cause.fix.summary);
+    }
+    cause
 }
 
 pub fn kube_proxy_evidence(case: &Case) -> Option<String> {

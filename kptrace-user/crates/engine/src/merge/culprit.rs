@@ -65,7 +65,7 @@ fn sender(whole: &Report, own: &Report, direction: Direction) -> Culprit {
 /// These causes are about the Service, unless their fix is to start kube-proxy again.
 fn blames_kube_proxy(cause: &Cause) -> bool {
     let fix = cause.fix.summary.to_lowercase();
-    fix.contains("start kube-proxy") || fix.contains("kube-proxy is not syncing")
+    fix.contains("start kube-proxy") || fix.contains("syncing")
 }
 
 fn is_error_from_beyond(cause: &Cause, report: &Report) -> bool {

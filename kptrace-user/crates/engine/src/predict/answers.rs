@@ -4,9 +4,13 @@ use std::cell::RefCell;
 
 use model::{
     facts::{Answer, Fact, Facts, Gaps, Store, Topic, ipvs::Balancing, rules::Backend},
-    net::Namespace,
+    net::{Family, Namespace},
 };
-use rules::kube_proxy;
+use rules::{
+    Chain,
+    evaluate::evaluate,
+    owner::kube_proxy::{self, Proxy},
+};
 
 use super::{LookUp, Outside};
 
@@ -47,8 +51,21 @@ fn answer(outside: &Outside, topic: &Topic) -> Option<Answer> {
             Answer::Balancing(Balancing::of(*address, &node?.virtual_services, &node?.links).into())
         }
         Topic::Proxy(address) => Answer::Proxy(kube_proxy::serving(&rules(address.family())?.proxies, *address).into()),
-        // This is asked only of a translation without a known rule, which here is always kube-proxy's own.
+        Topic::ProxyPorts(address) => {
+            let proxies = Proxy::all(&rules(address.family())?.all, address.family());
+            Answer::ProxyPorts(proxies.flat_map(|proxy| proxy.ports_near(*address)).collect::<Vec<_>>().into())
+        }
+        Topic::PodNetwork(family) => {
+            Answer::PodNetwork(Proxy::all(&rules(*family)?.all, *family).find_map(Proxy::pod_network).into())
+        }
+        // This is asked only of a translation without a known rule, which here is always IPVS's.
         Topic::ProxyTargets(_) => Answer::ProxyTargets(true.into()),
+        Topic::Chain(id) => {
+            let any = || Family::BOTH.into_iter().find_map(rules);
+            let chain = id.table.family.ip_family().map_or_else(any, rules)?.all.chain(id);
+            Answer::Chain(chain.filter(|chain| chain.is_whole).map(Chain::summary).into())
+        }
+        Topic::Evaluation(query) => Answer::Evaluation(evaluate(&rules(query.family)?.all, query).into()),
         Topic::Iptables((backend, family)) if *backend != Backend::Nftables => {
             Answer::Iptables(rules(*family)?.program(*backend, *family).to_owned().into())
         }

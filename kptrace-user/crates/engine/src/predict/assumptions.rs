@@ -7,20 +7,19 @@ use model::{
         ipvs::Balancing,
         rules::{Backend, ProxyEntry, ProxyRules, Treatment},
     },
-    net::{Address, Hook, Mark},
+    net::{Address, Mark},
 };
 use rules::{
-    evaluate::{
-        AddressType, Assumption, Branch, Device, Effect, End, Ip, Kind, Packet, Question, Route, Step, Truth, traverse,
-    },
-    save::Dump,
+    Truth,
+    evaluate::{AddressType, Branch, Device, Effect, End, Ip, Kind, Packet, Route, Step, traverse},
+    owner::kube_proxy,
 };
 
 use super::{
     Outside, Syn,
     answers::with_facts,
     node::{Node, Way, unspecified},
-    ruleset::Ruleset,
+    ruleset::NodeRules,
 };
 use crate::diagnose::{forwarding_switch, routing};
 
@@ -34,7 +33,7 @@ const PODLESS_DEVICES: &[&str] = INNER_DEVICES.split_at(4).0;
 pub struct Assumptions<'a> {
     pub outside: &'a Outside,
     pub syn: Syn,
-    pub rules: &'a Ruleset,
+    pub rules: &'a NodeRules,
     pub node: Option<&'a Node>,
     /// As it arrives.
     pub packet: Packet,
@@ -47,7 +46,7 @@ pub struct Assumptions<'a> {
 
 impl<'a> Assumptions<'a> {
     /// `None` if the node has no address of that family.
-    pub fn new(syn: Syn, rules: &'a Ruleset, outside: &'a Outside) -> Option<Self> {
+    pub fn new(syn: Syn, rules: &'a NodeRules, outside: &'a Outside) -> Option<Self> {
         let node = outside.node.as_ref();
         let main_address = |served| with_facts(outside, |facts| node?.main_address(facts, syn.family, served));
         let entries = rules.proxies.iter().flat_map(|proxy| proxy.entries.iter().map(move |entry| (&**proxy, entry)));
@@ -61,20 +60,44 @@ impl<'a> Assumptions<'a> {
         let served = entry.and_then(|(proxy, _)| proxy.node_port_addresses.as_deref());
         let to = match (syn.to, node) {
             (None, Some(_)) => Some(main_address(served)?),
+            // In nftables mode the rules list the addresses that have NodePorts.
+            (None, None) if entry.is_some_and(|(proxy, _)| proxy.backend == Backend::Nftables) => {
+                served.and_then(|served| Some(served.first()?.addr()))
+            }
             (to, _) => to,
         };
-        let link = node.and_then(|node| node.link_with(to?).or_else(|| node.link_with(main_address(None)?)));
+        let by_source = |node: &'a Node| with_facts(outside, |facts| node.inner_link_toward(facts, syn.from?));
+        let link = node.and_then(|node| {
+            by_source(node).or_else(|| node.link_with(to?)).or_else(|| node.link_with(main_address(None)?))
+        });
+        let is_cluster_ip = |ip| {
+            with_facts(outside, |facts| {
+                let listed = [facts.ports_at(ip), facts.proxy_ports(Address { ip, port: syn.port })];
+                listed.into_iter().filter_map(|ports| ports.known()).flatten().any(|port| !port.is_node_port)
+            })
+        };
         let is_local = match node {
             Some(_) => !to.is_some_and(is_foreign),
-            None => entry.is_none_or(|(_, entry)| entry.ip.is_none()),
+            None => entry.is_none_or(|(_, entry)| entry.ip.is_none()) && !to.is_some_and(is_cluster_ip),
         };
+        let entry = entry.filter(|(_, entry)| is_local || entry.ip.is_some());
         let end = |ip: Option<IpAddr>, port, is_local| {
             let address_type = Some(if is_local { AddressType::Local } else { AddressType::Remote });
             End { ip: ip.map_or(Ip::Routable, Ip::Is), port, address_type }
         };
-        let input = link.map_or(Device::Unknown { unlike: &INNER_DEVICES }, |link| Device::Named(link.name.clone()));
+        let pods = || with_facts(outside, |facts| *facts.pod_network(syn.family).known()?);
+        let (input, bridge_input) = match link {
+            Some(link) => {
+                (Device::Named(link.name.clone()), if link.is_kind("bridge") { Device::SOME } else { Device::Absent })
+            }
+            // A dump has no routes to tell a pod's device by.
+            None if syn.from.is_some_and(|from| pods().is_some_and(|pods| pods.contains(&from))) => {
+                (Device::unlike(PODLESS_DEVICES), Device::UNKNOWN)
+            }
+            None => (Device::unlike(&INNER_DEVICES), Device::Absent),
+        };
         let (source, destination) = (end(syn.from, None, false), end(to, Some(syn.port), is_local));
-        let mut packet = Packet::arriving(syn.family, Kind::Syn, source, destination, input);
+        let mut packet = Packet { bridge_input, ..Packet::arriving(syn.family, Kind::Syn, source, destination, input) };
         packet.has_reverse_path = Truth::Yes;
         let is_forwarding_off = with_facts(outside, |facts| {
             let is_off = |path: &String| facts.sysctl(path.clone()).known() == Some(&Some(0));
@@ -96,15 +119,15 @@ impl<'a> Assumptions<'a> {
     }
 
     /// One for each distinct end.
-    pub fn branches<'d>(&self, dumps: &[&'d Dump]) -> Vec<Branch<'d>> {
+    pub fn branches(&self) -> Vec<Branch<'a>> {
         let mut distinct: Vec<Branch> = Vec::new();
-        let branches = traverse(dumps, self.packet.clone(), &self.native_targets(), |branch| self.route(branch));
-        for mut branch in branches.into_iter().flat_map(|branch| self.through_ipvs(dumps, branch)) {
-            if branch.assumptions.iter().any(|assumption| self.is_insider(assumption) == Some(true)) {
+        let branches = traverse(&self.rules.all, self.packet.clone(), |branch| self.route(branch));
+        for mut branch in branches.into_iter().flat_map(|branch| self.through_ipvs(branch)) {
+            if branch.assumptions.iter().any(|assumption| kube_proxy::makes_insider(assumption) == Some(true)) {
                 continue;
             }
-            branch.assumptions.retain(|assumption| self.is_insider(assumption).is_none());
-            let end = |branch: &Branch<'d>| {
+            branch.assumptions.retain(|assumption| kube_proxy::makes_insider(assumption).is_none());
+            let end = |branch: &Branch<'a>| {
                 let decider = branch.decider().filter(|step| !matches!(step.effect, Effect::Snat(_)));
                 (branch.outcome, branch.hook, branch.packet.destination, decider.map(|step| step.rule))
             };
@@ -114,62 +137,6 @@ impl<'a> Assumptions<'a> {
             }
         }
         distinct
-    }
-
-    /// Whether an assumption makes the client a pod, or one that session affinity knows. `None` if it
-    /// is about something else. In nat, kube-proxy asks for a source only to tell those, and for source ranges.
-    fn is_insider(&self, assumption: &Assumption) -> Option<bool> {
-        let Assumption::Rule { rule, questions, matches } = assumption else { return None };
-        if rule.table != "nat" || !rule.chain.starts_with("KUBE-") || rule.chain.starts_with("KUBE-FW-") {
-            return None;
-        }
-        match questions[..] {
-            [Question::Basic(option)] if option.name == "-s" => Some(*matches != option.is_negated),
-            [Question::Module("recent")] => Some(*matches),
-            _ => None,
-        }
-    }
-
-    /// kube-proxy's entry for the SYN, if it is in nftables mode and the SYN gets that far.
-    pub fn native_entry(&self) -> Option<&'a ProxyEntry> {
-        let (proxy, entry) = self.entry.filter(|(proxy, _)| proxy.backend == Backend::Nftables)?;
-        (proxy.hooked.contains(&Hook::Prerouting) && self.is_served()).then_some(entry)
-    }
-
-    /// Whether kube-proxy's rules are for the address that is asked about.
-    pub fn is_served(&self) -> bool {
-        let served = self
-            .entry
-            .filter(|(_, entry)| entry.ip.is_none())
-            .and_then(|(proxy, _)| proxy.node_port_addresses.as_ref());
-        let to = self.packet.destination.ip.exact();
-        served.is_none_or(|served| served.iter().any(|network| to.is_none_or(|to| network.contains(&to))))
-    }
-
-    pub fn native_targets(&self) -> Vec<End> {
-        let Some(entry) = self.native_entry().filter(|entry| entry.treatment == Treatment::Translate) else {
-            return Vec::new();
-        };
-        if self.is_outside_source_ranges() {
-            return Vec::new();
-        }
-        match self.rules.native_endpoints.get(&entry.port).filter(|_| entry.ip.is_none()) {
-            Some(targets) => {
-                targets.iter().map(|target| target.map_or(End::UNKNOWN, |it| End::new(it, None))).collect()
-            }
-            None => vec![End::UNKNOWN],
-        }
-    }
-
-    /// kube-proxy's native rule for this is not evaluated, so the Service itself is asked.
-    fn is_outside_source_ranges(&self) -> bool {
-        let (Some(client), destination) = (self.syn.from, self.address(self.packet.destination)) else { return false };
-        with_facts(self.outside, |facts| {
-            facts
-                .services(destination)
-                .known()
-                .is_some_and(|lookup| lookup.matches.iter().any(|port| port.excludes(client)))
-        })
     }
 
     /// `None` without a live node, or an address to look up.
@@ -186,18 +153,20 @@ impl<'a> Assumptions<'a> {
     }
 
     fn route(&self, branch: &Branch) -> Route {
-        let is_for_pod = translation(branch).is_none_or(|step| step.rule.chain.starts_with("KUBE-"));
-        let unknown = Device::Unknown { unlike: if is_for_pod { PODLESS_DEVICES } else { &[] } };
+        let is_for_pod = translation(branch).is_none_or(|step| kube_proxy::is_service_rule(step.rule));
+        let unknown = Device::unlike(if is_for_pod { PODLESS_DEVICES } else { &[] });
         match (self.way(&branch.packet), branch.packet.destination.ip.exact()) {
             (Some(Way::Local), _) => Route::Local,
-            (Some(Way::Out(link)), _) if !self.is_forwarding_off => {
-                Route::Forward(link.map_or(unknown, |link| Device::Named(link.name.clone())))
+            (Some(Way::Out(Some(link))), _) if !self.is_forwarding_off => {
+                Route::Forward(Device::Named(link.name.clone()), link.is_kind("bridge").into())
             }
+            (Some(Way::Out(None)), _) if !self.is_forwarding_off => Route::Forward(unknown, Truth::Undecided),
             (Some(_), _) => Route::Nowhere,
             (None, Some(ip)) if ip.is_loopback() || Some(ip) == self.syn.to && translation(branch).is_some() => {
                 Route::Local
             }
-            (None, Some(_)) => Route::Forward(unknown),
+            (None, Some(_)) => Route::Forward(unknown, Truth::Undecided),
+            (None, None) if is_for_pod => Route::Forward(unknown, Truth::Undecided),
             (None, None) => Route::Unknown(unknown),
         }
     }
@@ -213,7 +182,7 @@ impl<'a> Assumptions<'a> {
     }
 }
 
-/// The iptables rule that makes the DNAT.
+/// The rule that makes the DNAT.
 pub fn translation<'b, 'd>(branch: &'b Branch<'d>) -> Option<&'b Step<'d>> {
     branch.steps.iter().find(|step| matches!(step.effect, Effect::Dnat(_)))
 }

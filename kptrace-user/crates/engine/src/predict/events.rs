@@ -4,12 +4,16 @@ use model::{
     event::{CodeLocation, Conntrack, Device, Drop, Packet, PacketEvent, Place},
     net::{Hook, Mark, Tuple},
 };
-use rules::evaluate::{self, Branch, Effect, Outcome, Tracking};
+use rules::evaluate::{self, Branch, Effect, Outcome, Progress, Tracking};
 
 use super::{assumptions::Assumptions, ipvs::is_balanced, node::Way};
 
 pub fn of(assumptions: &Assumptions, branch: &Branch) -> Vec<PacketEvent> {
     let mut path = Events::new(assumptions, branch);
+    if branch.progress == Progress::BeforeHook {
+        path.choose_devices(Hook::Prerouting);
+        path.add(Place::Received);
+    }
     for &hook in hooks(branch) {
         match hook {
             Hook::Forward if is_balanced(branch) => path.turn_into_reply(),
@@ -93,7 +97,9 @@ impl<'a> Events<'a> {
         self.add(Place::Entered(hook));
         self.apply_rules(hook);
         let (branch, is_last) = (self.branch, hook == self.branch.hook);
-        if is_last && (branch.outcome != Outcome::Passed || self.is_refused_by_ipvs()) {
+        if is_last
+            && (branch.outcome != Outcome::Passed && branch.progress == Progress::InHook || self.is_refused_by_ipvs())
+        {
             return self.add_drop("NETFILTER_DROP");
         }
         // IPVS takes the packet inside INPUT, unless its server is the node itself.
@@ -114,9 +120,9 @@ impl<'a> Events<'a> {
         if hook == if is_balanced(branch) { Hook::Input } else { Hook::Prerouting } {
             self.packet.tuple.destination = assumptions.address(branch.packet.destination);
         }
-        // The raw table comes before conntrack.
+        // The raw table, and any chain of its priority, comes before conntrack.
         let is_stopped_in_raw =
-            branch.outcome != Outcome::Passed && branch.decider().is_some_and(|step| step.rule.table == "raw");
+            branch.outcome != Outcome::Passed && branch.decider().is_some_and(|step| step.rule.base.priority < -200);
         self.packet.conntrack = match branch.packet.tracking {
             _ if is_stopped_in_raw && branch.hook == Hook::Prerouting => Conntrack::None,
             Tracking::Tracked(_) => Conntrack::New,
@@ -129,10 +135,11 @@ impl<'a> Events<'a> {
         self.assumptions.virtual_service(self.branch).is_some_and(|service| service.lack().is_some())
     }
 
-    /// The rules let it pass, and the rest of a live node does not.
+    /// IP's hooks let it pass, and a device's or a bridge's chains, or the rest of a live node, do not.
     fn end_outside_rules(&mut self) {
         let (assumptions, branch) = (self.assumptions, self.branch);
         match (branch.outcome, branch.hook) {
+            _ if branch.progress != Progress::InHook => self.add_drop("NETFILTER_DROP"),
             (Outcome::Passed, Hook::Prerouting) if assumptions.is_forwarding_off => self.add_drop("IP_INADDRERRORS"),
             (Outcome::Passed, Hook::Prerouting) => self.add_drop("IP_INNOROUTES"),
             (Outcome::Passed, Hook::Output) if matches!(assumptions.way(&branch.packet), Some(Way::Nowhere)) => {
@@ -159,9 +166,10 @@ impl<'a> Events<'a> {
 }
 
 /// The hooks that a branch goes through.
-pub fn hooks(branch: &Branch) -> &'static [Hook] {
+fn hooks(branch: &Branch) -> &'static [Hook] {
     const BY_IPVS: [Hook; 5] = [Hook::Prerouting, Hook::Input, Hook::Output, Hook::Postrouting, Hook::Forward];
     match branch.hook {
+        _ if branch.progress == Progress::BeforeHook => &[],
         // The last of these is the reply's.
         last if is_balanced(branch) => &BY_IPVS[..=BY_IPVS.iter().position(|hook| *hook == last).unwrap_or(0)],
         Hook::Input => &[Hook::Prerouting, Hook::Input],

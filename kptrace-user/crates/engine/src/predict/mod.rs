@@ -24,19 +24,19 @@ use model::{
     report::Setup,
     time::Clock,
 };
-use rules::save::Dump;
+use rules::Ruleset;
 
 use self::{answers::Answers, assumptions::Assumptions};
-pub use self::{doubt::Doubt, node::Node, path::PredictedPath, ruleset::Ruleset};
+pub use self::{doubt::Doubt, node::Node, path::PredictedPath, ruleset::NodeRules};
 
 /// Looks up a fact at once. `None` if it cannot be read.
 pub type LookUp = Box<dyn FnMut(&Topic) -> Option<Answer>>;
 
 /// A node as an outside client meets it.
 pub struct Outside {
-    /// One family's rules may be unreadable, as on a node without `ip6tables`, and the other's still count.
-    ipv4: Result<Ruleset, Doubt>,
-    ipv6: Result<Ruleset, Doubt>,
+    /// One family's rules may be unreadable, and the other's still count.
+    ipv4: Result<NodeRules, Doubt>,
+    ipv6: Result<NodeRules, Doubt>,
     /// `None` for a saved dump.
     node: Option<Node>,
     start: Start,
@@ -63,23 +63,23 @@ pub enum Prediction {
 
 impl Outside {
     /// `look_up` is asked for what `rules` and `node` do not hold.
-    pub fn live(rules: [Result<Ruleset, Doubt>; 2], node: Node, clock: Clock, look_up: LookUp) -> Self {
+    pub fn live(rules: [Result<NodeRules, Doubt>; 2], node: Node, clock: Clock, look_up: LookUp) -> Self {
         Self::new(rules, Some(node), clock, look_up)
     }
 
-    pub fn saved(dump: Dump, clock: Clock, look_up: LookUp) -> Self {
+    pub fn saved(dump: Ruleset, clock: Clock, look_up: LookUp) -> Self {
         let dump = dump.into();
-        Self::new(Family::BOTH.map(|family| Ruleset::saved(&dump, family)), None, clock, look_up)
+        Self::new(Family::BOTH.map(|family| NodeRules::saved(&dump, family)), None, clock, look_up)
     }
 
-    fn new([ipv4, ipv6]: [Result<Ruleset, Doubt>; 2], node: Option<Node>, clock: Clock, look_up: LookUp) -> Self {
+    fn new([ipv4, ipv6]: [Result<NodeRules, Doubt>; 2], node: Option<Node>, clock: Clock, look_up: LookUp) -> Self {
         let name = node.as_ref().map(|node| node.name.clone()).unwrap_or_default();
         let (run, namespace, setup) = ("explain".into(), Namespace::default(), Setup::default());
         let start = Start { node: name, run, namespace, clock, setup, questions: crate::QUESTIONS };
         Self { ipv4, ipv6, node, answers: Answers::new(namespace, look_up), start }
     }
 
-    fn rules(&self, family: Family) -> &Result<Ruleset, Doubt> {
+    fn rules(&self, family: Family) -> &Result<NodeRules, Doubt> {
         if family == Family::Ipv4 { &self.ipv4 } else { &self.ipv6 }
     }
 
@@ -93,10 +93,13 @@ impl Outside {
         {
             return Prediction::CannotJudge { reason: Doubt::OtherProxy(proxy), possible: Vec::new() };
         }
+        if self.node.as_ref().zip(syn.from).is_some_and(|(node, from)| node.link_with(from).is_some()) {
+            return Prediction::CannotJudge { reason: Doubt::FromNode, possible: Vec::new() };
+        }
         let Some(assumptions) = Assumptions::new(syn, rules, self) else {
             return Prediction::CannotJudge { reason: Doubt::NoAddress(syn.family), possible: Vec::new() };
         };
-        let branches = assumptions.branches(&rules.dumps());
+        let branches = assumptions.branches();
         let paths: Vec<_> = branches.iter().filter_map(|branch| assumptions.predicted(branch)).collect();
         match assumptions.doubt(&branches, &paths) {
             Some(reason) => Prediction::CannotJudge { reason, possible: paths },

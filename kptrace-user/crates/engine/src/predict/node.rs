@@ -9,7 +9,7 @@ use model::{
         ipvs::VirtualService,
         node::{Link, Listener, RouteKind},
     },
-    net::{Family, Mark},
+    net::{Family, Mark, is_link_local},
 };
 use smol_str::SmolStr;
 
@@ -38,22 +38,27 @@ impl Node {
 
     /// The address that outside clients would use: one that is served, on the device of the default route.
     pub fn main_address(&self, facts: Facts, family: Family, served: Option<&[IpNet]>) -> Option<IpAddr> {
-        let uplink = match self
-            .way(facts, &Question { from: unspecified(family), to: far_away(family), mark: Mark(0), input: "lo" })
-        {
-            Way::Out(Some(link)) => Some(link.index),
-            _ => None,
-        };
+        let uplink = self.link_toward(facts, far_away(family)).map(|link| link.index);
         let links = self.links.iter().filter(|link| link.is_up && link.name != "lo");
         let addresses = links.flat_map(|link| link.addresses.iter().map(move |address| (link, address.addr())));
-        let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
         let best =
-            addresses.filter(|(_, ip)| Family::of(*ip) == family && !is_link_local(ip)).min_by_key(|(link, ip)| {
+            addresses.filter(|(_, ip)| Family::of(*ip) == family && !is_link_local(*ip)).min_by_key(|(link, ip)| {
                 let is_served = served.is_none_or(|served| served.iter().any(|network| network.contains(ip)));
                 let is_inner = link.is_tunnel() || link.is_kind("bridge") || link.is_kind("dummy");
                 (!is_served, Some(link.index) != uplink, is_inner)
             });
         best.map(|(_, ip)| ip)
+    }
+
+    /// The device that a client's packets come in by, unless only the default route leads to that client.
+    pub fn inner_link_toward(&self, facts: Facts, client: IpAddr) -> Option<&Link> {
+        let uplink = self.link_toward(facts, far_away(Family::of(client)));
+        self.link_toward(facts, client).filter(|link| Some(*link) != uplink)
+    }
+
+    fn link_toward(&self, facts: Facts, to: IpAddr) -> Option<&Link> {
+        let question = Question { from: unspecified(Family::of(to)), to, mark: Mark(0), input: "lo" };
+        if let Way::Out(link) = self.way(facts, &question) { link } else { None }
     }
 
     pub fn way(&self, facts: Facts, question: &Question) -> Way<'_> {

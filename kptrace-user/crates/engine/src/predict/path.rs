@@ -1,12 +1,11 @@
 //! One branch of a prediction, as an attempt's record.
 
 use model::{
-    facts::rules::Treatment,
     net::{Hook, Tuple},
     report::{CauseCode, Outcome, Report, Scope, Step, StepPacket, StepPlace},
     text,
 };
-use rules::evaluate::{self, AddressType, Assumption, Branch, Effect};
+use rules::evaluate::{self, AddressType, Assumption, Branch, Effect, Progress};
 
 use super::{
     answers::with_facts,
@@ -31,9 +30,9 @@ pub struct PredictedPath {
     pub happenings: Vec<Vec<String>>,
 }
 
-impl Assumptions<'_> {
+impl<'a> Assumptions<'a> {
     /// `None` for a branch that could not be followed to its end.
-    pub fn predicted(&self, branch: &Branch) -> Option<PredictedPath> {
+    pub fn predicted(&self, branch: &Branch<'a>) -> Option<PredictedPath> {
         if matches!(branch.outcome, evaluate::Outcome::Unknown(_)) || self.is_left_to_ipvs(branch) {
             return None;
         }
@@ -61,30 +60,24 @@ impl Assumptions<'_> {
         })
     }
 
-    fn matched_rules(&self, branch: &Branch) -> MatchedRules {
-        let dumps = self.rules.dumps();
-        let finding = |step| branch.finding(step, &dumps);
-        let exemptions = branch.steps.iter().filter(|step| match step.effect {
-            Effect::NoTrack => true,
-            Effect::Accept | Effect::Return => step.rule.table == "nat" && !self.is_translated(branch),
-            _ => false,
-        });
-        let jumps = branch.steps.iter().filter_map(|step| match step.effect {
-            Effect::Jump(chain) => Some((step.rule.table.into(), chain.into())),
-            _ => None,
-        });
+    fn matched_rules(&self, branch: &Branch<'a>) -> MatchedRules {
+        let finding = |step| branch.finding(step, &self.rules.all);
         MatchedRules {
-            verdict: branch.decider().filter(|_| branch.outcome != evaluate::Outcome::Passed).and_then(finding),
-            translation: translation(branch).and_then(finding),
-            exemptions: exemptions.filter_map(finding).collect(),
-            chains: jumps.collect(),
+            verdict: branch.decider().filter(|_| branch.outcome != evaluate::Outcome::Passed).map(finding),
+            translation: translation(branch).map(finding),
+            exemptions: branch.exemptions(&self.rules.all),
+            nat_chains: branch.nat_chains(),
             is_for_node: self.packet.destination.address_type == Some(AddressType::Local),
             is_sent_astray: self.is_sent_astray(branch),
         }
     }
 
     fn happenings(&self, branch: &Branch, step: &Step) -> Vec<String> {
-        let StepPlace::Hook(hook) = step.place else { return Vec::new() };
+        let StepPlace::Hook(hook) = step.place else {
+            let stop =
+                branch.decider().filter(|_| branch.progress != Progress::InHook && step.place == StepPlace::Kernel);
+            return Vec::from_iter(stop.map(|step| format!("dropped  [{}]", step.rule.quote(self.syn.family))));
+        };
         // Of the reply, the rules are followed only through FORWARD.
         if step.packet != StepPacket::Syn && hook != Hook::Forward {
             return Vec::new();
@@ -95,19 +88,24 @@ impl Assumptions<'_> {
                 Effect::Dnat(to) => format!("DNAT → {to}"),
                 Effect::Snat(to) => format!("SNAT → {to}"),
                 Effect::NoTrack => "not tracked".into(),
-                Effect::Accept if step.rule.table == "filter" => "accepted".into(),
+                Effect::Accept
+                    if step.rule.table.name == "filter" || !step.rule.base.is_nat && step.rule.rule().is_some() =>
+                {
+                    "accepted".into()
+                }
                 Effect::Drop => "dropped".into(),
                 Effect::Reject { with } => format!("rejected with {}", with.unwrap_or("an ICMP error")),
                 _ => return None,
             };
             Some(format!("{what}  [{}]", step.rule.quote(self.syn.family)))
         };
-        let mut words: Vec<String> = branch.steps.iter().filter(|step| step.hook == hook).filter_map(of_rule).collect();
+        let mut words: Vec<String> = branch
+            .steps
+            .iter()
+            .filter(|step| step.hook == hook && !step.rule.table.is_link_layer())
+            .filter_map(of_rule)
+            .collect();
         let target = branch.packet.destination;
-        let is_native = self.native_entry().is_some_and(|entry| entry.treatment == Treatment::Translate);
-        if hook == Hook::Prerouting && is_native && translation(branch).is_none() && self.is_translated(branch) {
-            words.push(format!("DNAT → {target}  [nftables kube-proxy]"));
-        }
         if let Some(service) = self.virtual_service(branch).filter(|_| hook == Hook::Input && is_balanced(branch)) {
             words.push(format!("IPVS → {target}  [virtual service {}, {}]", service.address, service.scheduler));
         }
@@ -119,6 +117,20 @@ impl Assumptions<'_> {
             Assumption::Rule { rule, questions, matches } => {
                 let verb = if *matches { "matches" } else { "does not match" };
                 format!("the SYN {verb} {} in {}", text::list(questions), rule.quote(self.syn.family))
+            }
+            Assumption::Element { rule, key, .. } => {
+                format!("the SYN has {} in the map of {}", key.unwrap_or("no key that is"), rule.quote(self.syn.family))
+            }
+            Assumption::NoEffect(rule) => format!("{} leaves the SYN as it is", rule.quote(self.syn.family)),
+            Assumption::RunsFirst { chain, .. } => format!("{chain} runs before the other chains of its priority"),
+            Assumption::Bridged(is_so) => format!("the SYN passes {} bridge", if *is_so { "a" } else { "no" }),
+            Assumption::OnDevice(chain, is_so) => {
+                let devices = if chain.devices.is_empty() {
+                    format!("the device of {}", chain.name)
+                } else {
+                    text::list(&chain.devices)
+                };
+                format!("the SYN {} {devices}", if *is_so { "passes" } else { "does not pass" })
             }
             Assumption::Local(true) => "the endpoint is an address of this node".into(),
             Assumption::Local(false) => "the endpoint is not an address of this node".into(),
@@ -134,7 +146,8 @@ fn outcome(branch: &Branch, report: &Report) -> Outcome {
     match (branch.outcome, report.cause.as_ref().map(|cause| cause.code)) {
         (evaluate::Outcome::Rejected, _) => Outcome::Refused,
         (evaluate::Outcome::Dropped, _) => Outcome::Dropped,
-        (_, Some(NoListener | NoEndpoints | TargetPortClosed | LoopbackBind)) => Outcome::Refused,
+        (_, Some(NoListener | TargetPortClosed | LoopbackBind)) => Outcome::Refused,
+        (_, Some(NoEndpoints)) if branch.hook == Hook::Input => Outcome::Refused,
         (_, Some(NoLocalEndpoints | SourceRange)) => Outcome::Dropped,
         _ => report.outcome,
     }

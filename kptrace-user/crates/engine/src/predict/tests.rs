@@ -1,5 +1,7 @@
 //! Predictions from the rule dumps of real scenarios.
 
+mod owners;
+
 use std::net::IpAddr;
 
 use model::{
@@ -11,33 +13,32 @@ use model::{
 };
 use recording::sample::{self, SCENARIOS};
 
-use super::{Doubt, Node, Outside, Prediction, Ruleset, Syn};
+use super::{Doubt, Node, NodeRules, Outside, Prediction, Syn};
 
 const NODE: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(192, 168, 50, 11));
 const SYN: Syn = Syn { port: 30465, family: Family::Ipv4, from: None, to: Some(NODE) };
 
 fn dump(scenario: &str) -> &'static str {
-    &SCENARIOS[&format!("{scenario}/iptables-nft/iptables.save")]
+    &SCENARIOS[&format!("{scenario}/iptables-nft/default.save")]
 }
 
 /// `facts` is a scenario whose recording gives the facts of a live node. Without one, the rules are a mere dump.
 fn predict(rules: &str, syn: Syn, facts: Option<&str>) -> Prediction {
     let inputs =
-        facts.map(|name| sample::inputs(&SCENARIOS[&format!("{name}/iptables-nft/watch.kpt")]).1).unwrap_or_default();
+        facts.map(|name| sample::inputs(&SCENARIOS[&format!("{name}/iptables-nft/default.kpt")]).1).unwrap_or_default();
     let look_up = move |topic: &Topic| -> Option<Answer> {
         inputs.iter().rev().find_map(|input| match input {
             Input::Fact(fact) if fact.query.topic == *topic => fact.answer.clone(),
             _ => None,
         })
     };
-    let (dump, clock) =
-        (rules::save::parse(rules).unwrap(), Clock { moment: Moment(1 << 40), wall: Default::default() });
+    let (dump, clock) = (rules::parse(rules).unwrap(), Clock { moment: Moment(1 << 60), wall: Default::default() });
     let Some(Answer::Links(links)) = look_up(&Topic::Links(())) else {
         return Outside::saved(dump, clock, Box::new(look_up)).predict_syn(syn);
     };
     let (dump, links) = (dump.into(), links.to_vec());
     let node = Node { name: "master1".into(), links, listeners: Vec::new(), virtual_services: Vec::new() };
-    Outside::live(Family::BOTH.map(|family| Ruleset::saved(&dump, family)), node, clock, Box::new(look_up))
+    Outside::live(Family::BOTH.map(|family| NodeRules::saved(&dump, family)), node, clock, Box::new(look_up))
         .predict_syn(syn)
 }
 
@@ -51,7 +52,7 @@ fn only_cause(prediction: Prediction) -> Option<Cause> {
 }
 
 fn traced(scenario: &str) -> Report {
-    let records = sample::replay(SCENARIOS[&format!("{scenario}/iptables-nft/watch.kpt")].as_str()).unwrap();
+    let records = sample::replay(SCENARIOS[&format!("{scenario}/iptables-nft/default.kpt")].as_str()).unwrap();
     Report::clone(&sample::closed(&records)[0])
 }
 
@@ -119,5 +120,7 @@ fn a_prediction_claims_to_have_seen_nothing_and_shows_no_unknown_address() {
 #[test]
 fn a_match_that_cannot_be_decided_is_a_doubt() {
     let prediction = predict(dump("firewall-drop-by-source"), SYN, None);
-    assert!(matches!(prediction, Prediction::CannotJudge { reason: Doubt::Undecided, possible } if possible.len() > 1));
+    assert!(
+        matches!(prediction, Prediction::CannotJudge { reason: Doubt::Undecided(_), possible } if possible.len() > 1)
+    );
 }

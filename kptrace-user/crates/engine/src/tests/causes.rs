@@ -9,7 +9,7 @@ use strum::IntoEnumIterator;
 use super::{Run, words};
 
 /// A scenario or a recording, how sure its cause must be, and words that it must have.
-const CAUSES: [(CauseCode, &str, Certainty, &str); 32] = [
+const CAUSES: [(CauseCode, &str, Certainty, &str); 33] = [
     (AcceptQueueFull, "accept-queue-full-in-pod", Observed, "backlog"),
     (AddressNotServed, "address-not-served-by-flag", Observed, "nodePortAddresses"),
     (BadChecksum, "bad-checksum", Observed, "checksum"),
@@ -42,6 +42,7 @@ const CAUSES: [(CauseCode, &str, Certainty, &str); 32] = [
     (TargetPortClosed, "target-port-closed", Observed, "targetPort"),
     (TcDrop, "tc-drop-ingress", Observed, "ingress"),
     (Untracked, "untracked", Observed, "notrack"),
+    (WrongServicePort, "wrong-service-port/nftables/default.kpt", Observed, "no port 8443"),
 ];
 
 #[test]

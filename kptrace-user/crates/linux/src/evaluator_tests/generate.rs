@@ -72,10 +72,10 @@ const MARKING: [&str; 6] = [
 
 pub struct Generator {
     random: TestRng,
-    family: Family,
+    pub family: Family,
     addresses: &'static Addresses,
     /// Whether this ruleset may hold what no evaluator can decide.
-    has_doubts: bool,
+    pub has_doubts: bool,
 }
 
 impl Generator {
@@ -192,11 +192,16 @@ impl Generator {
         }
     }
 
-    fn fill(&mut self, template: &str) -> String {
+    pub fn fill(&mut self, template: &str) -> String {
         let Addresses { node, clients, pods, networks } = self.addresses;
         let hosts = [&node[..], clients, pods].concat();
         let words = template.split(' ').map(|word| match word {
             "?" => self.pick(&["", "", "!"]).into(),
+            "~" => self.pick(&["", "", "!="]).into(),
+            "ADDRESS" => if self.family == Family::Ipv4 { "ipv4_addr" } else { "ipv6_addr" }.into(),
+            "IP" => if self.family == Family::Ipv4 { "ip" } else { "ip6" }.into(),
+            "NAME" => self.pick(&["eth0", "cali1", "\"cali*\"", "eth", "\"e*\""]).into(),
+            "POD" => self.pick(pods).into(),
             "BITS" => self.pick(&["0x4000/0x4000", "0x0/0x4000", "0x1", "0x0", "0x1/0x4001", "0x4001/0x1"]).into(),
             "DEVICE" => self.pick(&["eth0", "cali1", "cali+", "eth", "lo", "e+"]).into(),
             "ENDPOINT" => Address { ip: self.pick(pods).parse().unwrap(), port: 443 }.to_string(),
@@ -214,11 +219,11 @@ impl Generator {
         words.collect::<Vec<String>>().join(" ")
     }
 
-    fn pick<T: Copy>(&mut self, values: &[T]) -> T {
+    pub fn pick<T: Copy>(&mut self, values: &[T]) -> T {
         values[self.random.random_range(0..values.len())]
     }
 
-    fn one_in(&mut self, number: u32) -> bool {
+    pub fn one_in(&mut self, number: u32) -> bool {
         self.random.random_ratio(1, number)
     }
 }

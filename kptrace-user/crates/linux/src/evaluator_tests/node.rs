@@ -24,6 +24,9 @@ table inet kptrace-test {
     chain first { type filter hook prerouting priority -500; meta nftrace set 1; }
     chain mute { type filter hook output priority -500; policy drop; }
 }
+table netdev kptrace-test {
+    chain first { type filter hook ingress device eth0 priority -500; meta nftrace set 1; }
+}
 table inet observer {
     chain delivered { type filter hook input priority 1000; policy drop; ct state new; }
     chain forwarded { type filter hook postrouting priority 1000; }
@@ -121,9 +124,32 @@ impl Node {
         self.sets = run("ipset", &["save"], "");
     }
 
-    /// Gives the rules and sets as the tools print them back.
-    pub fn load_rules(&mut self, rules: &str) -> String {
+    /// Gives the rules and sets as `iptables-save` prints them, as `iptables -nvL` does, and as nft does.
+    pub fn load_rules(&mut self, rules: &str) -> [String; 3] {
         run(&format!("{}-restore", self.iptables), &[], rules);
+        let list =
+            |table| format!("$ {} -t {table} -nvL\n{}", self.iptables, run(self.iptables, &["-t", table, "-nvL"], ""));
+        let listed = ["raw", "mangle", "nat", "filter"].map(list).concat();
+        [run(&format!("{}-save", self.iptables), &["--counters"], ""), listed, self.list(&[])]
+            .map(|text| text + &self.sets)
+    }
+
+    /// Gives them as nft prints them, as text and as JSON.
+    pub fn load_native_rules(&mut self, rules: &str) -> [String; 2] {
+        run("nft", &["-f", "-"], rules);
+        // In some versions of nft the JSON lacks a chain's device.
+        let json = self.list(&["--json"]).replace(r#""hook": "ingress""#, r#""hook": "ingress", "dev": "eth0""#);
+        [self.list(&["--handle"]), json]
+    }
+
+    /// Gives them as `iptables-save` prints them.
+    pub fn load_legacy_rules(&self, rules: &str) -> String {
+        let program = self.iptables.replace("nft", "legacy");
+        run(&format!("{program}-restore"), &[], rules);
+        run(&format!("{program}-save"), &[], "")
+    }
+
+    fn list(&mut self, options: &[&str]) -> String {
         self.positions.clear();
         let listing = run("nft", &["--handle", "--terse", "list", "ruleset"], "");
         let (mut table, mut position) = ("", 0);
@@ -131,14 +157,14 @@ impl Node {
             let Some((_, handle)) = line.rsplit_once("# handle ") else { continue };
             match line.split_whitespace().collect::<Vec<_>>()[..] {
                 ["table", _, name, ..] => table = name,
-                ["chain", ..] => position = 0,
+                ["chain" | "set" | "map", ..] => position = 0,
                 _ => {
                     position += 1;
                     self.positions.insert((table.into(), handle.parse().unwrap()), position);
                 }
             }
         }
-        run(&format!("{}-save", self.iptables), &["--counters"], "") + &self.sets
+        run("nft", &[options, &["list", "ruleset"]].concat(), "")
     }
 
     pub fn send(&mut self, kind: Kind, device: &str, tuple: Tuple) -> Trace {

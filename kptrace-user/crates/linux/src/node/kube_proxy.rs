@@ -9,11 +9,14 @@ use std::{
 };
 
 use jiff::{SignedDuration, Timestamp};
-use model::{facts::kube_proxy::KubeProxyHealth, net::Address};
+use model::{
+    facts::kube_proxy::{Distribution, KubeProxyHealth},
+    net::Address,
+};
 use serde_json::Value;
 
 use super::{namespaces, processes, sockets};
-use crate::netlink::Socket;
+use crate::{netlink::Socket, rulebook::tools};
 
 pub const NAME: &str = "kube-proxy";
 pub const HEALTH_PORT: u16 = 10256;
@@ -48,10 +51,32 @@ pub fn health(socket: &mut Socket) -> KubeProxyHealth {
             .or_else(from_flag),
         sync_duration: sync_duration(&metrics),
         idle_since: idle_since(&metrics).map(|date| host::clock().moment_of(date)),
+        distribution: distribution(process.is_some()),
         mode,
         process,
         is_stopped,
     }
+}
+
+/// By its main process. Where that cannot be seen, by its files, which may outlast it.
+pub fn distribution(has_own_process: bool) -> Option<Distribution> {
+    let has = |path: &str| tools::roots().iter().any(|root| root.join(path).exists());
+    let k3s = || if has("var/lib/rancher/k3s/server/token") { Distribution::K3sServer } else { Distribution::K3sAgent };
+    let by_process = processes::ids().filter_map(processes::describe).find_map(|it| match it.process.as_str() {
+        "rke2" => Some(Distribution::Rke2),
+        _ if has_own_process => None,
+        "k3s-server" => Some(Distribution::K3sServer),
+        "k3s-agent" => Some(Distribution::K3sAgent),
+        "k3s" => Some(k3s()),
+        "kubelite" => Some(Distribution::MicroK8s),
+        _ => None,
+    });
+    by_process.or_else(|| match has_own_process {
+        _ if has("var/lib/rancher/rke2/agent/pod-manifests/kube-proxy.yaml") => Some(Distribution::Rke2),
+        false if has("var/lib/rancher/k3s/data/current") => Some(k3s()),
+        false if has("var/snap/microk8s/current") => Some(Distribution::MicroK8s),
+        _ => None,
+    })
 }
 
 /// `/configz` shows the settings in force, whether they came from flags or from a file.

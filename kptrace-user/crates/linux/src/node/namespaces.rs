@@ -64,16 +64,11 @@ pub fn wiring(socket: &mut Socket, namespace: Namespace) -> io::Result<Option<Wi
             .into_iter()
             .map(|(_, address)| address.addr())
             .collect(),
-        is_uplink: link
-            .addresses
-            .iter()
-            .any(|address| address.prefix_len() < address.max_prefix_len() && !is_link_local(address.addr())),
+        is_uplink: link.addresses.iter().any(|address| {
+            address.prefix_len() < address.max_prefix_len() && !model::net::is_link_local(address.addr())
+        }),
         path,
     }))
-}
-
-fn is_link_local(ip: std::net::IpAddr) -> bool {
-    matches!(ip, std::net::IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 
 /// `RTM_GETNSID`, which the bindings lack.

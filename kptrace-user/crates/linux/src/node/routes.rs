@@ -103,3 +103,18 @@ pub fn neighbours(socket: &mut Socket, family: Family) -> io::Result<Vec<Neighbo
         Some(Neighbour { device: header.ndm_ifindex as u32, ip, state })
     })
 }
+
+/// Where a VXLAN device sends frames, by its forwarding database.
+pub fn tunnel_peers(socket: &mut Socket, device: u32) -> io::Result<Vec<IpAddr>> {
+    let header = rt_neigh::Ndmsg { ndm_family: libc::AF_BRIDGE as u8, ..Default::default() };
+    let mut peers =
+        netlink::dump(socket, &rt_neigh::Request::new().op_getneigh_dump(&header), |(header, attributes)| {
+            attributes
+                .get_dst()
+                .ok()
+                .filter(|ip| header.ndm_ifindex as u32 == device && !ip.is_multicast() && !ip.is_unspecified())
+        })?;
+    peers.sort();
+    peers.dedup();
+    Ok(peers)
+}

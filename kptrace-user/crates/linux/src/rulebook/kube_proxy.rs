@@ -1,138 +1,125 @@
-//! Reads kube-proxy's rules from whichever backend holds them.
+//! Questions about kube-proxy's rules, in whichever backend holds them.
 
-use std::{collections::HashSet, io, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    io,
+    sync::Arc,
+};
 
+use ipnet::IpNet;
 use model::{
     facts::{
+        ObjectName,
+        cluster::OfferedPort,
         ipvs,
-        rules::{Action, Backend, ProxyEntry, ProxyRules, Rule, TableId, Treatment},
+        rules::{Backend, ProxyEntry, ProxyRules},
     },
     net::{Address, Family},
 };
+pub use rules::owner::kube_proxy::PortName;
 use rules::{
-    kube_proxy::{NAT_HOOKS, from_iptables, service_in_chain, service_in_comment},
-    save::summarize,
+    Ruleset, Table,
+    owner::kube_proxy::{self, Proxy},
 };
 
-use super::{Rulebook, legacy, nft::Element};
-use crate::{netlink::Socket, node::links};
+use super::{Rulebook, Tables, is_same, legacy, nft, published::Protocol};
+use crate::node::links;
 
-const BACKENDS: [Backend; 3] = [Backend::Nftables, Backend::IptablesNft, Backend::IptablesLegacy];
+/// What kube-proxy has written for one family.
+pub struct ServicePorts {
+    pub family: Family,
+    /// Its entries are those for TCP alone.
+    pub rules: Arc<ProxyRules>,
+    pub entries: Vec<(Protocol, ProxyEntry)>,
+    /// Where each port's traffic is translated to.
+    pub targets: HashMap<PortName, BTreeSet<Address>>,
+    /// The health-check NodePorts that it accepts. Only iptables mode has such rules.
+    pub health_checks: Vec<(u16, ObjectName)>,
+}
+
+/// What takes a pass over all Services, kept for as long as the tables are the same.
+#[derive(Default)]
+pub(super) struct Proxies(HashMap<Family, Derived>);
+
+#[derive(Default)]
+struct Derived {
+    tables: Vec<Arc<Table>>,
+    rules: Option<Vec<Arc<ProxyRules>>>,
+    targets: Option<HashSet<Address>>,
+}
 
 impl Rulebook {
     /// The rules that serve a destination, with its entries alone.
     pub fn proxy(&mut self, destination: Address) -> io::Result<Option<ProxyRules>> {
-        Ok(rules::kube_proxy::serving(&self.proxies(destination.family())?, destination))
+        Ok(kube_proxy::serving(&self.proxies(destination.family())?, destination))
     }
 
     /// One for each backend that has any.
     pub fn proxies(&mut self, family: Family) -> io::Result<Vec<Arc<ProxyRules>>> {
-        let mut found = Vec::new();
-        for backend in BACKENDS {
-            if !self.proxies.contains_key(&(backend, family)) {
-                let rules = if backend == Backend::Nftables {
-                    self.in_nftables(family)
-                } else {
-                    self.in_iptables(backend, family)
-                };
-                // Another backend's tool may be missing where it holds nothing of kube-proxy's.
-                let rules = rules.or_else(|error| if found.is_empty() { Err(error) } else { Ok(None) })?;
-                self.proxies.insert((backend, family), rules.map(Arc::new));
-            }
-            found.extend(self.proxies[&(backend, family)].clone());
-        }
-        Ok(found)
-    }
-
-    /// The backend that kube-proxy writes to, or `ipvs`. This reads no more than a few short chains.
-    pub fn proxy_mode(&mut self) -> Option<String> {
-        let mut has = |backend, table, chain| {
-            self.nft.chain(&TableId::new(backend, Family::Ipv4, table).chain(chain)).is_ok_and(|found| found.is_some())
-        };
-        let has_ipvs_services =
-            std::fs::read_to_string("/proc/thread-self/net/ip_vs").is_ok_and(|table| table.contains("\nTCP "));
-        // Others use IPVS too, as kube-vip does beside a kube-proxy in another mode.
-        let has_ipvs_device = || links::read(&mut Socket::new()).is_ok_and(|links| ipvs::is_proxy_mode(&links));
-        if has_ipvs_services && has_ipvs_device() {
-            Some("ipvs".into())
-        } else if has(Backend::Nftables, "kube-proxy", "services") {
-            Some(Backend::Nftables.to_string())
-        } else if has(Backend::IptablesNft, "nat", "KUBE-POSTROUTING") {
-            Some(Backend::IptablesNft.to_string())
-        } else {
-            // Listing legacy rules can take seconds, so their nat table alone must do.
-            legacy::tables(Family::Ipv4).contains(&"nat".into()).then(|| Backend::IptablesLegacy.to_string())
-        }
+        self.derive(family, |rules, derived| {
+            derived
+                .rules
+                .get_or_insert_with(|| Proxy::all(rules, family).map(|proxy| proxy.rules().into()).collect())
+                .clone()
+        })
     }
 
     pub fn is_proxy_target(&mut self, address: Address) -> io::Result<bool> {
+        self.derive(address.family(), |rules, derived| {
+            let all = || Proxy::all(rules, address.family()).flat_map(Proxy::all_targets).collect();
+            derived.targets.get_or_insert_with(all).contains(&address)
+        })
+    }
+
+    fn derive<T>(&mut self, family: Family, work: impl Fn(&Ruleset, &mut Derived) -> T) -> io::Result<T> {
+        let mut derived = self.proxies.0.remove(&family).unwrap_or_default();
+        let result = self.read(family, Tables::All, |rules| {
+            if !is_same(&derived.tables, &rules.tables) {
+                derived = Derived { tables: rules.tables.clone(), ..Derived::default() };
+            }
+            work(rules, &mut derived)
+        })?;
+        self.proxies.0.insert(family, derived);
+        Ok(result)
+    }
+
+    pub fn proxy_ports(&mut self, address: Address) -> io::Result<Vec<OfferedPort>> {
         let family = address.family();
-        for backend in self.proxies(family)?.iter().map(|rules| rules.backend) {
-            if !self.targets.contains_key(&(backend, family)) {
-                let targets = self.read_targets(backend, family)?;
-                self.targets.insert((backend, family), targets);
-            }
-            if self.targets[&(backend, family)].contains(&address) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+        self.read(family, Tables::All, |rules| {
+            Proxy::all(rules, family).flat_map(|proxy| proxy.ports_near(address)).collect()
+        })
     }
 
-    fn read_targets(&mut self, backend: Backend, family: Family) -> io::Result<HashSet<Address>> {
-        let target = |chain: &str, rule: &Rule| match rule.action {
-            Action::Dnat(target) if backend == Backend::Nftables || chain.starts_with("KUBE-SEP-") => target,
-            _ => None,
+    pub fn pod_network(&mut self, family: Family) -> io::Result<Option<IpNet>> {
+        self.read(family, Tables::All, |rules| Proxy::all(rules, family).find_map(Proxy::pod_network))
+    }
+
+    /// The backend that kube-proxy writes to, or `ipvs`. This reads no rule.
+    pub fn proxy_mode(&mut self) -> Option<String> {
+        let has_ipvs_services =
+            std::fs::read_to_string("/proc/thread-self/net/ip_vs").is_ok_and(|table| table.contains("\nTCP "));
+        // Others use IPVS too, as kube-vip does beside a kube-proxy in another mode.
+        if has_ipvs_services && links::read(&mut self.socket).is_ok_and(|links| ipvs::is_proxy_mode(&links)) {
+            return Some("ipvs".into());
+        }
+        let is_in_use = |backend: &Backend| {
+            nft::has_chain(&mut self.socket, &kube_proxy::telltale_chain(*backend, Family::Ipv4)).unwrap_or(false)
         };
-        if backend == Backend::IptablesLegacy {
-            let dump = self.legacy.dump(family)?;
-            let Some(nat) = dump.as_ref().and_then(|dump| dump.table("nat", family)) else { return Ok(HashSet::new()) };
-            let rules = nat.chains.iter().flat_map(|chain| chain.rules.iter().map(move |text| (&chain.name, text)));
-            return Ok(rules.filter_map(|(chain, text)| target(chain, &summarize(text, nat))).collect());
-        }
-        let table = TableId::new(backend, family, if backend == Backend::Nftables { "kube-proxy" } else { "nat" });
-        Ok(self.nft.rules(&table, None, |chain, rule| target(chain, &rule))?.into_iter().collect())
+        let in_nftables = [Backend::Nftables, Backend::IptablesNft].into_iter().find(is_in_use);
+        // Reading a large legacy table takes long, so that there is a nat table must do.
+        in_nftables.or(legacy::has_nat_table().then_some(Backend::IptablesLegacy)).map(|backend| backend.to_string())
     }
 
-    fn in_iptables(&mut self, backend: Backend, family: Family) -> io::Result<Option<ProxyRules>> {
-        from_iptables(backend, |table, chain| self.chain(&TableId::new(backend, family, table).chain(chain)))
+    /// `None` if kube-proxy has no rules of this family here.
+    pub fn service_ports(&mut self, family: Family) -> io::Result<Option<ServicePorts>> {
+        self.read(family, Tables::All, |rules| {
+            // A change of mode can leave an old set of rules behind.
+            let all = Proxy::all(rules, family).map(|proxy| (proxy, proxy.rules()));
+            let (proxy, rules) = all.min_by_key(|(_, rules)| (rules.entries.is_empty(), rules.hooked.is_empty()))?;
+            let entries =
+                proxy.entries().into_iter().filter_map(|it| Some((Protocol::from_number(it.protocol)?, it.port)));
+            let (targets, health_checks) = (proxy.targets(), proxy.health_checks());
+            Some(ServicePorts { family, rules: rules.into(), entries: entries.collect(), targets, health_checks })
+        })
     }
-
-    fn in_nftables(&mut self, family: Family) -> io::Result<Option<ProxyRules>> {
-        let table = TableId::new(Backend::Nftables, family, "kube-proxy");
-        let Some(services) = self.chain(&table.chain("services"))? else { return Ok(None) };
-        let mut rules = ProxyRules {
-            backend: Backend::Nftables,
-            hooked: Vec::new(),
-            node_port_addresses: None,
-            excluded_addresses: None,
-            entries: Vec::new(),
-        };
-        for hook in NAT_HOOKS {
-            let base = self.chain(&table.chain(&format!("nat-{}", hook.name().to_lowercase())))?;
-            rules.hooked.extend(
-                base.and_then(|base| base.jump_to("services")).filter(|_| !services.rules.is_empty()).map(|_| hook),
-            );
-        }
-        let addresses = self.nft.elements(&table, "nodeport-ips")?;
-        rules.node_port_addresses =
-            addresses.map(|all| all.iter().filter_map(|element| Some(family.ip(&element.key)?.into())).collect());
-        for map in ["service-nodeports", "service-ips", "no-endpoint-nodeports", "no-endpoint-services"] {
-            rules.entries.extend(
-                self.nft.elements(&table, map)?.iter().flatten().filter_map(|element| map_entry(element, family)),
-            );
-        }
-        Ok(Some(rules))
-    }
-}
-
-/// A key is an optional address, then the protocol and the port, each padded to four bytes.
-pub(super) fn map_entry(element: &Element, family: Family) -> Option<ProxyEntry> {
-    let (ip, &[Rule::TCP, _, _, _, high, low, _, _]) = element.key.split_last_chunk()? else { return None };
-    let (treatment, (service, port_name)) = match &element.action {
-        Action::Jump(chain) if chain != "reject-chain" => (Treatment::Translate, service_in_chain(chain)?),
-        Action::Drop => (Treatment::NoLocalEndpoints, service_in_comment(element.comment.as_deref()?)?),
-        _ => (Treatment::NoEndpoints, service_in_comment(element.comment.as_deref()?)?),
-    };
-    Some(ProxyEntry { service, port_name, ip: family.ip(ip), port: u16::from_be_bytes([high, low]), treatment })
 }

@@ -1,96 +1,113 @@
-//! Has the node's own tools print rules, and keeps each listing for as long as it is true.
+//! Has the node's own tools print rules, where their words would be more familiar than kptrace's.
 
 use std::{collections::HashMap, io};
 
 use model::{
-    facts::rules::{Backend, ChainId, Excerpt, TableId},
+    facts::rules::{Backend, ChainId, Excerpt},
     text,
 };
-use rules::save;
-use smol_str::SmolStr;
+use rules::{iptables, owner::kube_proxy};
 
-use super::{pace::Pace, tools};
+use super::{nft, tools, xtables::UNPRINTED};
+use crate::netlink::Socket;
 
-/// A chain is listed in milliseconds and a large table in seconds, but each listing starts a process.
-const MAX_SINGLE_CHAINS: usize = 16;
-
-/// A table, or one of its chains.
-type Part = (TableId, Option<SmolStr>);
+const MAX_LISTINGS: usize = 64;
 
 #[derive(Default)]
 pub struct Printer {
-    generation: Option<u32>,
-    listings: HashMap<Part, Listing>,
-    pace: Pace,
-}
-
-enum Listing {
-    Iptables(save::Dump),
-    Nft(String),
+    generation: u32,
+    /// Empty for a chain that could not be listed.
+    listings: HashMap<ChainId, String>,
+    /// Once a tool has taken too long, none is run again.
+    has_given_up: bool,
 }
 
 impl Printer {
-    pub(super) fn print(
-        &mut self,
-        excerpt: &Excerpt,
-        drops_by_policy: bool,
-        generation: Option<u32>,
-    ) -> io::Result<Vec<(usize, String)>> {
-        if std::mem::replace(&mut self.generation, generation) != generation {
-            self.listings.clear();
-        }
-        let ChainId { table, name: chain } = &excerpt.chain;
-        let rules = excerpt.rules.iter();
-        let mut texts: Vec<_> = match self.listing(&excerpt.chain)? {
-            Listing::Iptables(dump) => {
-                let lines = dump.rule_texts(&table.name, chain);
-                rules.filter_map(|(position, _)| Some((*position, lines.get(position - 1)?.to_string()))).collect()
-            }
-            Listing::Nft(listing) => rules
-                .filter_map(|(position, rule)| Some((*position, nft_rule(listing, rule.handle?)?.into())))
-                .collect(),
+    /// `texts` are kptrace's own, of this generation. For iptables they are the tool's already, unless they lack
+    /// some options.
+    pub fn improve(&mut self, excerpt: &Excerpt, texts: &mut [(usize, String)], generation: u32) {
+        let (chain, is_native) = (&excerpt.chain, excerpt.chain.table.backend == Backend::Nftables);
+        // nft reads the whole table to list one chain, and kube-proxy's may be large.
+        let is_worth_it = |text: &str| match iptables::is_rule(text) {
+            true => !is_native && text.contains(UNPRINTED),
+            false => is_native && chain.table.name != kube_proxy::TABLE,
         };
-        if excerpt.rule().is_none() && drops_by_policy {
-            texts.push((
-                excerpt.position,
-                if table.backend == Backend::Nftables { "policy drop".into() } else { format!("-P {chain} DROP") },
-            ));
+        let is_rule = |position| excerpt.rules.iter().find(|(at, _)| *at == position).map(|(_, rule)| rule);
+        for (position, text) in texts.iter_mut().filter(|(_, text)| is_worth_it(text)) {
+            let Some(rule) = is_rule(*position) else { continue };
+            let listing = self.listing(chain, generation);
+            let printed = match is_native {
+                true => rule.handle.and_then(|handle| nft_rule(listing, handle)),
+                false => listing
+                    .lines()
+                    .filter(|line| iptables::is_rule(line))
+                    .nth(*position - 1)
+                    .filter(|it| is_same_rule(it, text)),
+            };
+            if let Some(printed) = printed {
+                *text = printed.into();
+            }
         }
-        Ok(texts)
     }
 
-    fn listing(&mut self, chain: &ChainId) -> io::Result<&Listing> {
-        let (single, whole) = ((chain.table.clone(), Some(chain.name.clone())), (chain.table.clone(), None));
-        let has_many = self.listings.keys().filter(|(table, _)| *table == chain.table).count() >= MAX_SINGLE_CHAINS;
-        let is_single = self.listings.contains_key(&single) || !has_many && text::is_plain_name(&chain.name);
-        let part = if is_single { single } else { whole };
-        if !self.listings.contains_key(&part) {
-            let listing = self.pace.run(|| list(&part))?;
-            self.listings.insert(part.clone(), listing);
+    fn listing(&mut self, chain: &ChainId, generation: u32) -> &str {
+        // A legacy table has no generation. What its listing holds is compared with the kernel's rule.
+        if std::mem::replace(&mut self.generation, generation) != generation || self.listings.len() == MAX_LISTINGS {
+            self.listings.clear();
         }
-        Ok(&self.listings[&part])
+        self.listings.entry(chain.clone()).or_insert_with(|| {
+            let listed = if self.has_given_up { Ok(String::new()) } else { list(chain) };
+            self.has_given_up |= listed.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::TimedOut);
+            let listed = listed.inspect_err(|error| log::info!("{error}")).ok();
+            listed.filter(|_| nft::generation(&mut Socket::new()).ok() == Some(generation)).unwrap_or_default()
+        })
     }
 }
 
-fn list((table, chain): &Part) -> io::Result<Listing> {
-    let dump = match (table.backend, table.family.ip_family()) {
-        (Backend::IptablesNft, Some(family)) => tools::list(family, &table.name, chain.as_deref())?,
-        (Backend::IptablesLegacy, Some(family)) => tools::save(table.backend, family, &["-t", &table.name])?,
-        _ if !text::is_plain_name(&table.name) => {
-            return Err(io::Error::other("nft would read the table's name as a command"));
+fn list(ChainId { table, name }: &ChainId) -> io::Result<String> {
+    match table.family.ip_family() {
+        _ if !text::is_plain_name(&table.name) || !text::is_plain_name(name) => {
+            Err(io::Error::other("a tool would read the chain's name as a command"))
         }
-        _ => {
-            let (kind, family) = (if chain.is_some() { "chain" } else { "table" }, table.family.to_string());
-            let fixed = ["--handle", "--terse", "--stateless", "list", kind, &family, &table.name];
-            let arguments: Vec<_> = fixed.into_iter().chain(chain.as_deref()).collect();
-            return tools::run("nft", &arguments).map(Listing::Nft);
+        Some(family) if table.backend == Backend::IptablesNft => {
+            tools::run(&table.backend.program(family), &["-t", &table.name, "-S", name])
         }
-    };
-    save::parse(&dump).map(Listing::Iptables).map_err(io::Error::other)
+        // `-S` would take iptables' lock, for which kube-proxy would then wait.
+        Some(family) if table.backend == Backend::IptablesLegacy => {
+            let all = tools::run(&format!("{}-save", table.backend.program(family)), &["-t", &table.name])?;
+            Ok(all
+                .lines()
+                .filter(|line| line.starts_with(&format!("-A {name} ")))
+                .flat_map(|line| [line, "\n"])
+                .collect())
+        }
+        _ => tools::run(
+            "nft",
+            &["--handle", "--terse", "--stateless", "list", "chain", &table.family.to_string(), &table.name, name],
+        ),
+    }
+}
+
+/// Whether a tool's text has all that the kernel's has. An old one may silently leave a match out.
+fn is_same_rule(printed: &str, own: &str) -> bool {
+    let mut words = printed.split(' ');
+    own.replace(UNPRINTED, "").split(' ').all(|word| words.any(|other| other == word))
 }
 
 /// Chains and sets have handles too, on lines that open a block.
 fn nft_rule(listing: &str, handle: u64) -> Option<&str> {
     let suffix = format!(" # handle {handle}");
     listing.lines().find_map(|line| line.strip_suffix(&suffix).filter(|rule| rule.starts_with("\t\t"))).map(str::trim)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tools_text_is_taken_only_if_it_has_every_match() {
+        let own = "-A X -m mark --mark 0x1 -m time --… -j DROP";
+        assert!(is_same_rule("-A X -m mark --mark 0x1 -m time --timestart 22:00:00 -j DROP", own));
+        assert!(!is_same_rule("-A X -m time --timestart 22:00:00 -j DROP", own));
+    }
 }

@@ -4,11 +4,12 @@ use std::{collections::HashSet, io, ops::RangeInclusive};
 
 use ipnet::IpNet;
 use model::{
-    facts::rules::{Action, Backend, ChainId, Rule},
+    facts::rules::{Action, ChainId, Rule},
     net::{Address, Family, Hook},
 };
+use rules::{Ruleset, Site, owner::kube_proxy};
 
-use super::Rulebook;
+use super::{Rulebook, Tables};
 
 /// The kernel allows nftables no deeper jumps, and nothing else comes near.
 const MAX_DEPTH: usize = 16;
@@ -55,28 +56,32 @@ struct Walk {
 
 impl Rulebook {
     pub fn published(&mut self, family: Family) -> io::Result<Vec<Published>> {
-        let mut found = Vec::new();
-        for (id, hook) in self.base_chains(family)? {
-            let may_translate = match id.table.backend {
-                Backend::Nftables => id.table.name != "kube-proxy",
-                _ => id.table.name == "nat",
-            };
-            if hook == Hook::Prerouting && may_translate {
-                let mut walk = Walk::default();
-                self.walk(&id, &Rule::default(), 0, &mut walk)?;
-                found.extend(walk.found);
+        self.read(family, Tables::All, |rules| {
+            let mut found = Vec::new();
+            for table in rules.tables_for(family).filter(|table| table.name != kube_proxy::TABLE) {
+                for base in
+                    table.base_chains.iter().filter(|base| base.is_nat && base.site == Site::Hook(Hook::Prerouting))
+                {
+                    let mut walk = Walk::default();
+                    walk.chain(rules, &table.id(family, &base.name).chain(&base.name), &Rule::default(), 0);
+                    found.extend(walk.found);
+                }
             }
-        }
-        Ok(found)
+            found
+        })
     }
+}
 
+impl Walk {
     /// `jump` has what the jumps on the way here asked of a packet. Returns whether a DNAT rule was met.
-    fn walk(&mut self, id: &ChainId, jump: &Rule, depth: usize, walk: &mut Walk) -> io::Result<bool> {
-        if depth > MAX_DEPTH || walk.barren.contains(id) {
-            return Ok(false);
+    fn chain(&mut self, rules: &Ruleset, id: &ChainId, jump: &Rule, depth: usize) -> bool {
+        if depth > MAX_DEPTH || self.barren.contains(id) {
+            return false;
         }
         let mut translates = false;
-        for (position, rule) in (1..).zip(self.chain(id)?.iter().flat_map(|chain| &chain.rules)) {
+        for (position, rule) in
+            (1..).zip(rules.chain(id).iter().flat_map(|chain| &chain.rules).map(|rule| rule.summary()))
+        {
             let asked = Rule {
                 protocol: rule.protocol.or(jump.protocol),
                 destination: rule.destination.or(jump.destination),
@@ -84,27 +89,27 @@ impl Rulebook {
                 ..Rule::default()
             };
             match &rule.action {
-                Action::Jump(chain) if chain == "KUBE-SERVICES" => walk.is_after_proxy = true,
-                Action::Jump(chain) => translates |= self.walk(&id.table.chain(chain), &asked, depth + 1, walk)?,
+                Action::Jump(chain) if chain == kube_proxy::SERVICES => self.is_after_proxy = true,
+                Action::Jump(chain) => translates |= self.chain(rules, &id.table.chain(chain), &asked, depth + 1),
                 Action::Dnat(target) => {
                     translates = true;
                     let Some(protocol) = asked.protocol.and_then(Protocol::from_number) else { continue };
-                    walk.found.extend(asked.ports.into_iter().map(|ports| Published {
+                    self.found.extend(asked.ports.into_iter().map(|ports| Published {
                         protocol,
                         ports,
                         destination: asked.destination,
                         target: *target,
                         chain: id.clone(),
                         position,
-                        is_after_proxy: walk.is_after_proxy,
+                        is_after_proxy: self.is_after_proxy,
                     }));
                 }
                 _ => {}
             }
         }
         if !translates {
-            walk.barren.insert(id.clone());
+            self.barren.insert(id.clone());
         }
-        Ok(translates)
+        translates
     }
 }

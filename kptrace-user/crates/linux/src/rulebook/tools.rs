@@ -1,55 +1,70 @@
-//! Runs the node's own iptables, `ipset` and `nft`, the only programs that kptrace ever starts for rules.
+//! Runs the node's own iptables and `nft`, the only programs that kptrace ever starts for rules.
 
 use std::{
-    env, io,
-    os::unix::process::CommandExt,
+    env, fs, io,
+    os::unix::{fs::MetadataExt, process::CommandExt},
+    path::{Path, PathBuf},
     process::{Command, Output, Stdio},
     sync::mpsc,
     thread,
     time::Duration,
 };
 
-use model::{facts::rules::Backend, net::Family, text};
-use rustix::process::{Pid, Signal, kill_process_group, set_parent_process_death_signal};
+use model::{facts::rules::Backend, net::Family};
+use rustix::process::{Pid, Signal, chdir, chroot, kill_process_group, set_parent_process_death_signal};
 
-/// `iptables-save` takes seconds for the rules of 10,000 Services.
-const TIME_LIMIT: Duration = Duration::from_secs(10);
+/// A rule has a text without them, so a report does not wait long for a nicer one.
+const TIME_LIMIT: Duration = Duration::from_millis(700);
+/// k3s brings its own tools, for a node that has none. They are on no user's PATH.
+const K3S_TOOLS: &str = "/var/lib/rancher/k3s/data/current/bin/aux";
+/// From a container that shares the node's processes, this is the node's file system.
+const NODE_ROOT: &str = "/proc/1/root";
 
 /// The name under which this node has a backend's `iptables`: the plain one, if that is it.
 pub fn iptables(backend: Backend, family: Family) -> String {
     let plain = if family == Family::Ipv4 { "iptables" } else { "ip6tables" };
-    match run(plain, &["--version"]) {
+    let name = match run(plain, &["--version"]) {
         Ok(version) if version.contains("nf_tables") == (backend == Backend::IptablesNft) => plain.into(),
         _ => backend.program(family),
-    }
+    };
+    let first = copies(&name).into_iter().next().filter(|(_, path)| path.starts_with(K3S_TOOLS));
+    first.map_or(name, |(_, path)| path.display().to_string())
 }
 
-pub fn save(backend: Backend, family: Family, arguments: &[&str]) -> io::Result<String> {
-    run(&format!("{}-save", backend.program(family)), arguments).or_else(|error| match error.kind() {
-        // Before 1.8 there was one backend, with no suffix.
-        io::ErrorKind::NotFound => run(&format!("{}-save", iptables(backend, family)), arguments),
-        _ => Err(error),
-    })
+/// The first root is the node's, if this process has another.
+pub fn roots() -> Vec<&'static Path> {
+    let identity = |root| fs::metadata(root).map(|it| (it.dev(), it.ino())).ok();
+    let node = identity(NODE_ROOT).filter(|node| Some(*node) != identity("/")).map(|_| NODE_ROOT);
+    node.into_iter().chain(["/"]).map(Path::new).collect()
 }
 
-/// One table of iptables-nft, or one of its chains, as a dump. `iptables-nft-save -t` first fetches
-/// every table, which takes seconds on a large node, so it is kept for what `-S` refuses to list.
-pub fn list(family: Family, table: &str, chain: Option<&str>) -> io::Result<String> {
-    let arguments: Vec<_> =
-        ["-t", table, "-S"].into_iter().chain(chain.filter(|name| text::is_plain_name(name))).collect();
-    let listed = run(&Backend::IptablesNft.program(family), &arguments);
-    match listed {
-        Ok(rules) => Ok(format!("*{table}\n{rules}COMMIT\n")),
-        Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(error),
-        Err(_) => save(Backend::IptablesNft, family, &["-t", table]),
-    }
+/// Each with the root that it is under. The node's own come first: an image's may be of another version.
+fn copies(program: &str) -> Vec<(&'static Path, PathBuf)> {
+    let path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
+    let directories = env::split_paths(&path).chain(["/usr/sbin", "/sbin", K3S_TOOLS].map(Into::into));
+    let paths: Vec<_> = directories.map(|directory| directory.join(program)).collect();
+    let find = |root: &'static Path| {
+        let exists =
+            |path: &&PathBuf| path.strip_prefix("/").is_ok_and(|path| root.join(path).symlink_metadata().is_ok());
+        Some((root, paths.iter().find(exists)?.clone()))
+    };
+    roots().into_iter().filter_map(find).collect()
 }
 
 pub fn run(program: &str, arguments: &[&str]) -> io::Result<String> {
-    let mut path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
-    path.push(":/usr/sbin:/sbin");
-    let output = output_within(TIME_LIMIT, Command::new(program).args(arguments).env("PATH", path));
-    let output = output.map_err(|error| io::Error::new(error.kind(), format!("cannot run {program}: {error}")))?;
+    let mut result = Err(io::ErrorKind::NotFound.into());
+    for (root, path) in copies(program) {
+        let mut command = Command::new(path);
+        if root != Path::new("/") {
+            // SAFETY: The closure makes two system calls with constant paths, which is safe between fork and exec.
+            unsafe { command.pre_exec(|| Ok(chroot(c"/proc/1/root").and_then(|()| chdir(c"/"))?)) };
+        }
+        result = output_within(TIME_LIMIT, command.args(arguments));
+        if !result.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::TimedOut) {
+            break;
+        }
+    }
+    let output = result.map_err(|error| io::Error::new(error.kind(), format!("cannot run {program}: {error}")))?;
     if !output.status.success() {
         return Err(io::Error::other(format!("{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim())));
     }

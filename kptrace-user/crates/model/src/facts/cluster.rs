@@ -124,6 +124,16 @@ pub struct PortUse {
     pub node_port: Option<u16>,
 }
 
+/// A port of a Service, of any protocol.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OfferedPort {
+    pub service: ObjectName,
+    /// As Kubernetes writes it, such as `UDP`.
+    pub protocol: SmolStr,
+    pub port: u16,
+    pub is_node_port: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PortKind {
     NodePort,

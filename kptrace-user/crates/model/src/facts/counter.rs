@@ -18,12 +18,16 @@ pub struct Counter {
     pub until: Moment,
     /// Each time from one reading to a later one in which it rose, oldest first.
     pub rises: Vec<(Moment, Moment)>,
+    /// Whether the rule has no counter, so that the readings show only that it stood there.
+    pub is_absent: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Count {
     Rose,
     StayedTheSame,
+    /// The rule was in its place, and has no counter.
+    Uncounted,
     /// It was not read both before and after, as when the rule is new or has just moved.
     NotCovered,
 }
@@ -32,6 +36,9 @@ impl Counter {
     pub fn between(&self, from: Moment, to: Moment) -> Count {
         if from < self.since || self.until < to {
             return Count::NotCovered;
+        }
+        if self.is_absent {
+            return Count::Uncounted;
         }
         let has_risen = self.rises.iter().any(|&(start, end)| start <= to && from <= end);
         if has_risen { Count::Rose } else { Count::StayedTheSame }

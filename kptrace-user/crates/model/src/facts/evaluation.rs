@@ -5,7 +5,7 @@ use smol_str::SmolStr;
 use super::rules::{Action, ChainId, Excerpt, Rule};
 use crate::net::Mark;
 
-/// The iptables rules that fit what the kernel was seen to do with a packet.
+/// The rules that fit what the kernel was seen to do with a packet.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Evaluation {
     pub findings: Vec<Finding>,
@@ -13,20 +13,36 @@ pub struct Evaluation {
     pub gaps: Vec<String>,
     /// Whether knowing the client's address or port could change the answer.
     pub turns_on_client: bool,
+    /// Whether every way through the rules stops the packet.
+    pub is_sure_to_stop: bool,
+    /// For a packet that passed, the rules that must have kept it from conntrack or from the rest of a nat chain.
+    pub exemptions: Vec<Finding>,
+    /// For a packet that passed, the chains of iptables' nat table that it must have entered.
+    pub nat_chains: Vec<SmolStr>,
 }
 
 /// A rule or policy that decides a packet's fate, or may.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
     pub excerpt: Excerpt,
-    /// The excerpt's rules as iptables prints them, by position. Empty for native nftables rules.
+    /// The excerpt's rules as iptables or nft prints them, by position.
     pub texts: Vec<(usize, String)>,
     /// The chains that lead to it, from the base chain to its own.
     pub trail: Vec<SmolStr>,
     pub near_miss: Option<NearMiss<Quote>>,
+    pub limit: Option<Limit>,
 }
 
-/// A native nftables rule or policy that can end a packet's way, or change where it goes.
+/// A limit on a rate or a count, without which a packet would have gone another way.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Limit {
+    pub rule: Quote,
+    /// Its part of the rule's text.
+    pub words: String,
+}
+
+/// A native nftables rule or policy that can end a packet's way, or change where it goes. Only recordings
+/// from before such rules were evaluated hold these.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hazard {
     pub finding: Finding,
@@ -77,7 +93,7 @@ impl<R> NearMiss<R> {
     }
 }
 
-/// An iptables rule, or a chain's policy, with its place.
+/// A rule, or a chain's policy, with its place.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Quote {
     pub chain: ChainId,

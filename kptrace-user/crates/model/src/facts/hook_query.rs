@@ -76,6 +76,15 @@ pub enum Port {
     Unknown,
 }
 
+impl Port {
+    pub fn name(&self) -> Option<&str> {
+        match self {
+            Self::Plain(name) | Self::Bridge(name) => Some(name),
+            Self::Absent | Self::Unknown => None,
+        }
+    }
+}
+
 /// What conntrack makes of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Entry {

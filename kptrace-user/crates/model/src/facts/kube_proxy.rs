@@ -24,6 +24,39 @@ pub struct KubeProxyHealth {
     pub sync_duration: Option<Duration>,
     /// When its last sync ended, if its metrics show no change that waits for the next.
     pub idle_since: Option<Moment>,
+    /// What runs it, where that is not a DaemonSet.
+    pub distribution: Option<Distribution>,
+}
+
+/// A distribution of Kubernetes that runs kube-proxy in a way of its own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Distribution {
+    K3sServer,
+    K3sAgent,
+    Rke2,
+    MicroK8s,
+}
+
+impl Distribution {
+    /// The start of a sentence that says how to restart kube-proxy.
+    pub fn restart(distribution: Option<Self>) -> &'static str {
+        match distribution {
+            None => "Restart kube-proxy on this node",
+            Some(Self::K3sServer) => {
+                "Restart k3s, which has kube-proxy inside (systemctl restart k3s; pods keep running)"
+            }
+            Some(Self::K3sAgent) => {
+                "Restart k3s, which has kube-proxy inside (systemctl restart k3s-agent; pods keep running)"
+            }
+            Some(Self::Rke2) => {
+                "Restart the container of RKE2's static kube-proxy pod (pkill -x kube-proxy, and the kubelet starts it \
+                 again; deleting the pod with kubectl does not)"
+            }
+            Some(Self::MicroK8s) => {
+                "Restart MicroK8s's kubelite, which has kube-proxy inside (snap restart microk8s.daemon-kubelite)"
+            }
+        }
+    }
 }
 
 impl KubeProxyHealth {

@@ -2,6 +2,9 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
+use ipnet::IpNet;
+use smol_str::SmolStr;
+
 use super::{
     Facts, ObjectName, Reading,
     cluster::*,
@@ -105,6 +108,8 @@ topics! {
     unresolved_neighbours: UnresolvedNeighbours(Family) -> Vec<Neighbour>, 1 s, "the neighbour table";
     /// The tc filters and tcx programs of a device, by its index.
     classifiers: Classifiers(u32) -> Vec<Classifier>, 1 s, "the tc filters";
+    /// The other ends that a tunnel's device knows, by its index.
+    tunnel_peers: TunnelPeers(u32) -> Vec<IpAddr>, 5 s;
     /// What IPVS has for a destination.
     balancing: Balancing(Address) -> Balancing, 1 s, "IPVS's table";
     function: Function(CodeLocation) -> String, 3600 s, "the kernel's symbols";
@@ -112,9 +117,11 @@ topics! {
 
     /// `None` inside if there is no such chain.
     chain: Chain(ChainId) -> Option<Chain>, 5 s, "the rules";
-    /// One rule among its neighbours; `None` inside if it has been deleted.
+    /// The rule that a trace has shown; `None` inside if it has been deleted.
+    traced_rule: TracedRule(RuleId) -> Option<Finding>, 5 s;
+    /// The same without its text.
     rule: Rule(RuleId) -> Option<Excerpt>, 5 s, "the rules";
-    /// The same rules as the node's own tools print them, by position.
+    /// Only old recordings answer this: the text of those rules, by position.
     rule_text: RuleText(RuleId) -> Vec<(usize, String)>, 60 s;
     /// What kube-proxy's rules say about a destination; `None` inside if it has no rules here.
     proxy: Proxy(Address) -> Option<ProxyRules>, 5 s, "kube-proxy's rules";
@@ -124,9 +131,15 @@ topics! {
     input_rules: InputRules((Family, u16)) -> Vec<Excerpt>, 60 s;
     /// The backends that hold rules or a drop policy.
     backends: Backends(Family) -> Vec<Backend>, 60 s, "the rules";
-    /// Which iptables rules can have decided for a packet on one hook.
-    evaluation: Evaluation(Box<HookQuery>) -> Evaluation, 60 s, "the text of the iptables rules";
-    /// The native nftables rules that could, on a hook or with `None` at a device's ingress.
+    /// Which rules can have decided for a packet on one hook.
+    evaluation: Evaluation(Box<HookQuery>) -> Evaluation, 60 s, "the rules";
+    /// The same for the chains of devices and bridges, with the port by which the packet came into a bridge.
+    link_evaluation: LinkEvaluation((Box<HookQuery>, Option<SmolStr>)) -> Evaluation, 60 s, "the rules";
+    /// The network that kube-proxy's rules take for the pods', if they name one.
+    pod_network: PodNetwork(Family) -> Option<IpNet>, 60 s;
+    /// Every port that kube-proxy's rules have at this ClusterIP, and every NodePort of this number.
+    proxy_ports: ProxyPorts(Address) -> Vec<OfferedPort>, 5 s;
+    /// Only old recordings answer this. `None` stands for a device's ingress.
     hazards: Hazards((Family, Option<Hook>)) -> Vec<Hazard>, 60 s, "the native nftables rules";
     /// `None` inside if that rule has no counter, or does not drop or reject.
     counter: Counter(RulePlace) -> Option<Counter>, 0 s;
@@ -137,6 +150,8 @@ topics! {
     services: Services(Address) -> ServiceLookup, 1 s, "the Services";
     /// The Services that use a number in any way.
     port_uses: PortUses(u16) -> Vec<PortUse>, 1 s;
+    /// Every port of the Service that has this ClusterIP.
+    ports_at: PortsAt(IpAddr) -> Vec<OfferedPort>, 1 s, "the ports of a ClusterIP";
     /// The Pods that a Service's selector matches.
     selected_pods: SelectedPods(ObjectName) -> Vec<Pod>, 5 s;
     pod: Pod(ObjectName) -> Pod, 5 s;
@@ -144,23 +159,14 @@ topics! {
 
 impl Topic {
     pub fn is_about_cluster(&self) -> bool {
-        matches!(self, Self::Services(_) | Self::PortUses(_) | Self::SelectedPods(_) | Self::Pod(_))
+        matches!(self, Self::Services(_) | Self::PortUses(_) | Self::PortsAt(_) | Self::SelectedPods(_) | Self::Pod(_))
     }
 
     pub fn is_about_rules(&self) -> bool {
         use Topic::*;
-        matches!(
-            self,
-            Chain(_)
-                | Rule(_)
-                | RuleText(_)
-                | Proxy(_)
-                | ProxyTargets(_)
-                | InputRules(_)
-                | Backends(_)
-                | Evaluation(_)
-                | Hazards(_)
-        )
+        matches!(self, Chain(_) | TracedRule(_) | Rule(_) | RuleText(_) | InputRules(_) | Backends(_))
+            || matches!(self, Proxy(_) | ProxyTargets(_) | ProxyPorts(_) | PodNetwork(_))
+            || matches!(self, Evaluation(_) | LinkEvaluation(_) | Hazards(_))
     }
 
     pub fn is_about_translation(&self) -> bool {

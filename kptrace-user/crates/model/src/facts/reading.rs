@@ -82,6 +82,11 @@ impl<'a> Facts<'a> {
         Self { is_for_detail: true, ..self }
     }
 
+    /// For details that seldom change, so that an answer from shortly before will do.
+    pub fn recent(self) -> Self {
+        Self { waits_for_later_reading: false, ..self.for_detail() }
+    }
+
     /// For a diagnosis that starts again, from a point at which only `unknown` was lacking.
     pub fn anew(self, unknown: Vec<&'static str>) -> Self {
         self.gaps.unknown.replace(unknown);

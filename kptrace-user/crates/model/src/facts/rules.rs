@@ -6,7 +6,10 @@ use ipnet::IpNet;
 use smol_str::SmolStr;
 
 use super::ObjectName;
-use crate::net::{Address, Family, Hook};
+use crate::{
+    net::{Address, Family, Hook},
+    time::Moment,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Backend {
@@ -48,8 +51,10 @@ pub enum TableFamily {
 }
 
 impl TableFamily {
+    pub const ALL: [Self; 5] = [Self::Ip, Self::Ip6, Self::Inet, Self::Netdev, Self::Bridge];
+
     pub fn from_number(number: u8) -> Option<Self> {
-        [Self::Inet, Self::Ip, Self::Netdev, Self::Bridge, Self::Ip6].into_iter().find(|family| *family as u8 == number)
+        Self::ALL.into_iter().find(|family| *family as u8 == number)
     }
 
     pub fn ip_family(self) -> Option<Family> {
@@ -155,6 +160,8 @@ pub struct Rule {
     pub action: Action,
     /// The map in which it looks up its verdict.
     pub verdict_map: Option<SmolStr>,
+    /// Whether it is known to have no match at all.
+    pub is_unconditional: bool,
 }
 
 impl Rule {
@@ -185,7 +192,7 @@ pub enum Action {
     Dnat(Option<Address>),
     Snat,
     NoTrack,
-    /// A native rule changes the packet's mark, and does nothing else.
+    /// It changes the packet's mark, and does nothing else.
     SetMark,
     /// It hands the packet to a program, a socket or another device.
     Divert,
@@ -201,15 +208,12 @@ pub struct Excerpt {
     pub position: usize,
     /// By position.
     pub rules: Vec<(usize, Rule)>,
+    /// From when it is known to have been so, where the kernel tells of changes.
+    pub since: Option<Moment>,
 }
 
 impl Excerpt {
     const NEIGHBOURS: usize = 3;
-
-    pub fn new(id: &ChainId, chain: &Chain, index: usize) -> Self {
-        let rules = Self::around(&chain.rules, index).map(|(position, rule)| (position, rule.clone())).collect();
-        Self { chain: id.clone(), position: index + 1, rules }
-    }
 
     /// The rules of a chain that an excerpt shows, by position.
     pub fn around<T>(rules: &[T], index: usize) -> impl Iterator<Item = (usize, &T)> {

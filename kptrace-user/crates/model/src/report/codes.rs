@@ -41,6 +41,7 @@ pub enum CauseCode {
     TargetPortClosed,
     TcDrop,
     Untracked,
+    WrongServicePort,
     #[strum(default, transparent)]
     Other(OtherCode),
 }

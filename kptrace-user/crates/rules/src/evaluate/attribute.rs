@@ -2,11 +2,10 @@
 
 use model::{
     facts::hook_query::Fate,
-    net::{Address, Hook, Mark, Tuple},
+    net::{Address, Mark, Tuple},
 };
 
-use super::{Branch, End, Outcome, Packet, Truth, hook::through, mark::Masked, walk::Budget};
-use crate::save::Dump;
+use super::{Branch, End, Outcome, Packet};
 
 /// How a packet left a hook. Its tuple and mark, where they were seen, rule out more branches.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,11 +17,10 @@ pub struct Observed {
 
 /// One branch for each [`Branch::decider`] that agrees with the kernel, with only the steps that all ways to it
 /// share. A branch that could not be followed is always among them. If there is none, these rules cannot
-/// have done it: something else did, or they have changed since. `packet` is as it entered `hook`.
-pub fn attribute<'d>(dumps: &[&'d Dump], hook: Hook, packet: Packet, observed: Observed) -> Vec<Branch<'d>> {
+/// have done it: something else did, or they have changed since. `packet` is as it entered the hook.
+pub fn attribute<'d>(branches: Vec<Branch<'d>>, packet: &Packet, observed: Observed) -> Vec<Branch<'d>> {
     let mut distinct: Vec<Branch> = Vec::new();
-    let branches = through(dumps, hook, Branch::start(hook, packet.clone()), &mut Budget::new());
-    for branch in branches.into_iter().filter(|branch| observed.agrees_with(&packet, branch)) {
+    for branch in branches.into_iter().filter(|branch| observed.agrees_with(packet, branch)) {
         let decision = |branch: &Branch<'d>| (branch.outcome, branch.decider().map(|step| step.rule));
         match distinct.iter_mut().find(|other| decision(other) == decision(&branch)) {
             Some(twin) => twin.keep_common(&branch),
@@ -47,8 +45,7 @@ impl Observed {
                 && may_have_ip(entered.destination, packet.destination, destination)
                 && packet.destination.port.is_none_or(|port| port == destination.port)
         });
-        let has_same_mark =
-            self.mark.is_none_or(|Mark(value)| packet.mark.matches(Masked { value, mask: u32::MAX }) != Truth::No);
+        let has_same_mark = self.mark.is_none_or(|Mark(seen)| seen & !packet.mark.unknown == packet.mark.value);
         has_same_fate && has_same_tuple && has_same_mark
     }
 }

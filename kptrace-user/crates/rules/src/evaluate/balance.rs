@@ -8,12 +8,12 @@ use super::{
     hook::{continue_passed, through},
     walk::Budget,
 };
-use crate::save::Dump;
+use crate::Ruleset;
 
 /// Shares `branch` among the servers by their weights. A branch that ends in FORWARD is one whose
 /// reply is stopped there, and one that ends in OUTPUT having passed has no route.
 pub fn balance<'d>(
-    dumps: &[&'d Dump],
+    rules: &'d Ruleset,
     branch: &Branch<'d>,
     service: &VirtualService,
     route: impl Fn(&Branch) -> Route,
@@ -31,27 +31,27 @@ pub fn balance<'d>(
                 branches.push(branch);
             }
             Route::Nowhere => branches.push(Branch { hook: Hook::Output, ..branch }),
-            Route::Forward(device) | Route::Unknown(device) => branches.extend(send(dumps, branch, device, budget)),
+            Route::Forward(device, _) | Route::Unknown(device) => branches.extend(send(rules, branch, device, budget)),
         }
     }
     branches
 }
 
-fn send<'d>(dumps: &[&'d Dump], mut branch: Branch<'d>, device: Device, budget: &mut Budget) -> Vec<Branch<'d>> {
+fn send<'d>(rules: &'d Ruleset, mut branch: Branch<'d>, device: Device, budget: &mut Budget) -> Vec<Branch<'d>> {
     let (client, arrival) = (branch.packet.source, std::mem::replace(&mut branch.packet.input, Device::Absent));
     branch.packet.output = device;
     // IPVS comes ahead of INPUT's nat chain, so the source is still to be translated.
     if let Tracking::Tracked(connection) = &mut branch.packet.tracking {
         connection.snat = Translation::Pending;
     }
-    let sent = continue_passed(through(dumps, Hook::Output, branch, budget), |branch| {
-        through(dumps, Hook::Postrouting, branch, budget)
+    let sent = continue_passed(through(rules, Hook::Output, branch, budget), |branch| {
+        through(rules, Hook::Postrouting, branch, budget)
     });
-    continue_passed(sent, |request| reply(dumps, request, client, &arrival, budget))
+    continue_passed(sent, |request| reply(rules, request, client, &arrival, budget))
 }
 
 fn reply<'d>(
-    dumps: &[&'d Dump],
+    rules: &'d Ruleset,
     request: Branch<'d>,
     client: End,
     way: &Device,
@@ -69,7 +69,7 @@ fn reply<'d>(
         tracking,
         ..Packet::new(syn.family, Kind::SynAck, syn.destination, client)
     };
-    let ends = through(dumps, Hook::Forward, Branch { packet, ..request.clone() }, budget).into_iter();
+    let ends = through(rules, Hook::Forward, Branch { packet, ..request.clone() }, budget).into_iter();
     ends.map(|end| match end.outcome {
         Outcome::Passed => Branch { assumptions: end.assumptions, ..request.clone() },
         _ => {

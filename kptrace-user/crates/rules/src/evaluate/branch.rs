@@ -1,9 +1,14 @@
 //! One way that a packet may take through the rules.
 
-use model::{facts::rules::Backend, net::Hook};
+use std::fmt;
 
-use super::{End, MarkBits, Packet, Question, rule::Answers};
-use crate::save::{Chain, Table};
+use model::{facts::rules::ChainId, net::Hook};
+
+use super::{End, MarkBits, Packet};
+use crate::{
+    BaseChain, Chain, Table,
+    rule::{Field, Match, Rule, Test},
+};
 
 #[derive(Clone, Debug)]
 pub struct Branch<'d> {
@@ -13,19 +18,23 @@ pub struct Branch<'d> {
     pub outcome: Outcome,
     /// The last hook that the packet reaches.
     pub hook: Hook,
+    pub progress: Progress,
+    /// The name of the last table that it reaches.
+    pub table: &'d str,
     /// As it is at the end.
     pub packet: Packet,
     /// What must be so for the packet to go this way. A long list lacks its later rules that do not match.
     pub assumptions: Vec<Assumption<'d>>,
-    /// The share of such packets that `statistic` matches send this way, if the assumptions hold.
+    /// The share of such packets that chance sends this way, if the assumptions hold.
     pub probability: f64,
     pub(super) memory: Memory<'d>,
 }
 
 impl<'d> Branch<'d> {
     pub(super) fn start(hook: Hook, packet: Packet) -> Self {
-        let (steps, assumptions) = (Vec::new(), Vec::new());
-        Self { steps, outcome: Outcome::Passed, hook, packet, assumptions, probability: 1.0, memory: Memory::default() }
+        let (steps, assumptions, memory) = Default::default();
+        let (outcome, progress) = (Outcome::Passed, Progress::InHook);
+        Self { steps, outcome, hook, progress, table: "", packet, assumptions, probability: 1.0, memory }
     }
 
     /// The rule or policy that stops the packet; for one that passes, the first that translates it.
@@ -37,6 +46,11 @@ impl<'d> Branch<'d> {
         }
     }
 
+    pub(super) fn ends_as(&self, other: &Self) -> bool {
+        let end = |branch: &Self| (branch.outcome, branch.decider().map(|step| step.rule));
+        end(self) == end(other) && (self.outcome != Outcome::Passed || self.packet == other.packet)
+    }
+
     /// Joins the branches that have the same future, keeping only what their pasts have in common.
     /// All come from one branch, whose probability was `probability`; those that chance has split stay apart.
     pub(super) fn join(branches: Vec<Self>, probability: f64) -> Vec<Self> {
@@ -45,7 +59,7 @@ impl<'d> Branch<'d> {
             let is_twin = |other: &&mut Self| {
                 other.probability == probability
                     && other.packet == branch.packet
-                    && other.memory.has_met_ct_target == branch.memory.has_met_ct_target
+                    && other.memory.may_be_untracked == branch.memory.may_be_untracked
             };
             match (branch.probability == probability).then(|| joined.iter_mut().find(is_twin)).flatten() {
                 Some(twin) => twin.keep_common(&branch),
@@ -60,7 +74,7 @@ impl<'d> Branch<'d> {
         intersect(&mut self.steps, &other.steps, |one, other| (one.hook, one.rule) == (other.hook, other.rule));
         intersect(&mut self.assumptions, &other.assumptions, PartialEq::eq);
         intersect(&mut self.memory.answers, &other.memory.answers, PartialEq::eq);
-        self.memory.has_changed_sets |= other.memory.has_changed_sets;
+        self.memory.has_changed_ipsets |= other.memory.has_changed_ipsets;
         if self.packet.mark != other.packet.mark {
             self.packet.mark = MarkBits::UNKNOWN;
         }
@@ -77,9 +91,11 @@ fn intersect<T>(items: &mut Vec<T>, mut others: &[T], is_same: impl Fn(&T, &T) -
 /// What a branch has met that bears on later rules.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Memory<'d> {
-    pub answers: Answers<'d>,
-    pub has_met_ct_target: bool,
-    pub has_changed_sets: bool,
+    /// What it has assumed of some tests.
+    pub answers: Vec<(&'d Test, bool)>,
+    /// Whether a notrack would still have its effect.
+    pub may_be_untracked: bool,
+    pub has_changed_ipsets: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,13 +106,21 @@ pub enum Outcome {
     Unknown(Obstacle),
 }
 
+/// Where a branch ends, from its last hook. A device's or a bridge's chains stop a packet outside IP's hooks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    BeforeHook,
+    InHook,
+    AfterHook,
+}
+
 /// Why a packet could not be followed further.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Obstacle {
     /// The last step's target leaves the decision to a program, as NFQUEUE does, or is not understood.
     Target,
-    /// The dump does not show all of this table.
-    MissingRules { table: &'static str },
+    /// Not all of its last table is shown.
+    MissingRules,
     /// The limit on branches, on nested jumps or on rules tried was reached.
     Limit,
 }
@@ -108,23 +132,43 @@ pub struct Step<'d> {
     pub effect: Effect<'d>,
 }
 
-/// A rule of a dump, or a chain's policy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A rule, or a chain's policy.
+#[derive(Clone, Copy)]
 pub struct RuleRef<'d> {
-    /// `None` if the dump does not say.
-    pub backend: Option<Backend>,
-    pub table: &'d str,
-    pub chain: &'d str,
-    /// Counted from 1. The policy's is one past the last rule's.
-    pub position: usize,
-    /// `None` for the policy.
-    pub text: Option<&'d str>,
+    pub table: &'d Table,
+    /// The base chain by which the packet came.
+    pub base: &'d BaseChain,
+    pub chain: &'d Chain,
+    /// The policy's is one past the last rule's.
+    pub index: usize,
 }
 
 impl<'d> RuleRef<'d> {
-    pub(super) fn new(table: &'d Table, chain: &'d Chain, index: usize) -> Self {
-        let text = chain.rules.get(index).map(AsRef::as_ref);
-        Self { backend: table.backend, table: &table.name, chain: &chain.name, position: index + 1, text }
+    /// `None` for the policy, as are its text and position.
+    pub fn rule(self) -> Option<&'d Rule> {
+        self.chain.rules.get(self.index)
+    }
+
+    pub fn text(self) -> Option<&'d str> {
+        Some(&self.rule()?.text)
+    }
+
+    /// Counted from 1.
+    pub fn position(self) -> Option<usize> {
+        self.rule().map(|_| self.index + 1)
+    }
+}
+
+impl PartialEq for RuleRef<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.chain, other.chain) && self.index == other.index
+    }
+}
+
+impl fmt::Debug for RuleRef<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let position = self.position().map_or("policy".into(), |position| position.to_string());
+        write!(f, "{}/{}/{position}", self.table.name, self.chain.name)
     }
 }
 
@@ -154,19 +198,49 @@ impl Effect<'_> {
     pub fn translates(self) -> bool {
         matches!(self, Self::Dnat(_) | Self::Snat(_))
     }
-
-    /// Whether it leads to a chain whose name starts so.
-    pub fn jumps_to(self, start: &str) -> bool {
-        matches!(self, Self::Jump(chain) if chain.starts_with(start))
-    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Assumption<'d> {
     /// That the undecided matches of a rule all pass, or that they do not.
     Rule { rule: RuleRef<'d>, questions: Vec<Question<'d>>, matches: bool },
+    /// That the packet has this key of a rule's map, or none of those that it may have.
+    Element { rule: RuleRef<'d>, key: Option<&'d str>, is_about_ends: bool },
+    /// That a statement which is not understood does nothing.
+    NoEffect(RuleRef<'d>),
+    /// That a base chain runs before the others of its priority.
+    RunsFirst { chain: ChainId, is_nat: bool },
+    /// That the packet passes a bridge, or that it does not.
+    Bridged(bool),
+    /// That it passes the device of an ingress or egress chain, or that it does not.
+    OnDevice(&'d BaseChain, bool),
     /// That the destination is, or is not, an address of the node.
     Local(bool),
     /// That the nat chains run, as they do only for a connection's first packet, or that they do not.
     NatRuns(bool),
+}
+
+/// A match that could not be decided.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Question<'d> {
+    pub of: &'d Match,
+    /// As a limit is, or a set that packets add themselves to.
+    pub is_about_earlier_packets: bool,
+}
+
+impl Question<'_> {
+    /// Whether knowing the packet's addresses and ports could decide it.
+    pub(super) fn is_about_ends(&self) -> bool {
+        !self.is_about_earlier_packets && self.of.test.reads(&Self::is_of_ends)
+    }
+
+    pub(super) fn is_of_ends(field: Field) -> bool {
+        matches!(field, Field::Address(_) | Field::Port(_) | Field::OriginalAddress(_) | Field::OriginalPort(_))
+    }
+}
+
+impl fmt::Display for Question<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.of.text)
+    }
 }

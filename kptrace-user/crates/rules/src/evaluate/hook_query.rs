@@ -1,4 +1,4 @@
-//! Answers which iptables rules can have done what the kernel was seen to do.
+//! Answers which rules can have done what the kernel was seen to do.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -11,64 +11,91 @@ use model::{
 };
 
 use super::{
-    AddressType, Assumption, Branch, Connection, Device, Effect, End, Ip, MarkBits, Observed, Obstacle, Outcome,
-    Packet, Question, Stage, Tracking, Translation, Truth, attribute, hook::through, walk::Budget,
+    AddressType, Assumption, Branch, Connection, Device, Effect, End, Ip, MarkBits, Obstacle, Outcome, Packet,
+    Question, Stage, Tracking, Translation, Truth,
+    attribute::{Observed, attribute},
+    hook::{continue_passed, through},
+    link::{Stretch, along},
+    walk::Budget,
 };
-use crate::save::{Dump, Extent};
+use crate::Ruleset;
 
 /// More candidates than this help nobody.
 const MAX_FINDINGS: usize = 8;
 
-pub fn evaluate(dumps: &[&Dump], hook_query: &HookQuery) -> Evaluation {
-    let mut evaluation = Evaluation::default();
-    let unprintable = dumps.iter().flat_map(|dump| &dump.tables).filter(|table| table.extent == Extent::Unprintable);
-    evaluation.gaps.extend(unprintable.map(|table| format!("a native nftables rule in the {} table", table.name)));
-    let mut packet = entering_packet(hook_query);
-    add(&mut evaluation, dumps, hook_query, &packet);
-    // Native rules may have changed the packet on this hook before these stopped it.
-    if evaluation.findings.is_empty() && hook_query.fate != Fate::Passed && hook_query.hook != Hook::Prerouting {
-        let entered = packet.clone();
-        packet.mark = hook_query.ended.mark.map_or(MarkBits::UNKNOWN, Into::into);
-        packet.destination = hook_query.ended.destination.into();
-        if let Tracking::Tracked(connection) = &mut packet.tracking
-            && packet.destination != entered.destination
-        {
-            connection.dnat = Translation::Changed;
-        }
-        if packet != entered {
-            add(&mut evaluation, dumps, hook_query, &packet);
-        }
+pub fn evaluate(rules: &Ruleset, query: &HookQuery) -> Evaluation {
+    let packet = entering_packet(query);
+    let branches = through(rules, query.hook, Branch::start(query.hook, packet.clone()), &mut budget(query));
+    conclude(rules, query, &packet, branches)
+}
+
+/// For a drop outside IP's hooks: on the way in if the query's hook is PREROUTING, and else on the way out.
+/// `port` is the port by which the packet came into a bridge.
+pub fn evaluate_link(rules: &Ruleset, query: &HookQuery, port: Option<&str>) -> Evaluation {
+    let (mut packet, budget) = (entering_packet(query), &mut budget(query));
+    if matches!(query.input, Port::Bridge(_)) {
+        packet.bridge_input = port.map_or(Device::SOME, |port| Device::Named(port.into()));
+    }
+    let is_bridge = match &query.output {
+        Port::Bridge(_) => Truth::Yes,
+        Port::Unknown => Truth::Undecided,
+        Port::Plain(_) | Port::Absent => Truth::No,
+    };
+    let start = Branch::start(query.hook, packet.clone());
+    let branches = match query.hook {
+        Hook::Prerouting => continue_passed(along(rules, Stretch::Arrival, start, budget), |branch| {
+            let is_bridged = query.input == query.output;
+            let may_be_bridged = packet.bridge_input != Device::Absent && (is_bridged || query.output == Port::Unknown);
+            let ways = [
+                may_be_bridged.then_some(Stretch::AcrossBridge),
+                (!is_bridged || !may_be_bridged).then_some(Stretch::FromBridge),
+            ];
+            ways.into_iter().flatten().flat_map(|way| along(rules, way, branch.clone(), budget)).collect()
+        }),
+        _ => along(rules, Stretch::Departure(is_bridge), start, budget),
+    };
+    conclude(rules, query, &packet, branches)
+}
+
+fn budget(query: &HookQuery) -> Budget {
+    let is_known = |party: Party| party.ip.is_some() && party.port.is_some();
+    if is_known(query.entered.source) && is_known(query.entered.destination) {
+        Budget::new()
+    } else {
+        Budget::for_any_client()
+    }
+}
+
+fn conclude(rules: &Ruleset, query: &HookQuery, packet: &Packet, branches: Vec<Branch>) -> Evaluation {
+    let is_stopped = |branch: &Branch| matches!(branch.outcome, Outcome::Dropped | Outcome::Rejected);
+    let mut evaluation = Evaluation {
+        is_sure_to_stop: branches.iter().all(is_stopped),
+        turns_on_client: branches.iter().filter(|branch| branch.outcome != Outcome::Passed).any(may_turn_on_client),
+        ..Evaluation::default()
+    };
+    let agreeing = attribute(branches, packet, observed(query));
+    agreeing.iter().for_each(|branch| add_branch(&mut evaluation, rules, branch, query.fate));
+    if let ([only], Fate::Passed) = (&agreeing[..], query.fate) {
+        (evaluation.exemptions, evaluation.nat_chains) = (only.exemptions(rules), only.nat_chains());
+    }
+    // What the kernel did settles a DNAT's rule. A drop does not, since something else may have made it.
+    if query.fate == Fate::Passed {
+        evaluation.turns_on_client = evaluation.findings.len() + evaluation.gaps.len() > 1;
     }
     evaluation
 }
 
-fn add(evaluation: &mut Evaluation, dumps: &[&Dump], hook_query: &HookQuery, packet: &Packet) {
-    // The kernel's order between two backends depends on which was loaded first, so both are tried.
-    let reversed: Vec<&Dump> = dumps.iter().rev().copied().collect();
-    for dumps in [dumps, &reversed].into_iter().take(dumps.len()) {
-        for branch in attribute(dumps, hook_query.hook, packet.clone(), observed(hook_query)) {
-            add_branch(evaluation, dumps, &branch, hook_query.fate);
-        }
-        // What the kernel did settles a DNAT's rule. A drop does not, since something else may have made it.
-        evaluation.turns_on_client |= match hook_query.fate {
-            Fate::Passed => evaluation.findings.len() + evaluation.gaps.len() > 1,
-            _ => {
-                let start = Branch::start(hook_query.hook, packet.clone());
-                let all = through(dumps, hook_query.hook, start, &mut Budget::new());
-                all.iter().filter(|branch| branch.outcome != Outcome::Passed).any(may_turn_on_client)
-            }
-        };
-    }
-}
-
-fn add_branch(evaluation: &mut Evaluation, dumps: &[&Dump], branch: &Branch, fate: Fate) {
+fn add_branch(evaluation: &mut Evaluation, rules: &Ruleset, branch: &Branch, fate: Fate) {
     let gap = match (branch.outcome, branch.decider()) {
         (Outcome::Unknown(Obstacle::Target), Some(step)) => {
             format!("whatever the target of {} does", step.rule.quote(branch.packet.family))
         }
+        (Outcome::Unknown(Obstacle::MissingRules), _) => {
+            format!("a rule of the {} table that could not be read", branch.table)
+        }
         (Outcome::Unknown(_), _) => "a rule that could not be followed".into(),
         (_, Some(step)) if fate != Fate::Passed || matches!(step.effect, Effect::Dnat(_)) => {
-            let Some(finding) = branch.finding(step, dumps) else { return };
+            let finding = branch.finding(step, rules);
             let place = (&finding.excerpt.chain, finding.excerpt.position);
             if evaluation.findings.iter().any(|known| (&known.excerpt.chain, known.excerpt.position) == place) {
                 return;
@@ -86,14 +113,10 @@ fn add_branch(evaluation: &mut Evaluation, dumps: &[&Dump], branch: &Branch, fat
 }
 
 fn may_turn_on_client(branch: &Branch) -> bool {
-    const BLIND_MODULES: [&str; 7] = ["limit", "hashlimit", "connlimit", "recent", "time", "physdev", "rpfilter"];
-    let is_blind = |question: &Question| match question {
-        Question::Basic(option) => ["-i", "-o"].contains(&option.name),
-        Question::Module(name) => BLIND_MODULES.contains(name),
-    };
     branch.outcome == Outcome::Unknown(Obstacle::Limit)
         || branch.assumptions.iter().any(|assumption| match assumption {
-            Assumption::Rule { questions, .. } => !questions.iter().all(is_blind),
+            Assumption::Rule { questions, .. } => questions.iter().any(Question::is_about_ends),
+            Assumption::Element { is_about_ends, .. } => *is_about_ends,
             _ => false,
         })
 }

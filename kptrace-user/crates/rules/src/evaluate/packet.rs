@@ -1,8 +1,7 @@
 //! A packet as rules see it, any property of which may be unknown.
 
-use std::{net::IpAddr, ops::RangeInclusive};
+use std::net::IpAddr;
 
-use ipnet::IpNet;
 use model::{
     facts::hook_query::Kind,
     net::{Address, Family},
@@ -10,6 +9,7 @@ use model::{
 use smol_str::SmolStr;
 
 use super::{Connection, MarkBits, Tracking, Truth};
+use crate::rule::Pattern;
 
 /// It is unicast, is no fragment, and has no IPv6 extension headers.
 #[derive(Clone, Debug, PartialEq)]
@@ -84,10 +84,6 @@ impl End {
     pub fn address(self) -> Option<Address> {
         Some(Address { ip: self.ip.exact()?, port: self.port? })
     }
-
-    pub(super) fn has_port_in(self, ports: &RangeInclusive<u16>) -> Truth {
-        self.port.map(|port| ports.contains(&port)).into()
-    }
 }
 
 impl std::fmt::Display for End {
@@ -118,36 +114,6 @@ impl Ip {
             _ => None,
         }
     }
-
-    pub(super) fn is_in(self, network: IpNet) -> Truth {
-        match self {
-            Self::Is(ip) => network.contains(&ip).into(),
-            _ if network.prefix_len() == 0 => Truth::Yes,
-            // These ranges lie far apart, so a network whose two ends are in the same one is inside it.
-            Self::Routable if scope(network.network()).is_some_and(|one| scope(network.broadcast()) == Some(one)) => {
-                Truth::No
-            }
-            _ => Truth::Undecided,
-        }
-    }
-}
-
-#[derive(PartialEq)]
-enum Scope {
-    Loopback,
-    LinkLocal,
-    Multicast,
-    Broadcast,
-}
-
-fn scope(ip: IpAddr) -> Option<Scope> {
-    match ip {
-        _ if ip.is_loopback() => Some(Scope::Loopback),
-        _ if ip.is_multicast() => Some(Scope::Multicast),
-        IpAddr::V4(ip) if ip.is_broadcast() => Some(Scope::Broadcast),
-        IpAddr::V4(ip) => ip.is_link_local().then_some(Scope::LinkLocal),
-        IpAddr::V6(ip) => ip.is_unicast_link_local().then_some(Scope::LinkLocal),
-    }
 }
 
 /// Handshakes have no broadcast or multicast addresses.
@@ -163,30 +129,46 @@ pub enum Device {
     Named(SmolStr),
     /// As the output device is before routing.
     Absent,
-    /// Perhaps absent. Its name starts with none of `unlike`.
+    /// Its name starts with none of `unlike`.
     Unknown {
         unlike: &'static [&'static str],
+        may_be_absent: bool,
     },
 }
 
 impl Device {
-    pub const UNKNOWN: Self = Self::Unknown { unlike: &[] };
+    pub const UNKNOWN: Self = Self::Unknown { unlike: &[], may_be_absent: true };
+    pub const SOME: Self = Self::unlike(&[]);
 
-    /// A `+` at the end of `pattern` stands for any text.
-    pub(super) fn matches(&self, pattern: &str) -> Truth {
-        match (self, pattern.strip_suffix('+')) {
-            (_, Some("")) => Truth::Yes,
-            (Self::Named(name), Some(start)) => name.starts_with(start).into(),
-            (Self::Named(name), None) => (name == pattern).into(),
-            (Self::Absent, _) => Truth::No,
-            (Self::Unknown { unlike }, _) if unlike.iter().any(|start| pattern.starts_with(start)) => Truth::No,
-            (Self::Unknown { .. }, _) => Truth::Undecided,
+    pub const fn unlike(starts: &'static [&'static str]) -> Self {
+        Self::Unknown { unlike: starts, may_be_absent: false }
+    }
+
+    /// An absent device has the empty name.
+    pub(super) fn fits(&self, pattern: &Pattern) -> Truth {
+        let (wanted, is_whole) = match pattern {
+            Pattern::Name(name) => (name, true),
+            Pattern::NameStart(start) => (start, false),
+            Pattern::Range(..) | Pattern::Unknown => return Truth::Undecided,
+        };
+        match self {
+            _ if wanted.is_empty() => {
+                if is_whole {
+                    !self.is_present()
+                } else {
+                    Truth::Yes
+                }
+            }
+            Self::Named(name) => if is_whole { name == wanted } else { name.starts_with(wanted.as_str()) }.into(),
+            Self::Absent => Truth::No,
+            Self::Unknown { unlike, .. } if unlike.iter().any(|start| wanted.starts_with(start)) => Truth::No,
+            Self::Unknown { .. } => Truth::Undecided,
         }
     }
 
     pub(super) fn is_present(&self) -> Truth {
         match self {
-            Self::Named(_) => Truth::Yes,
+            Self::Named(_) | Self::Unknown { may_be_absent: false, .. } => Truth::Yes,
             Self::Absent => Truth::No,
             Self::Unknown { .. } => Truth::Undecided,
         }

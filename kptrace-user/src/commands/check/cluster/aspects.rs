@@ -5,17 +5,18 @@ use std::{collections::VecDeque, io, net::IpAddr};
 use linux::{
     netlink::Socket,
     node::{self, links, routes},
-    rulebook::{Rulebook, Tables, nft, tools},
+    rulebook::{Rulebook, Tables},
 };
 use model::{
     check::{Aspect, Kind, Question},
     facts::{
         node::{Route, RouteKind, RoutingRule, RuleAction},
-        rules::{Backend, ChainId},
+        rules::{Backend, TableId},
     },
     net::{Family, Hook},
     text,
 };
+use rules::{Site, Table};
 
 /// Of one table, from the base chain on.
 const MAX_CHAINS: usize = 48;
@@ -70,57 +71,33 @@ fn settings(question: &Question) -> Vec<Aspect> {
 }
 
 fn chains(family: Family, hook: Hook) -> io::Result<Vec<Aspect>> {
-    let mut aspects = Vec::new();
     let has_nat = !matches!(hook, Hook::Forward | Hook::Input);
-    for dump in Rulebook::default().dumps(family, if has_nat { Tables::All } else { Tables::WithoutNat })? {
-        for table in dump.tables.iter().filter(|table| table.chain(hook.name()).is_some()) {
-            let subject =
-                |chain: &str| format!("{} {}/{chain}", table.backend.unwrap_or(Backend::IptablesNft), table.name);
-            aspects.extend(walk(hook.name(), ["-j", "-g"], subject, |name| {
-                let chain = table.chain(name)?;
-                let policy = chain.drops_by_policy.then(|| format!("-P {name} DROP"));
-                Some(Some(policy.into_iter().chain(chain.rules.iter().map(ToString::to_string)).collect()))
-            }));
-        }
-    }
-    let native = nft::Reader::default().base_chains(family)?.into_iter();
-    for (base, _) in native.filter(|(base, on)| *on == hook && base.table.backend == Backend::Nftables) {
-        let subject = |chain: &str| format!("nftables {} {}/{chain}", base.table.family, base.table.name);
-        aspects.extend(walk(&base.name, ["jump", "goto"], subject, |name| Some(native_lines(&base.table.chain(name)))));
-    }
-    Ok(aspects)
+    Rulebook::default().read(family, if has_nat { Tables::All } else { Tables::WithoutLegacyNat }, |rules| {
+        let tables = rules.tables_for(family).filter(|table| !table.is_link_layer());
+        let bases = tables.flat_map(|table| table.base_chains.iter().map(move |base| (table, base)));
+        let wanted = bases.filter(|(_, base)| base.site == Site::Hook(hook) && (has_nat || !base.is_nat));
+        wanted.flat_map(|(table, base)| walk(table, &table.id(family, &base.name), &base.name)).collect()
+    })
 }
 
-/// The base chain and those that it leads to, the nearest first. `read` gives `None` for what is no chain.
-fn walk(
-    base: &str,
-    jumps: [&str; 2],
-    subject: impl Fn(&str) -> String,
-    read: impl Fn(&str) -> Option<Option<Vec<String>>>,
-) -> Vec<Aspect> {
-    let (mut aspects, mut queue) = (Vec::<Aspect>::new(), VecDeque::from([base.to_owned()]));
+/// The base chain and those that it leads to, the nearest first.
+fn walk(table: &Table, id: &TableId, base: &str) -> Vec<Aspect> {
+    let is_native = id.backend == Backend::Nftables;
+    let place =
+        if is_native { format!("nftables {} {}", id.family, id.name) } else { format!("{} {}", id.backend, id.name) };
+    let (mut aspects, mut queue) = (Vec::<Aspect>::new(), VecDeque::from([base]));
     while let Some(name) = queue.pop_front().filter(|_| aspects.len() < MAX_CHAINS) {
-        let subject = subject(&name);
-        let Some(lines) = aspects.iter().all(|known| known.subject != subject).then(|| read(&name)).flatten() else {
+        let subject = format!("{place}/{name}");
+        let Some(chain) = table.chain(name).filter(|_| aspects.iter().all(|known| known.subject != subject)) else {
             continue;
         };
-        for line in lines.iter().flatten() {
-            let words: Vec<_> = line.split_whitespace().collect();
-            queue.extend(words.windows(2).rfind(|pair| jumps.contains(&pair[0])).map(|pair| pair[1].to_owned()));
-        }
+        queue.extend(chain.rules.iter().filter_map(|rule| rule.target()));
+        let policy =
+            chain.drops_by_policy.then(|| if is_native { "policy drop".into() } else { format!("-P {name} DROP") });
+        let lines = Some(policy.into_iter().chain(chain.rules.iter().map(|rule| rule.text.to_string())).collect());
         aspects.push(Aspect { kind: if aspects.is_empty() { Kind::BaseChain } else { Kind::Chain }, subject, lines });
     }
     aspects
-}
-
-fn native_lines(id: &ChainId) -> Option<Vec<String>> {
-    // nft would read any other name as a command.
-    (text::is_plain_name(&id.table.name) && text::is_plain_name(&id.name)).then_some(())?;
-    let family = id.table.family.to_string();
-    let listing =
-        tools::run("nft", &["--stateless", "--terse", "list", "chain", &family, &id.table.name, &id.name]).ok()?;
-    let body = listing.lines().skip_while(|line| !line.starts_with("\tchain ")).filter(|line| line.starts_with("\t\t"));
-    Some(body.map(|line| line.trim().to_owned()).collect())
 }
 
 fn route_lines(ip: IpAddr) -> io::Result<Vec<String>> {

@@ -1,5 +1,6 @@
 //! Benchmarks of the real binary in the lab. Each is one file that prints one table.
 
+mod block_list;
 mod busy;
 mod drop_report;
 mod explain;
@@ -20,12 +21,13 @@ use anyhow::{Result, ensure};
 
 type Benchmark = (&'static str, fn() -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 12] = [
+const BENCHMARKS: [Benchmark; 13] = [
     ("start", start::run),
     ("drop-report", drop_report::run),
     ("overhead", overhead::run),
     ("throughput", throughput::run),
     ("busy", busy::run),
+    ("block-list", block_list::run),
     ("flood", flood::run),
     ("keys", keys::run),
     ("explain", explain::run),

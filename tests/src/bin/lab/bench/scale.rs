@@ -1,9 +1,14 @@
 //! A large cluster: Services of five endpoints each, in the real API server and in the node's rules.
 //!
-//! The rules are written here, in kube-proxy's shape: its own `iptables-restore --noflush` of that many
+//! In nftables mode kube-proxy writes the rules. For iptables they are written here, in its shape: its own `iptables-restore --noflush` of that many
 //! chains takes longer than all the other benchmarks together.
 
-use std::{fs, ops::Range, time::Instant};
+use std::{
+    fs,
+    ops::Range,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use kptrace_lab::{
@@ -24,44 +29,62 @@ const SIZES: [u32; 2] = [1000, 10_000];
 const RUNS: usize = 5;
 
 pub fn run() -> Result<()> {
-    let mut lab = Lab::start(Mode::IptablesNft)?;
-    println!(
-        "| Services | Rules | Start to tracing, ms | Start to a full diagnosis, ms | Peak memory, MiB |\n|---|---|---|---|---|"
-    );
-    lab.freeze(Node::Master1)?;
-    let (own_rules, mut made) = (lab.master1().sh("iptables-save -t nat")?, 0);
-    for size in SIZES {
-        create(&lab, made..size)?;
-        made = size;
-        let (chains, rules): (String, String) = (0..size).map(rules).unzip();
-        let dump = own_rules.replacen("\n-A ", &format!("\n{chains}{rules}-A "), 1) + "\n";
-        fs::write(lab.master1().file("nat.save"), &dump)?;
-        let mut restore =
-            lab.master1().spawn(host::command("sh")?.args(["-c", "iptables-restore ~/nat.save && echo done"]))?;
-        finish(&mut restore)?;
-        lab.master1().sh("iptables -I FORWARD -p tcp --dport 8443 -j DROP")?;
-        let [mut tracing, mut diagnosis, mut peak] = [const { Vec::new() }; 3];
-        for _ in 0..RUNS {
-            let started = Instant::now();
-            let mut process = watch::spawn(lab.master1(), "json", &["--port", &NODE_PORT.to_string()])?;
-            tracing.push((process.wait_for_stderr(watch::READY)?.read_at - started).as_secs_f64() * 1e3);
-            send_syn(&lab)?;
-            let is_full = |record: &Value| {
-                record["pod"].is_object() && record["rule"]["text"].is_string() && record["cause"].is_object()
-            };
-            diagnosis.push((wait_for_record(&process, is_full)? - started).as_secs_f64() * 1e3);
-            peak.push(process.memory("VmHWM")?);
+    println!("| Mode | Services | Start to tracing, ms | Start to a full diagnosis, ms | Peak memory, MiB |");
+    println!("|---|---|---|---|---|");
+    // A lab that ended would hand on its API server, which takes long to empty.
+    let mut labs = Vec::new();
+    for mode in [Mode::Nftables, Mode::IptablesNft] {
+        let mut lab = Lab::start(mode)?;
+        let mut made = 0;
+        for size in SIZES {
+            lab.freeze(Node::Master1)?;
+            create(&lab, made..size)?;
+            match mode {
+                Mode::Nftables => await_kube_proxy(&mut lab, size)?,
+                _ => write_rules(&lab, made..size)?,
+            }
+            made = size;
+            println!("| {mode} | {size} | {} |", measure(&lab)?.map(|it| it.to_string()).join(" | "));
         }
-        println!(
-            "| {size} | {} | {} | {} | {} |",
-            dump.matches("\n-A ").count(),
-            Spread::of(tracing),
-            Spread::of(diagnosis),
-            Spread::of(peak)
-        );
-        lab.master1().sh("iptables -D FORWARD -p tcp --dport 8443 -j DROP")?;
+        labs.push(lab);
     }
     Ok(())
+}
+
+fn await_kube_proxy(lab: &mut Lab, size: u32) -> Result<()> {
+    lab.thaw(Node::Master1)?;
+    let script = format!(
+        "until [ $(nft list map ip kube-proxy service-ips | grep -c /scale-) -ge {size} ]; do sleep 5; done; echo done"
+    );
+    finish(&mut lab.master1().spawn(host::command("sh")?.args(["-c", &script]))?)?;
+    lab.freeze(Node::Master1)
+}
+
+fn write_rules(lab: &Lab, numbers: Range<u32>) -> Result<()> {
+    let (node, (chains, rules)): (_, (String, String)) = (lab.master1(), numbers.map(rules).unzip());
+    let dump = node.sh("iptables-save -t nat")?.replacen("\n-A ", &format!("\n{chains}{rules}-A "), 1) + "\n";
+    fs::write(node.file("nat.save"), dump)?;
+    finish(&mut node.spawn(host::command("sh")?.args(["-c", "iptables-restore ~/nat.save && echo done"]))?)
+}
+
+fn measure(lab: &Lab) -> Result<[Spread; 3]> {
+    lab.master1().sh("iptables -I FORWARD -p tcp --dport 8443 -j DROP")?;
+    let [mut tracing, mut diagnosis, mut peak] = [const { Vec::new() }; 3];
+    for _ in 0..RUNS {
+        let started = Instant::now();
+        let mut process = watch::spawn(lab.master1(), "json", &["--port", &NODE_PORT.to_string()])?;
+        tracing.push((process.wait_for_stderr(watch::READY)?.read_at - started).as_secs_f64() * 1e3);
+        send_syn(lab)?;
+        let is_full = |record: &Value| {
+            record["pod"].is_object() && record["rule"]["table"] == "filter" && record["cause"].is_object()
+        };
+        diagnosis.push((wait_for_record(&process, is_full)? - started).as_secs_f64() * 1e3);
+        // What is read later counts too.
+        thread::sleep(Duration::from_secs(3));
+        peak.push(process.memory("VmHWM")?);
+    }
+    lab.master1().sh("iptables -D FORWARD -p tcp --dport 8443 -j DROP")?;
+    Ok([tracing, diagnosis, peak].map(Spread::of))
 }
 
 fn create(lab: &Lab, numbers: Range<u32>) -> Result<()> {

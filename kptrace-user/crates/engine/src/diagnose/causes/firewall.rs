@@ -3,14 +3,16 @@
 use model::{
     facts::{
         counter::Count,
-        rules::{Action, ChainId},
+        evaluation::{Finding, Limit},
+        rules::Action,
     },
     net::{Hook, Tuple},
     text,
 };
+use rules::owner::Meaning;
 
 use super::*;
-use crate::diagnose::{allow, counted, decision::Decision, ipvs, near_miss, words};
+use crate::diagnose::{allow, counted, decision::Decision, inference, ipvs, near_miss, words};
 
 pub const FINDERS: &[Finder] = &[Finder::describes(Stage::Netfilter, find)];
 
@@ -63,7 +65,7 @@ fn find(case: &Case) -> Option<Cause> {
     }
     let Some(verdict) = &case.verdict else { return Some(without_rule(case, dropped, cause)) };
     cause.evidence.extend(basis_evidence(verdict.basis).map(String::from));
-    Some(mend(case, dropped, cause, &verdict.chain_to_mend()))
+    Some(mend(case, dropped, cause, verdict))
 }
 
 fn basis_evidence(basis: Basis) -> Option<&'static str> {
@@ -72,27 +74,47 @@ fn basis_evidence(basis: Basis) -> Option<&'static str> {
         Basis::Counter => Some("Of the node's rules, only this one fits that drop, and its counter rose."),
         Basis::Text => Some("Of the node's rules, only this one fits that drop. No counter or trace confirms it."),
         Basis::PolicyCounter => Some(
-            "The policy's counter rose. The text of the iptables rules could not be read, so one of them may have dropped this packet first.",
+            "The policy's counter rose. The rules could not be read, so one of them may have dropped this packet first.",
         ),
     }
 }
 
-fn mend(case: &Case, dropped: PacketDrop, cause: Cause, chain: &ChainId) -> Cause {
-    near_miss::add(
-        case,
-        dropped,
-        chain,
-        cause.fix(allow::allow(case, chain, dropped.seen.event, advice(case, dropped))),
-    )
+fn mend(case: &Case, dropped: PacketDrop, mut cause: Cause, verdict: &Decision) -> Cause {
+    // A trace shows only the rules that matched, so the evaluator is asked even about a traced verdict.
+    let evaluated = || Some(inference::find_suspects(&case.for_detail(), dropped).find(verdict)?.finding);
+    let finding = verdict.finding.or_else(evaluated);
+    if let Some(Finding { limit: Some(limit), .. }) = finding {
+        cause.summary += &format!(" {}", limit_words(verdict, limit));
+    }
+    if let Some(Meaning::Guard { reason, advice }) = verdict.stop(case, dropped).meaning() {
+        cause.summary += &format!(" {reason}");
+        return cause.fix(Fix::new(advice));
+    }
+    let (mut opening, second_stops) = allow::open(case, dropped, verdict);
+    if finding.is_some_and(|finding| finding.limit.is_some()) {
+        opening.advice = format!("Raise that limit, or find who uses it up. {}", opening.advice);
+    }
+    near_miss::add(case, dropped, verdict, finding, opening, cause.also(second_stops))
+}
+
+fn limit_words(verdict: &Decision, Limit { rule, words }: &Limit) -> String {
+    let place = verdict.place();
+    let who = if (&rule.chain, rule.position) == (&place.chain, place.position) {
+        "That rule".into()
+    } else {
+        format!("On its way, {rule}")
+    };
+    format!("{who} limits a rate or a count ({words}), so only the connections over that limit fail.")
 }
 
 fn without_rule(case: &Case, dropped: PacketDrop, cause: Cause) -> Cause {
     let candidates = case.suspects.names();
-    let cause = cause.because(match &case.suspects.cleared {
-        Some(rule) => format!("Only {rule} fits that drop, but its counter did not rise."),
-        None if case.suspects.is_blind => "The text of the iptables rules could not be read.".into(),
-        None if candidates.is_empty() => "None of the node's rules as they are now is known to fit.".into(),
-        None => "The rules' text does not settle which of them it was.".into(),
+    let cause = cause.because(match &case.suspects.cleared[..] {
+        [rule] if candidates.is_empty() => format!("Only {rule} fits that drop, but its counter did not rise."),
+        _ if case.suspects.is_blind => "The rules could not be read.".into(),
+        [] if candidates.is_empty() => "None of the node's rules as they are now is known to fit.".into(),
+        all if candidates.is_empty() => format!("That drop fits {}, but no counter of theirs rose.", text::list(all)),
+        _ => "The rules' text does not settle which of them it was.".into(),
     });
     let cause = cause.also(candidates.iter().map(|name| format!("It may have been {name}.")));
     if let Some((hook, chain)) =
@@ -103,7 +125,7 @@ fn without_rule(case: &Case, dropped: PacketDrop, cause: Cause) -> Cause {
             PacketDrop { likely_hook: Some(hook), ..dropped },
         );
         let cause = cause.because(format!("{chain} has policy DROP."));
-        return mend(case, dropped, cause, &chain);
+        return mend(case, dropped, cause, &Decision::policy(chain, case.facts.for_detail()));
     }
     let hook = dropped.known_hook().map(|hook| format!(" on {hook}")).unwrap_or_default();
     let by_counters = format!("the rule{hook} whose counter rises with each try (iptables-save -c, nft list ruleset)");
@@ -120,11 +142,6 @@ fn tunnel_evidence(dropped: PacketDrop) -> Option<String> {
     let Tuple { source, destination } = dropped.seen.tunnel?.outer.tuple;
     let kind = if destination.port == 0 { "IPIP".into() } else { format!("UDP to port {}", destination.port) };
     Some(format!("Rules see that packet as {kind}, from {} to {}.", source.ip, destination.ip))
-}
-
-fn advice(case: &Case, dropped: PacketDrop) -> String {
-    let owner = case.verdict.as_ref().and_then(Decision::owner);
-    allow::advice(&traffic(case, dropped), owner, dropped.known_hook() == Some(Hook::Forward))
 }
 
 fn traffic(case: &Case, dropped: PacketDrop) -> String {

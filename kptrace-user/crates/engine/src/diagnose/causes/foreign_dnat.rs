@@ -1,14 +1,12 @@
 use model::{
-    facts::{
-        evaluation::Hazard,
-        rules::{Action, Backend, Rule, Treatment},
-    },
+    facts::rules::{Backend, Treatment},
     net::Address,
     text,
 };
+use rules::owner::{kube_proxy, raw};
 
 use super::*;
-use crate::diagnose::{Decision, allow, hook_query, ipvs, words};
+use crate::diagnose::{allow, decision::Decision, format_1, hook_query, ipvs, words};
 
 pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::Translation, find)];
 
@@ -42,11 +40,11 @@ fn find(case: &Case) -> Option<Cause> {
                 && entry.is_some_and(|entry| entry.treatment == Treatment::Translate) =>
         {
             // An accept ends only this nat chain, and another backend's then has its turn.
-            let target = if case.proxy()?.backend == rule.backend() { "KUBE-SERVICES" } else { "ACCEPT" };
+            let target = if case.proxy()?.backend == rule.backend() { kube_proxy::SERVICES } else { "ACCEPT" };
             let jump = format!("-p tcp --dport {} -j {target}", case.destination().port);
             let fix = Fix::new(format!("{advice} Until then, this gives the port to the Service."));
             allow::insert_iptables(case, fix, &rule.id.chain.table.chain(rule.base_chain()), &jump)
-                .lasting(crate::diagnose::allow::UNTIL_RELOAD)
+                .lasting(raw::UNTIL_RELOAD)
         }
         _ => Fix::new(advice),
     };
@@ -72,13 +70,7 @@ fn find(case: &Case) -> Option<Cause> {
 
 /// Whether all the rules were read, and none of anyone else's can have made this translation.
 fn has_no_foreign_rule(case: &Case, target: Address) -> bool {
-    let facts = case.facts.for_detail();
-    let is_translating = |hazard: &Hazard| {
-        matches!(hazard.action, Action::Dnat(_) | Action::Divert)
-            && hazard.may_apply(Rule::TCP, &[case.destination().port])
-    };
-    let native = facts.hazards((case.family(), Some(case.nat_hook()))).known();
-    native.is_some_and(|hazards| !hazards.iter().any(is_translating))
+    !format_1::may_be_translated_natively(case)
         && hook_query::evaluate_dnat(case, target).is_some_and(|evaluation| {
             evaluation.gaps.is_empty() && evaluation.findings.iter().all(|it| Decision::inferred(it).is_kube_proxys())
         })

@@ -31,6 +31,7 @@ mod stale_rule;
 mod target_port_closed;
 mod tc_drop;
 mod untracked;
+mod wrong_service_port;
 
 use std::sync::LazyLock;
 
@@ -78,6 +79,7 @@ pub static ALL_FINDERS: LazyLock<Vec<&Finder>> = LazyLock::new(|| {
         target_port_closed::FINDERS,
         tc_drop::FINDERS,
         untracked::FINDERS,
+        wrong_service_port::FINDERS,
     ];
     ranking::sorted(by_file.into_iter().flatten())
 });

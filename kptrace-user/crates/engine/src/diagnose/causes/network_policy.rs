@@ -1,19 +1,18 @@
-use model::{facts::hook_query::Port, text};
+use model::text;
+use rules::owner::Meaning;
 
 use super::*;
-use crate::diagnose::{hook_query, words};
+use crate::diagnose::words;
 
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Netfilter, find)];
 
 fn find(case: &Case) -> Option<Cause> {
     let (dropped, verdict) = (case.netfilter_drop()?, case.verdict.as_ref()?);
-    let output = dropped.before.and_then(|before| before.output.as_ref());
-    let routed = || if case.sees_hooks() { Port::Unknown } else { hook_query::routed_port(case, dropped) };
-    let output = output.map(|device| device.name.clone()).or_else(|| match routed() {
-        Port::Plain(name) | Port::Bridge(name) => Some(name),
-        Port::Absent | Port::Unknown => None,
-    });
-    let plugin = verdict.policy_enforcer(output.as_deref().unwrap_or_default())?;
+    let plugin = verdict.owner.filter(|_| verdict.stop(case, dropped).meaning() == Some(Meaning::NetworkPolicy))?.name;
+    Some(tell(case, dropped, plugin, Certainty::observed_if(verdict.is_observed()), words::verdict_evidence(case)))
+}
+
+pub fn tell(case: &Case, dropped: PacketDrop, plugin: &str, certainty: Certainty, evidence: Option<String>) -> Cause {
     let source = dropped.seen.request_tuple().source.ip;
     let is_client = source == case.client().ip;
     let source = words::ip(source, "the client");
@@ -35,7 +34,6 @@ fn find(case: &Case) -> Option<Cause> {
         "Allow {source} to reach TCP port {} in the policy that selects the pod: kubectl {scope} get networkpolicies",
         case.target().port
     ));
-    let cause =
-        Cause::new(CauseCode::NetworkPolicy, Certainty::observed_if(verdict.is_observed()), summary).at(dropped);
-    Some(cause.also(words::verdict_evidence(case)).also((!case.is_predicted()).then_some(seen_as)).fix(fix))
+    let cause = Cause::new(CauseCode::NetworkPolicy, certainty, summary).at(dropped);
+    cause.also(evidence).also((!case.is_predicted()).then_some(seen_as)).fix(fix)
 }

@@ -1,22 +1,28 @@
+use std::time::Duration;
+
 use model::{
     facts::rules::{Action, Treatment},
     text,
+    time::Moment,
 };
+
+use rules::owner::kube_proxy::Refusal;
 
 use super::*;
 use crate::diagnose::{intent::Intent, words};
+
+/// How long before a SYN an endpoint may have changed, and kube-proxy not yet have followed.
+const RECENT: Duration = Duration::from_secs(3);
 
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Translation, find)];
 
 fn find(case: &Case) -> Option<Cause> {
     let dropped = case.netfilter_drop().filter(|dropped| dropped.direction() == Direction::Request);
     let intent = case.untranslated().filter(|_| !case.is_answered())?;
-    let is_its_rule = case.verdict.as_ref().is_some_and(|verdict| {
-        verdict.comment().ends_with("has no endpoints") || verdict.is_kube_proxys() && verdict.chain() == "reject-chain"
-    });
+    let is_its_rule = case.verdict.as_ref().is_some_and(|verdict| verdict.refusal() == Some(Refusal::NoEndpoints));
     // With no endpoint nothing translates the SYN, whichever rule then happens to stop it.
     if !is_its_rule && case.entry()?.treatment != Treatment::NoEndpoints {
-        return None;
+        return dropped.and_then(|dropped| for_a_moment(case, intent, dropped));
     }
     let is_rejected = !case.transmission.reply.is_empty()
         || case
@@ -40,6 +46,24 @@ fn find(case: &Case) -> Option<Cause> {
     Some(cause.because(rules).also(why).fix(Fix::new(advice)))
 }
 
+/// kube-proxy's reject may be gone before the rules are read.
+fn for_a_moment(case: &Case, intent: &Intent, dropped: PacketDrop) -> Option<Cause> {
+    let is_recent = |until: &Moment| case.attempt.started().since(*until) < RECENT;
+    let has_lost_endpoint = intent.port?.former_endpoints.iter().any(|(until, _)| is_recent(until));
+    if case.verdict.is_some() || case.transmission.reply.is_empty() || !has_lost_endpoint {
+        return None;
+    }
+    let summary =
+        format!("{} seems to have had no ready endpoint for a moment, so the SYN was rejected.", intent.service.name);
+    let cause = Cause::new(CauseCode::NoEndpoints, Certainty::Inferred, summary).at(dropped).because(
+        "No rule translated the SYN, and the one that rejected it is not known. The Service's endpoints changed at about \
+         that time, and kube-proxy's rules have one now.",
+    );
+    Some(cause.fix(Fix::new(
+        "Keep a pod ready while others are replaced, with more replicas or a rollout's maxUnavailable of 0.",
+    )))
+}
+
 pub fn why(case: &Case, intent: &Intent) -> (Vec<String>, String) {
     let look = format!("Check the Service's selector and its pods' readiness: {}", intent.kubectl("describe"));
     let Some(port) = intent.port else { return (Vec::new(), look) };
@@ -50,7 +74,10 @@ pub fn why(case: &Case, intent: &Intent) -> (Vec<String>, String) {
         );
         return (
             [ready].into_iter().chain(words::kube_proxy_evidence(case)).collect(),
-            "If this goes on, kube-proxy is not syncing: restart it on this node.".into(),
+            match words::distribution(case) {
+                None => "If this goes on, kube-proxy is not syncing: restart it on this node.".into(),
+                Some(_) => format!("If this goes on, kube-proxy is not syncing. {}.", words::restart(case)),
+            },
         );
     }
     if port.selector.is_empty() {

@@ -13,7 +13,7 @@ fn find(case: &Case) -> Option<Cause> {
     }
     let (destination, (Scope::Node, namespace)) = (case.destination(), case.server()?) else { return None };
     let is_turned_away = case.transmission.request.packet_drop().is_some_and(|dropped| dropped.reason() == "NO_SOCKET");
-    let listeners = case.listeners(namespace)?;
+    let Some(listeners) = case.listeners(namespace) else { return in_dump(case) };
     let is_refused = !case.transmission.reply.is_empty() || case.is_predicted();
     if !(is_turned_away || is_refused && case.listener(namespace, destination).is_none()) {
         return None;
@@ -44,9 +44,43 @@ fn find(case: &Case) -> Option<Cause> {
             Some("Services are unknown here, so one may exist that has no rules on this node.".into()),
         )
     };
-    let summary = format!("{claim} port {port} on this node, and no socket listens on {destination}.");
+    let summary = match other_protocol(case) {
+        Some((other, instead)) => {
+            advice = instead;
+            format!("{other}, and no TCP socket listens on {destination}.")
+        }
+        None => format!("{claim} port {port} on this node, and no socket listens on {destination}."),
+    };
     let reply = case.transmission.reply_packet().map(|reply| format!("The node answered with a {reply}."));
     let cause = Cause::new(CauseCode::NoListener, Certainty::Observed, summary)
         .because("The SYN reached the node's TCP untranslated.");
     Some(cause.also(reply).also(evidence).also(doubt).fix(Fix::new(advice)))
+}
+
+/// A dump does not show sockets, but few processes listen on a NodePort's number.
+fn in_dump(case: &Case) -> Option<Cause> {
+    let (other, advice) = case.is_predicted().then(|| other_protocol(case))??;
+    let cause =
+        Cause::new(CauseCode::NoListener, Certainty::Inferred, format!("{other}, so no rule translates a TCP SYN."));
+    Some(
+        cause
+            .because("It is left to the node's own sockets, and refused unless a process listens there.")
+            .fix(Fix::new(advice)),
+    )
+}
+
+/// That a Service has this NodePort for another protocol alone, and what to do.
+fn other_protocol(case: &Case) -> Option<(String, String)> {
+    let port = case.destination().port;
+    let (service, protocol) = match case.facts.port_uses(port).known() {
+        Some(uses) => {
+            uses.iter().find(|used| used.kind == PortKind::NodePort).map(|used| (&used.service, &used.protocol))
+        }
+        None => {
+            let offered = case.facts.proxy_ports(case.destination()).known()?.iter().find(|it| it.is_node_port);
+            offered.map(|offered| (&offered.service, &offered.protocol))
+        }
+    }?;
+    let advice = format!("Send {protocol}, or give {service} a TCP port with the same nodePort.");
+    (protocol != "TCP").then(|| (format!("NodePort {port} of {service} is {protocol} only"), advice))
 }

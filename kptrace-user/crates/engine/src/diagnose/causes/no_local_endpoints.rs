@@ -5,6 +5,8 @@ use model::{
     text,
 };
 
+use rules::owner::kube_proxy::{NatChain, Refusal};
+
 use super::*;
 use crate::diagnose::{intent::Intent, words};
 
@@ -13,12 +15,9 @@ pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Translation, find)];
 fn find(case: &Case) -> Option<Cause> {
     let dropped = case.netfilter_drop().filter(|dropped| dropped.direction() == Direction::Request);
     let intent = case.untranslated().filter(|_| !case.is_answered())?;
-    let is_its_rule = case.verdict.as_ref().is_some_and(|verdict| {
-        verdict.comment().ends_with("has no local endpoints")
-            || verdict.is_kube_proxys() && verdict.chain().ends_with("-endpoints-check")
-    });
-    // Before 1.25 the nat table only marked the SYN, for a general rule to drop.
-    let was_marked = case.has_met_nat_chain("KUBE-MARK-DROP");
+    let refusal = case.verdict.as_ref().and_then(|verdict| verdict.refusal());
+    let is_its_rule = matches!(refusal, Some(Refusal::NoLocalEndpoints { .. }));
+    let was_marked = !case.transmission.hits.is_empty() && case.has_met(NatChain::MarkForDrop);
     if !is_its_rule && case.entry()?.treatment != Treatment::NoLocalEndpoints {
         return None;
     }
@@ -96,9 +95,5 @@ fn is_internal(case: &Case, intent: &Intent) -> Option<bool> {
     if intent.port.is_some() || intent.role == Role::NodePort {
         return Some(intent.role == Role::ClusterIp);
     }
-    match case.verdict.as_ref()?.chain() {
-        "KUBE-SERVICES" => Some(true),
-        "KUBE-EXTERNAL-SERVICES" => Some(false),
-        _ => None,
-    }
+    if let Refusal::NoLocalEndpoints { is_internal } = case.verdict.as_ref()?.refusal()? { is_internal } else { None }
 }

@@ -55,7 +55,7 @@ fn without_snat(case: &Case) -> String {
 fn refused(case: &Case) -> Option<Cause> {
     let dropped = case.netfilter_drop()?;
     let service = ipvs::refuser(case, dropped)?;
-    let is_alone = case.start.setup.rule_trace || case.suspects.findings.is_empty() && !case.suspects.is_blind;
+    let is_alone = case.start.setup.rule_trace || case.suspects.all.is_empty() && !case.suspects.is_blind;
     let cause = |code, summary| {
         let cause =
             Cause::new(code, Certainty::observed_if(ipvs::is_port_unreachable(case) && is_alone), summary).at(dropped);

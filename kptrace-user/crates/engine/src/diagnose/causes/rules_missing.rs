@@ -8,11 +8,10 @@ use model::{
     text,
 };
 
+use rules::owner::kube_proxy::{self, NatChain};
+
 use super::*;
 use crate::diagnose::{allow, intent::Intent, ipvs, words};
-
-const RESTART: &str =
-    "Restart kube-proxy on this node, read its log if the rules stay away, and find what removed them.";
 
 const FIND_THE_PROXY: &str = "If this cluster uses kube-proxy, find why it does not run on this node: \
                               kubectl -n kube-system get pods -o wide. If another program serves its Services, ask that one.";
@@ -65,9 +64,26 @@ fn find(case: &Case) -> Option<Cause> {
     };
     let cause = cause.because(evidence).also(recent).also(words::kube_proxy_evidence(case));
     Some(match may_be_old_entry {
-        true => cause.also(Some(OLD_ENTRY.into())).fix(Fix::new(format!("{TRY_ANOTHER_PORT} {RESTART}"))),
+        true => {
+            cause.also(Some(OLD_ENTRY.into())).fix(Fix::new(format!("{TRY_ANOTHER_PORT} {}", restart(case).summary)))
+        }
+        false if is_flushed(case) => words::blame_firewalld(case, cause.fix(fix)),
         false => cause.fix(fix),
     })
+}
+
+fn restart(case: &Case) -> Fix {
+    Fix::new(format!("{}, read its log if the rules stay away, and find what removed them.", words::restart(case)))
+}
+
+/// Whether kube-proxy writes to iptables, and its rules there are gone or cut off from the hook.
+fn is_flushed(case: &Case) -> bool {
+    let mode = case.facts.kube_proxy(()).known().and_then(|health| health.mode.as_deref());
+    match case.facts.proxy(case.destination()).known() {
+        Some(Some(rules)) => rules.backend != Backend::Nftables && !rules.hooked.contains(&case.nat_hook()),
+        Some(None) => mode.or(case.start.setup.proxy_mode.as_deref()) != Some("nftables"),
+        None => false,
+    }
 }
 
 /// Whether the Service can work although netfilter translates nothing.
@@ -81,7 +97,7 @@ fn is_served_without_rules(case: &Case, intent: &Intent) -> bool {
 fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
     let (hook, name) = (case.nat_hook(), &intent.service.name);
     let is_judged = case.netfilter_drop().is_some();
-    let restart = Fix::new(RESTART);
+    let restart = restart(case);
     if case.links().is_some_and(model::facts::ipvs::is_proxy_mode) && case.entry().is_none() {
         let evidence =
             format!("kube-proxy is in IPVS mode, and IPVS has no virtual service for {}.", case.destination());
@@ -92,7 +108,11 @@ fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
             .then(|| ("The SYN passed the nat chains unchanged, and the rules could not be read.".into(), restart));
     };
     let Some(rules) = rules else {
-        let is_absent = case.facts.kube_proxy(()).known().is_some_and(|it| it.process.is_none() && it.status.is_none());
+        let is_absent = case
+            .facts
+            .kube_proxy(())
+            .known()
+            .is_some_and(|it| it.process.is_none() && it.status.is_none() && it.distribution.is_none());
         let fix = if is_absent { Fix::new(FIND_THE_PROXY) } else { restart };
         return Some((format!("This node has no {} rules of kube-proxy's at all.", case.family()), fix));
     };
@@ -104,7 +124,7 @@ fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
     }
     let nat = TableId::new(rules.backend, case.family(), "nat").chain(hook.name());
     let restore_jump = |summary: &str| match rules.backend {
-        Backend::Nftables => Fix::new(RESTART),
+        Backend::Nftables => restart.clone(),
         _ => restore_service_jump(case, summary, &nat),
     };
     if !rules.hooked.contains(&hook) {
@@ -112,9 +132,16 @@ fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
             format!("The Service's rules exist, but nothing on the {hook} hook jumps to them ({}).", rules.backend);
         return Some((
             evidence,
-            restore_jump(
-                "Restore the jump to kube-proxy's rules, or restart kube-proxy, and find what flushed the chain.",
-            ),
+            restore_jump(&match words::distribution(case) {
+                None => {
+                    "Restore the jump to kube-proxy's rules, or restart kube-proxy, and find what flushed the chain."
+                        .into()
+                }
+                Some(_) => format!(
+                    "{}, or restore the jump to kube-proxy's rules. Find what flushed the chain.",
+                    words::restart(case)
+                ),
+            }),
         ));
     }
     if intent.role == Role::NodePort && rules.node_port_addresses.as_ref().is_some_and(Vec::is_empty) {
@@ -125,7 +152,7 @@ fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
     }
     let is_nat = |table: &TableId, base_chain: &str| (table.name.as_str(), base_chain) == ("nat", hook.name());
     match case.matched_rule(is_nat, |action| matches!(action, Action::Accept | Action::Return)) {
-        Some(rule) if rule.owner() != Some("kube-proxy") && !case.has_met_nat_chain("KUBE-NODEPORTS") => Some((
+        Some(rule) if !kube_proxy::keeps(&rule.id.chain) && !case.has_met(NatChain::NodePorts) => Some((
             format!("The SYN matched {}, ahead of the Service's rules.", rule.name()),
             restore_jump("Put kube-proxy's rules first, or remove that rule."),
         )),
@@ -134,7 +161,6 @@ fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
 }
 
 fn restore_service_jump(case: &Case, summary: &str, nat: &ChainId) -> Fix {
-    let jump = "-m comment --comment 'kubernetes service portals' -j KUBE-SERVICES";
-    allow::insert_iptables(case, Fix::new(summary), nat, jump)
+    allow::insert_iptables(case, Fix::new(summary), nat, kube_proxy::SERVICES_JUMP)
         .lasting("kube-proxy writes this jump itself when it starts, so it also survives a reboot.")
 }

@@ -1,4 +1,8 @@
-use model::{facts::rules::Treatment, text};
+use model::{
+    facts::{cluster::Role, rules::Treatment},
+    text,
+};
+use rules::owner::kube_proxy::{NatChain, Refusal};
 
 use super::*;
 use crate::diagnose::words;
@@ -7,21 +11,21 @@ pub const FINDERS: &[Finder] = &[Finder::stops(Stage::ServiceMatch, find)];
 
 fn find(case: &Case) -> Option<Cause> {
     let dropped = case.netfilter_drop().filter(|dropped| dropped.direction() == Direction::Request);
-    // A prediction does not follow kube-proxy's native rules as far as their drop.
-    if case.transmission.dnat.is_some() || dropped.is_none() && !case.is_predicted() {
+    if case.transmission.dnat.is_some() || dropped.is_none() {
         return None;
     }
     let (intent, client) = (case.intent.as_ref()?, case.client().ip);
     let excluding = intent.port.filter(|port| !client.is_unspecified() && port.excludes(client));
-    let is_range_rule = case.verdict.as_ref().is_some_and(|verdict| {
-        verdict.is_kube_proxys() && verdict.chain().starts_with("firewall-")
-            || matches!(verdict.chain(), "KUBE-PROXY-FIREWALL" | "KUBE-SOURCE-RANGES-FIREWALL")
-    });
+    let is_range_rule = case.verdict.as_ref().is_some_and(|verdict| verdict.refusal() == Some(Refusal::SourceRange));
     // An excluded client is never translated, whichever rule then happens to drop it.
     let is_past_the_rules = case.verdict.is_none() || case.untranslated().is_some();
-    let is_left_in_range_chain =
-        case.has_met_nat_chain("KUBE-FW-") && case.entry().is_some_and(|entry| entry.treatment == Treatment::Translate);
-    if !(is_range_rule || is_left_in_range_chain || excluding.is_some() && is_past_the_rules) {
+    let is_left_in_range_chain = || {
+        intent.role != Role::NodePort
+            && case.untranslated().is_some()
+            && case.has_met(NatChain::SourceRanges)
+            && case.entry().is_some_and(|entry| entry.treatment == Treatment::Translate)
+    };
+    if !(is_range_rule || excluding.is_some() && is_past_the_rules || is_left_in_range_chain()) {
         return None;
     }
     let summary = format!(

@@ -70,12 +70,11 @@ fn find(case: &Case) -> Option<Cause> {
         _ => case.is_predicted().then(|| "If the Service has only just changed, kube-proxy may only be late.".into()),
     };
     let fix = Fix::new(match is_in_time {
-        true => {
-            "kube-proxy is in time, so the pod stopped too soon. Keep its server up for that long after it leaves the Service, as with a preStop delay."
-        }
-        false => {
-            "Restart kube-proxy on this node, and read its log for why it stopped syncing, such as a lost API server or a failing iptables-restore."
-        }
+        true => "kube-proxy is in time, so the pod stopped too soon. Keep its server up for that long after it leaves the Service, as with a preStop delay.".into(),
+        false => format!(
+            "{}, and read its log for why it stopped syncing, such as a lost API server or a failing iptables-restore.",
+            words::restart(case)
+        ),
     });
     let cause = Cause::new(CauseCode::StaleRule, Certainty::observed_if(lookup.is_live), summary);
     Some(cause.because(evidence).also(lag).also(words::kube_proxy_evidence(case)).fix(fix))

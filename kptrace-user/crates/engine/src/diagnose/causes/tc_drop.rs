@@ -1,7 +1,11 @@
-use crate::diagnose::words;
-use model::{facts::node::Classifier, text};
+use model::{
+    facts::node::{Classifier, Link},
+    text,
+};
+use rules::owner::{self, Program};
 
 use super::*;
+use crate::diagnose::words;
 
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::TrafficControl, find)];
 
@@ -39,23 +43,46 @@ fn find(case: &Case) -> Option<Cause> {
     };
     let place = if dropped.is_on_node() { device.into() } else { format!("the pod's {device}") };
     let summary = format!("{culprit} on the {side} of {place} drops the {}.", dropped.packet_name());
-    let is_the_cnis = |classifier: &Classifier| {
-        classifier.program.as_ref().is_some_and(|program| program.starts_with("cil_") || program.starts_with("cali"))
+    // A program's id follows its name.
+    let whose = |classifier: &Classifier| owner::program(classifier.program.as_deref()?.split(' ').next()?, device);
+    let link = || case.link(dropped.seen.event.input.as_ref()?.index);
+    let agent = match suspects[..] {
+        [only] if let Some(Program::PolicyAgent(agent)) = whose(only) => {
+            Some((agent.into(), Certainty::observed_if(is_named)))
+        }
+        // Little but a policy agent puts an eBPF program on a pod's own device.
+        [only @ Classifier { program: Some(program), .. }]
+            if whose(only).is_none() && link().is_some_and(leads_to_pod) =>
+        {
+            Some((format!("what seems to be the CNI's program {program}"), Certainty::Inferred))
+        }
+        _ => None,
     };
+    if let Some((agent, certainty)) = agent {
+        return Some(network_policy::tell(case, dropped, &agent, certainty, Some(summary)));
+    }
     let fix = match suspects[..] {
-        _ if suspects.iter().any(|suspect| is_the_cnis(suspect)) => Fix::new("That is the CNI's own program, so look at its network policies, and leave it attached."),
-        [Classifier { preference: Some(preference), .. }] => Fix::new("Find what attached the filter, and change it there. If nothing needs it, delete it; that cannot be undone.")
+        _ if suspects.iter().any(|suspect| whose(suspect).is_some()) => Fix::new("That is the CNI's own program, so look at its network policies, and leave it attached."),
+        // An eBPF program may enforce a policy, and cannot be attached again by hand.
+        [Classifier { preference: Some(preference), program: None, .. }] => Fix::new("Find what attached the filter, and change it there. If nothing needs it, delete it; that cannot be undone.")
             .command(format!("tc filter del dev {} {side} pref {preference}", text::word(device)), None)
             .lasting("Lasts until whatever attached the filter attaches it again."),
         _ => Fix::new(format!("Find what attached it, and change it there: bpftool net show dev {0}; tc -s filter show dev {0} {side}", text::word(device))),
     };
     let several = (suspects.len() > 1)
         .then(|| format!("It is one of these: {}.", text::list(suspects.iter().map(|suspect| name(suspect)))));
-    let cause = Cause::new(CauseCode::TcDrop, Certainty::observed_if(is_named), summary)
+    // A program that is not known may be a policy agent's.
+    let is_sure = is_named && (attached.is_some() || !dropped.is_on_node());
+    let cause = Cause::new(CauseCode::TcDrop, Certainty::observed_if(is_sure), summary)
         .at(dropped)
         .also(words::drop_evidence(case, dropped))
         .also(several);
     Some(cause.also(is_ingress.then(|| "tcpdump sees a packet before tc does, and netfilter after.".into())).fix(fix))
+}
+
+/// A node that is itself a container has a veth too, but with its own address.
+fn leads_to_pod(link: &Link) -> bool {
+    link.peer_namespace.is_some() && link.addresses.iter().all(|address| model::net::is_link_local(address.addr()))
 }
 
 fn name(classifier: &Classifier) -> String {

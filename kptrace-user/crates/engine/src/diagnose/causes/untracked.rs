@@ -3,6 +3,8 @@ use model::{
     facts::rules::{Action, Backend, ChainId, TableId, Treatment},
 };
 
+use rules::owner::Opening;
+
 use super::*;
 use crate::diagnose::allow;
 
@@ -19,7 +21,8 @@ fn find(case: &Case) -> Option<Cause> {
         intent.service.name
     );
     let advice = "Keep this port out of the notrack rule: a Service needs conntrack.".to_owned();
-    let fix = chain.map_or_else(|| Fix::new(&advice), |chain| allow::allow(case, &chain, event, advice.clone()));
+    let accept = chain.map(|chain| allow::accept_first(case, &chain, event, Some(case.nat_hook())));
+    let fix = Opening { advice, ..accept.unwrap_or_default() }.into();
     let cause = Cause::new(CauseCode::Untracked, Certainty::Observed, summary)
         .also((!case.is_predicted()).then(|| "The packet was marked untracked, and has no conntrack entry.".into()));
     let is_empty = case.entry().is_some_and(|entry| entry.treatment == Treatment::NoEndpoints);
@@ -28,7 +31,7 @@ fn find(case: &Case) -> Option<Cause> {
     Some(cause.also(rule.map(|rule| format!("It matched {}.", rule.name()))).fix(fix))
 }
 
-/// The raw chain that has such a rule, where no trace named it.
+/// The raw chain that has such a rule, where neither a trace nor the evaluator named it.
 fn raw_chain(case: &Case) -> Option<ChainId> {
     let backends = case.facts.backends(case.family()).known()?.iter().filter(|backend| **backend != Backend::Nftables);
     backends.map(|backend| TableId::new(*backend, case.family(), "raw").chain(case.nat_hook().name())).find(|id| {

@@ -1,14 +1,6 @@
 //! Things that look like evidence and prove nothing.
 
-use model::{
-    facts::{
-        cluster::Role,
-        rules::{Action, TableId},
-    },
-    net::Hook,
-    report::Cause,
-    text,
-};
+use model::{facts::cluster::Role, net::Hook, report::Cause, text};
 
 use crate::diagnose::{case::Case, ipvs};
 
@@ -48,14 +40,7 @@ pub fn other_ports_forwarded(case: &Case, cause: &Cause) -> Option<String> {
     }
     let mut ports = Vec::new();
     for backend in case.facts.backends(case.family()).known()? {
-        let docker = case
-            .facts
-            .chain(TableId::new(*backend, case.family(), "nat").chain("DOCKER"))
-            .known()
-            .and_then(Option::as_ref);
-        let published =
-            docker.into_iter().flat_map(|chain| &chain.rules).filter(|rule| matches!(rule.action, Action::Dnat(_)));
-        ports.extend(published.flat_map(|rule| rule.tcp_ports()).map(|range| *range.start()));
+        ports.extend(rules::owner::published_ports(case, *backend, case.family()));
     }
     ports.sort();
     ports.dedup();

@@ -1,9 +1,9 @@
 //! Follows the packet counters of the rules that drop or reject.
 //!
 //! To show that a counter rose at a drop, it must have been read before the drop too. So all of them
-//! are read now and then, and the one that is asked about is read again.
+//! are read now and then, and the one that is asked about is read again. Of a rule without a counter, that
+//! still shows whether it stood in its place at the time.
 
-mod legacy;
 mod nft;
 
 use std::{collections::HashMap, io, time::Duration};
@@ -13,10 +13,18 @@ use model::{
         counter::{Counter, RulePlace},
         rules::{Backend, TableId},
     },
+    net::Family,
     time::Moment,
 };
+use rules::owner::kube_proxy;
 
-use super::pace;
+use super::{
+    legacy::{
+        self,
+        entries::{Blob, Place},
+    },
+    pace,
+};
 use crate::netlink::Socket;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -29,7 +37,10 @@ struct Reading {
     place: RulePlace,
     /// It differs if another rule has taken the place, or the rule was written again.
     identity: u64,
-    packets: u64,
+    /// `None` if the rule has no counter.
+    packets: Option<u64>,
+    /// A generation of nftables, and the rule's handle in it.
+    handle: Option<(u32, u64)>,
 }
 
 pub struct Counters {
@@ -40,7 +51,8 @@ pub struct Counters {
 
 struct History {
     identity: u64,
-    packets: u64,
+    packets: Option<u64>,
+    handle: Option<(u32, u64)>,
     counter: Counter,
 }
 
@@ -56,9 +68,12 @@ impl Counters {
         let started = host::now();
         if started >= self.next_sweep {
             let ((), cost) = pace::measure(|| {
-                let tables = nft::tables(&mut self.socket).unwrap_or_default().into_iter().chain(legacy::tables());
+                let tables = nft::tables(&mut self.socket)
+                    .unwrap_or_default()
+                    .into_iter()
+                    .chain(Family::BOTH.into_iter().flat_map(legacy::tables));
                 // Nearly all of kube-proxy's rules are in these, where nothing both drops and counts.
-                for table in tables.filter(|table| !matches!(table.name.as_str(), "nat" | "kube-proxy")) {
+                for table in tables.filter(|table| !["nat", kube_proxy::TABLE].contains(&table.name.as_str())) {
                     _ = self.read(&table, None).inspect_err(|error| log::debug!("cannot read counters: {error}"));
                 }
                 self.known.retain(|_, history| history.counter.until >= started);
@@ -68,17 +83,30 @@ impl Counters {
         self.next_sweep
     }
 
-    /// `None` if no rule that drops and counts stands there now.
+    /// `None` if no rule that drops stands there now.
     pub fn of(&mut self, place: &RulePlace) -> io::Result<Option<Counter>> {
         let started = host::now();
-        self.read(&place.chain.table, Some(&place.chain.name))?;
+        // A chain may have thousands of rules, so one is read alone for as long as none has moved.
+        let known = self.known.get(place).and_then(|history| Some((history.identity, history.handle?)));
+        match known
+            .and_then(|(identity, handle)| Some((identity, handle, nft::read_one(&mut self.socket, place, handle)?)))
+        {
+            Some((identity, handle, packets)) => {
+                self.add(
+                    Reading { place: place.clone(), identity, packets, handle: Some(handle) },
+                    started,
+                    host::now(),
+                );
+            }
+            None => self.read(&place.chain.table, Some(&place.chain.name))?,
+        }
         Ok(self.known.get(place).map(|history| history.counter.clone()).filter(|counter| counter.until >= started))
     }
 
     fn read(&mut self, table: &TableId, chain: Option<&str>) -> io::Result<()> {
         let started = host::now();
         let readings = match table.backend {
-            Backend::IptablesLegacy => legacy::read(table)?,
+            Backend::IptablesLegacy => read_legacy(table)?,
             _ => nft::read(&mut self.socket, table, chain)?,
         };
         let ended = host::now();
@@ -87,14 +115,15 @@ impl Counters {
     }
 
     /// The reading was taken at some time between `started` and `ended`.
-    fn add(&mut self, Reading { place, identity, packets }: Reading, started: Moment, ended: Moment) {
+    fn add(&mut self, Reading { place, identity, packets, handle }: Reading, started: Moment, ended: Moment) {
         let is_continued = |history: &&mut History| history.identity == identity && history.packets <= packets;
         let Some(history) = self.known.get_mut(&place).filter(is_continued) else {
-            let counter = Counter { since: ended, until: started, rises: Vec::new() };
-            self.known.insert(place, History { identity, packets, counter });
+            let counter = Counter { since: ended, until: started, rises: Vec::new(), is_absent: packets.is_none() };
+            self.known.insert(place, History { identity, packets, handle, counter });
             return;
         };
-        let Counter { since, until, rises } = &mut history.counter;
+        history.handle = handle;
+        let Counter { since, until, rises, .. } = &mut history.counter;
         if std::mem::replace(&mut history.packets, packets) < packets {
             match rises.last_mut() {
                 Some((_, end)) if *end >= *until => *end = ended,
@@ -108,17 +137,31 @@ impl Counters {
     }
 }
 
+fn read_legacy(table: &TableId) -> io::Result<Vec<Reading>> {
+    let blob = Blob::read(table)?;
+    let readings = blob.entries()?.into_iter().filter(|entry| entry.stops()).map(|entry| {
+        let position = if let Place::Rule(position) = entry.place { Some(position) } else { None };
+        let place = RulePlace { chain: table.chain(&entry.chain), position };
+        Reading { place, identity: entry.identity(), packets: Some(entry.packets), handle: None }
+    });
+    Ok(readings.collect())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use model::{facts::counter::Count, net::Family};
+    use model::facts::counter::Count;
 
     /// Each reading is an identity and a count, and they are taken at the moments 0, 10, 20 and so on.
     fn count_at(moment: u64, readings: &[(u64, u64)]) -> Count {
         let chain = TableId::new(Backend::IptablesNft, Family::Ipv4, "filter").chain("INPUT");
         let (place, mut counters) = (RulePlace { chain, position: Some(1) }, Counters::default());
         for (at, &(identity, packets)) in (0..).step_by(10).zip(readings) {
-            counters.add(Reading { place: place.clone(), identity, packets }, Moment(at), Moment(at + 1));
+            counters.add(
+                Reading { place: place.clone(), identity, packets: Some(packets), handle: None },
+                Moment(at),
+                Moment(at + 1),
+            );
         }
         counters.known[&place].counter.between(Moment(moment), Moment(moment))
     }

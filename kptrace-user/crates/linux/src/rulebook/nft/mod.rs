@@ -1,22 +1,31 @@
-//! Reads nftables over netlink, and so iptables-nft too.
+//! Reads nftables over netlink, and so iptables-nft and ebtables too.
+//!
+//! A rule is put into the words that its own tool would print, and the evaluator's parsers read those.
 
-mod rule;
+mod as_iptables;
+mod as_nft;
+mod cache;
+mod expression;
+mod load;
+mod sets;
+mod snapshot;
 
 use std::io;
 
-use model::{
-    facts::rules::{Action, Backend, Chain, ChainId, Rule, TableFamily, TableId},
-    net::{Family, Hook},
-};
-use netlink_bindings::nftables::{IterableRuleAttrs, IterableSetelemAttrs, Nfgenmsg, Request};
+use model::facts::rules::{ChainId, TableFamily, TableId};
+use netlink_bindings::nftables::{Nfgenmsg, Request};
 use smol_str::SmolStr;
 
+pub use self::{cache::Cache, snapshot::Snapshot};
 use crate::{
-    netlink::{self, Socket},
+    netlink::{self, Attributes, Socket},
     trace::TABLE_PREFIX,
 };
 
-pub use rule::decode as decode_rule;
+pub const NFTA_RULE_CHAIN: u16 = 2;
+pub const NFTA_RULE_HANDLE: u16 = 3;
+const NFTA_RULE_EXPRESSIONS: u16 = 4;
+const NFTA_RULE_USERDATA: u16 = 7;
 
 pub fn header(family: TableFamily) -> Nfgenmsg {
     Nfgenmsg { nfgen_family: family as u8, ..Nfgenmsg::new() }
@@ -27,145 +36,86 @@ pub fn is_loaded() -> bool {
     crate::node::modules::NF_TABLES.is_in_kernel()
 }
 
-/// What `keep` makes of each rule of one chain, or of the whole table, given its chain's name.
+/// `None` if what was asked about does not exist.
+fn ask<T>(request: impl FnOnce() -> io::Result<T>) -> io::Result<Option<T>> {
+    match is_loaded().then(request).transpose() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result,
+    }
+}
+
+/// A number that changes with any rule.
+pub fn generation(socket: &mut Socket) -> io::Result<u32> {
+    let request = Request::new().op_getgen_do(&Nfgenmsg::new());
+    let numbers = ask(|| netlink::dump(socket, &request, |(_, reply)| reply.get_id().ok()))?;
+    Ok(numbers.into_iter().flatten().next().unwrap_or(0))
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ListedTable {
+    pub family: TableFamily,
+    pub name: SmolStr,
+    /// A table that is loaded again gives its rules the same handles, but gets a new one itself.
+    pub handle: u64,
+    is_dormant: bool,
+}
+
+/// Without those that kptrace makes for tracing.
+pub fn tables(socket: &mut Socket) -> io::Result<Vec<ListedTable>> {
+    const NFTA_TABLE_FLAGS: u16 = 2;
+    let request = Request::new().op_gettable_dump(&Nfgenmsg::new());
+    let tables = ask(|| {
+        netlink::dump(socket, &request, |(header, table)| {
+            Some(ListedTable {
+                family: TableFamily::from_number(header.nfgen_family)?,
+                name: Some(netlink::name(table.get_name().ok()?)).filter(|name| !name.starts_with(TABLE_PREFIX))?,
+                handle: table.get_handle().unwrap_or(0),
+                is_dormant: Attributes(table.get_buf()).be32(NFTA_TABLE_FLAGS).is_some_and(|flags| flags & 1 != 0),
+            })
+        })
+    })?;
+    Ok(tables.unwrap_or_default())
+}
+
+pub fn has_chain(socket: &mut Socket, ChainId { table, name }: &ChainId) -> io::Result<bool> {
+    let mut request = Request::new().op_getchain_do(&header(table.family));
+    request.encode().push_table_bytes(table.name.as_bytes()).push_name_bytes(name.as_bytes());
+    Ok(ask(|| netlink::dump(socket, &request, |_| Some(())))?.is_some())
+}
+
+/// What `keep` makes of each rule of one chain, or of the whole table.
 pub fn dump_rules<T>(
     socket: &mut Socket,
     table: &TableId,
     chain: Option<&str>,
-    mut keep: impl FnMut(&str, IterableRuleAttrs) -> Option<T>,
+    mut keep: impl FnMut(Attributes) -> Option<T>,
 ) -> io::Result<Vec<T>> {
     let mut request = Request::new().op_getrule_dump(&header(table.family));
     request.encode().push_table_bytes(table.name.as_bytes());
     if let Some(chain) = chain {
         request.encode().push_chain_bytes(chain.as_bytes());
     }
-    netlink::dump(socket, &request, |(_, rule)| keep(&rule.get_chain().ok()?.to_string_lossy(), rule))
+    netlink::dump(socket, &request, |(_, rule)| keep(Attributes(rule.get_buf())))
 }
 
-pub struct Reader(Socket);
-
-/// An element of a set, or of a map to verdicts.
-pub struct Element {
-    pub key: Vec<u8>,
-    pub action: Action,
-    pub comment: Option<String>,
+/// Each with its name and its own attributes.
+pub fn expressions(rule: Attributes<'_>) -> impl Iterator<Item = (&[u8], Attributes<'_>)> {
+    rule.nested(NFTA_RULE_EXPRESSIONS).items().map(named_expression)
 }
 
-impl Default for Reader {
-    fn default() -> Self {
-        Self(Socket::new())
-    }
+fn named_expression(expression: Attributes<'_>) -> (&[u8], Attributes<'_>) {
+    let name = expression.bytes(1).unwrap_or_default();
+    (name.strip_suffix(&[0]).unwrap_or(name), expression.nested(2))
 }
 
-impl Reader {
-    /// A number that changes with any rule.
-    pub fn generation(&mut self) -> io::Result<u32> {
-        let request = Request::new().op_getgen_do(&Nfgenmsg::new());
-        let numbers = self.ask(|socket| netlink::dump(socket, &request, |(_, reply)| reply.get_id().ok()))?;
-        Ok(numbers.into_iter().flatten().next().unwrap_or(0))
-    }
-
-    pub fn chain(&mut self, id: &ChainId) -> io::Result<Option<Chain>> {
-        let mut request = Request::new().op_getchain_do(&header(id.table.family));
-        request.encode().push_table_bytes(id.table.name.as_bytes()).push_name_bytes(id.name.as_bytes());
-        let policies = self.ask(|socket| netlink::dump(socket, &request, |(_, reply)| reply.get_policy().ok()))?;
-        let Some(policies) = policies else { return Ok(None) };
-        let rules = self.rules(&id.table, Some(&id.name), |_, rule| Some(rule))?;
-        Ok(Some(Chain { drops_by_policy: policies == [libc::NF_DROP as u32], rules }))
-    }
-
-    /// What `keep` makes of each rule, given its chain's name.
-    pub fn rules<T>(
-        &mut self,
-        table: &TableId,
-        chain: Option<&str>,
-        keep: impl Fn(&str, Rule) -> Option<T>,
-    ) -> io::Result<Vec<T>> {
-        let rules = self.ask(|socket| {
-            dump_rules(socket, table, chain, |chain, reply| keep(chain, rule::decode(reply, table.family)))
-        })?;
-        Ok(rules.unwrap_or_default())
-    }
-
-    /// `None` if there is no such set.
-    pub fn elements(&mut self, table: &TableId, set: &str) -> io::Result<Option<Vec<Element>>> {
-        let mut request = Request::new().op_getsetelem_dump(&header(table.family));
-        request.encode().push_table_bytes(table.name.as_bytes()).push_set_bytes(set.as_bytes());
-        let element = |item: IterableSetelemAttrs| {
-            Some(Element {
-                key: item.get_key().ok()?.get_value().ok()?.to_vec(),
-                action: item.get_data().ok().and_then(rule::verdict).unwrap_or_default(),
-                comment: item.get_userdata().ok().and_then(rule::comment),
-            })
-        };
-        let pages = self.ask(|socket| {
-            netlink::dump(socket, &request, |(_, reply)| {
-                Some(reply.get_elements().ok()?.get_elem().filter_map(element).collect::<Vec<_>>())
-            })
-        })?;
-        Ok(pages.map(|pages| pages.into_iter().flatten().collect()))
-    }
-
-    pub fn base_chains(&mut self, family: Family) -> io::Result<Vec<(ChainId, Hook)>> {
-        let mut chains = Vec::new();
-        for table_family in [family.into(), TableFamily::Inet] {
-            let mut has_others = false;
-            // The kernel lists chains only by family, and kube-proxy may have a hundred thousand.
-            for name in self.tables(table_family)? {
-                let table = TableId::in_kernel(table_family, &name, Hook::Input.name());
-                match table.backend {
-                    Backend::IptablesNft => chains.extend(Hook::ALL.map(|hook| (table.chain(hook.name()), hook))),
-                    _ if name == "kube-proxy" => chains.push((table.chain("nat-prerouting"), Hook::Prerouting)),
-                    _ => has_others = true,
-                }
-            }
-            if has_others {
-                let others = self.others_base_chains(table_family)?.into_iter();
-                chains.extend(others.filter_map(|(id, hook)| Some((id, *Hook::ALL.get(hook as usize)?))));
-            }
-        }
-        Ok(chains)
-    }
-
-    /// Their names, without the tables that kptrace makes for tracing.
-    pub fn tables(&mut self, family: TableFamily) -> io::Result<Vec<SmolStr>> {
-        let request = Request::new().op_gettable_dump(&header(family));
-        let tables =
-            self.ask(|socket| netlink::dump(socket, &request, |(_, reply)| reply.get_name().ok().map(netlink::name)))?;
-        Ok(tables.into_iter().flatten().filter(|name| !name.starts_with(TABLE_PREFIX)).collect())
-    }
-
-    /// Those that are neither iptables' nor kube-proxy's, each with the number of its hook.
-    pub fn native_base_chains(&mut self, family: TableFamily) -> io::Result<Vec<(ChainId, u32)>> {
-        // A native chain may stand in a table that has one of iptables' names.
-        let has_others = self.tables(family)?.iter().any(|name| name != "kube-proxy");
-        if has_others { self.others_base_chains(family) } else { Ok(Vec::new()) }
-    }
-
-    fn others_base_chains(&mut self, family: TableFamily) -> io::Result<Vec<(ChainId, u32)>> {
-        let request = Request::new().op_getchain_dump(&header(family));
-        let chains = self.ask(|socket| {
-            netlink::dump(socket, &request, |(_, reply)| {
-                let hook = reply.get_hook().ok()?.get_num().ok()?;
-                let (table, name) = (netlink::name(reply.get_table().ok()?), netlink::name(reply.get_name().ok()?));
-                let table = TableId::in_kernel(family, &table, &name);
-                let is_others = table.backend == Backend::Nftables
-                    && table.name != "kube-proxy"
-                    && !table.name.starts_with(TABLE_PREFIX);
-                is_others.then(|| (table.chain(&name), hook))
-            })
-        })?;
-        Ok(chains.unwrap_or_default())
-    }
-
-    /// `None` if what was asked about does not exist.
-    fn ask<T>(&mut self, request: impl FnOnce(&mut Socket) -> io::Result<T>) -> io::Result<Option<T>> {
-        if !is_loaded() {
-            return Ok(None);
-        }
-        match request(&mut self.0) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            result => result.map(Some),
+/// User data is a list of type, length and value, in which type 0 is the comment.
+fn comment(mut data: &[u8]) -> Option<String> {
+    while let [kind, length, rest @ ..] = data {
+        let value;
+        (value, data) = rest.split_at_checked(usize::from(*length))?;
+        if *kind == 0 {
+            return Some(model::text::from_c(value).into());
         }
     }
+    None
 }

@@ -4,8 +4,9 @@ use super::*;
 
 const DROPPED: Observed = Observed { fate: Fate::Dropped, tuple: None, mark: None };
 
-fn named(dump: &Dump, hook: Hook, packet: Packet, observed: Observed) -> String {
-    match &attribute(&[dump], hook, packet, observed)[..] {
+fn named(dump: &Ruleset, hook: Hook, packet: Packet, observed: Observed) -> String {
+    let branches = hook::through(dump, hook, Branch::start(hook, packet.clone()), &mut walk::Budget::new());
+    match &attribute::attribute(branches, &packet, observed)[..] {
         [] => "nothing".into(),
         named @ [only] if !matches!(only.outcome, Outcome::Unknown(_)) => endings(named).concat(),
         candidates => format!("one of {}", endings(candidates).join(", ")),

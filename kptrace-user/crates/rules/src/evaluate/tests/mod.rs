@@ -1,6 +1,7 @@
 //! What the evaluator's tests share: a node with kube-proxy, Docker and ufw, and a SYN to it.
 
 mod attribution;
+mod native;
 mod near_misses;
 mod properties;
 mod traversals;
@@ -11,26 +12,26 @@ use model::{
     net::{Address, Family},
 };
 
-use super::*;
-use crate::save::{self, Dump};
+use super::{attribute::Observed, *};
+use crate::Ruleset;
 
 const NODE: &str = include_str!("node.rules");
 /// NodePorts: with three endpoints, and with one under traffic policy Local.
 const WEB: u16 = 31000;
 const LOCAL: u16 = 31001;
 
-fn parse(text: &str) -> Dump {
-    save::parse(text).unwrap()
+fn parse(text: &str) -> Ruleset {
+    crate::parse(text).unwrap()
 }
 
 /// The node, with `rules` put before the first rule of the chain that the first of them names.
-fn node_with(rules: &str) -> Dump {
+fn node_with(rules: &str) -> Ruleset {
     let start: String = rules.split_inclusive(' ').take(2).collect();
     assert!(NODE.contains(&start));
     parse(&NODE.replacen(&start, &format!("{rules}\n{start}"), 1))
 }
 
-fn node_without(text: &str) -> Dump {
+fn node_without(text: &str) -> Ruleset {
     parse(&NODE.lines().filter(|line| !line.contains(text)).collect::<Vec<_>>().join("\n"))
 }
 
@@ -45,8 +46,8 @@ fn syn(port: u16) -> Packet {
     Packet::arriving(Family::Ipv4, Kind::Syn, client, node, Device::Named("eth0".into()))
 }
 
-fn travel(dump: &Dump, packet: Packet) -> Vec<Branch<'_>> {
-    traverse(&[dump], packet, &[], |_| Route::Forward(Device::Named("cni0".into())))
+fn travel(dump: &Ruleset, packet: Packet) -> Vec<Branch<'_>> {
+    traverse(dump, packet, |_| Route::Forward(Device::Named("cni0".into()), Truth::Yes))
 }
 
 /// Each branch's outcome and decider, such as "Dropped filter/FORWARD/2".
@@ -59,6 +60,5 @@ fn endings(branches: &[Branch]) -> Vec<String> {
 }
 
 fn place(rule: RuleRef) -> String {
-    let position = rule.text.map_or("policy".into(), |_| rule.position.to_string());
-    format!("{}/{}/{position}", rule.table, rule.chain)
+    format!("{rule:?}")
 }

@@ -1,8 +1,9 @@
 use model::facts::evaluation::NearMiss;
 
 use super::*;
+use crate::owner::kube_proxy::near_miss;
 
-fn miss(dump: &Dump, port: u16) -> Option<String> {
+fn miss(dump: &Ruleset, port: u16) -> Option<String> {
     Some(match near_miss(dump, &travel(dump, syn(port))[0])? {
         NearMiss::NotReached { jump } => format!("not reached {:?}", jump.map(place)),
         NearMiss::ComesAfter { jump } => format!("after, at {}", place(jump)),

@@ -69,14 +69,14 @@ fn a_branch_never_assumes_two_answers_to_one_question() {
 #[test]
 fn an_unknown_device_may_still_be_unlike_some() {
     let dump = node_with("-A INPUT -i cali+ -j DROP\n-A INPUT -i lo -j DROP");
-    let packet = Packet { input: Device::Unknown { unlike: &["lo", "cali"] }, ..syn(22) };
+    let packet = Packet { input: Device::unlike(&["lo", "cali"]), ..syn(22) };
     assert_eq!(endings(&travel(&dump, packet)), ["Passed"]);
 }
 
 #[test]
 fn an_unknown_route_gives_both_input_and_forward() {
     let dump = parse(NODE);
-    let branches = traverse(&[&dump], syn(LOCAL), &[], |_| Route::Unknown(Device::Named("cni0".into())));
+    let branches = traverse(&dump, syn(LOCAL), |_| Route::Unknown(Device::Named("cni0".into())));
     let ways: Vec<_> = branches.iter().map(|branch| (branch.hook, &branch.assumptions[..])).collect();
     assert_eq!(ways, [(Hook::Forward, &[Assumption::Local(false)][..]), (Hook::Input, &[Assumption::Local(true)])]);
 }
@@ -89,13 +89,17 @@ fn a_target_that_a_program_decides_ends_the_branch() {
 
 #[test]
 fn rules_that_are_not_shown_are_not_taken_to_be_absent() {
-    let missing = |table| [format!("{:?}", Outcome::Unknown(Obstacle::MissingRules { table }))];
+    let missing = |text: &str| {
+        let dump = parse(text);
+        let [branch] = &travel(&dump, syn(WEB))[..] else { panic!("not one branch") };
+        assert_eq!(branch.outcome, Outcome::Unknown(Obstacle::MissingRules));
+        branch.table.to_owned()
+    };
     for cut in ["-A DOCKER-USER", "-A KUBE-SEP-B"] {
-        assert_eq!(endings(&travel(&parse(&NODE[..NODE.find(cut).unwrap()]), syn(WEB))), missing("nat"));
+        assert_eq!(missing(&NODE[..NODE.find(cut).unwrap()]), "nat");
     }
-    assert_eq!(endings(&travel(&parse("-A PREROUTING -j KUBE-MARK-MASQ"), syn(WEB))), missing("nat"));
-    let dump = parse("# Table `filter' is incompatible, use 'nft' tool.");
-    assert_eq!(endings(&travel(&dump, syn(WEB))), missing("filter"));
+    assert_eq!(missing("-A PREROUTING -j KUBE-MARK-MASQ"), "nat");
+    assert_eq!(missing("# Table `filter' is incompatible, use 'nft' tool."), "filter");
 }
 
 #[test]

@@ -53,6 +53,13 @@ frozen! {
         node_port: Option<u16>,
     }
 
+    struct OfferedPort = cluster::OfferedPort {
+        service: ObjectName,
+        protocol: SmolStr,
+        port: u16,
+        is_node_port: bool,
+    }
+
     enum PortKind = cluster::PortKind { NodePort, Port, TargetPort, }
 
     struct Pod = cluster::Pod {

@@ -57,6 +57,12 @@ frozen! {
         findings: Vec<Finding>,
         gaps: Vec<String>,
         turns_on_client: bool,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_sure_to_stop: bool,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        exemptions: Vec<Finding>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        nat_chains: Vec<SmolStr>,
     }
 
     struct Finding = evaluation::Finding {
@@ -64,6 +70,13 @@ frozen! {
         texts: Vec<(usize, String)>,
         trail: Vec<SmolStr>,
         near_miss: Option<NearMiss>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        limit: Option<Limit>,
+    }
+
+    struct Limit = evaluation::Limit {
+        rule: Quote,
+        words: String,
     }
 
     struct Hazard = evaluation::Hazard {

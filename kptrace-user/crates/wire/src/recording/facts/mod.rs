@@ -7,8 +7,10 @@ mod rules;
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use model::{facts, net};
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 
 use self::{cluster::*, evaluation::*, node::*, rules::*};
 use super::events::CodeLocation;
@@ -81,6 +83,7 @@ frozen! {
         Function(CodeLocation),
         KubeProxy(()),
         Chain(ChainId),
+        TracedRule(RuleId),
         Rule(RuleId),
         RuleText(RuleId),
         Proxy(Address),
@@ -88,6 +91,11 @@ frozen! {
         InputRules((Family, u16)),
         Backends(Family),
         Evaluation(Box<HookQuery>),
+        LinkEvaluation((Box<HookQuery>, Option<SmolStr>)),
+        PodNetwork(Family),
+        ProxyPorts(Address),
+        PortsAt(IpAddr),
+        TunnelPeers(u32),
         Hazards((Family, Option<Hook>)),
         Counter(RulePlace),
         Iptables((Backend, Family)),
@@ -113,6 +121,7 @@ frozen! {
         Function(Shared<String>),
         KubeProxy(Shared<KubeProxyHealth>),
         Chain(Shared<Option<Chain>>),
+        TracedRule(Shared<Option<Finding>>),
         Rule(Shared<Option<Excerpt>>),
         RuleText(Shared<Vec<(usize, String)>>),
         Proxy(Shared<Option<ProxyRules>>),
@@ -120,6 +129,11 @@ frozen! {
         InputRules(Shared<Vec<Excerpt>>),
         Backends(Shared<Vec<Backend>>),
         Evaluation(Shared<Evaluation>),
+        LinkEvaluation(Shared<Evaluation>),
+        PodNetwork(Shared<Option<IpNet>>),
+        ProxyPorts(Shared<Vec<OfferedPort>>),
+        PortsAt(Shared<Vec<OfferedPort>>),
+        TunnelPeers(Shared<Vec<IpAddr>>),
         Hazards(Shared<Vec<Hazard>>),
         Counter(Shared<Option<Counter>>),
         Iptables(Shared<String>),

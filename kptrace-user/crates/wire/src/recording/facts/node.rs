@@ -94,7 +94,11 @@ frozen! {
         min_sync_period: Option<Duration>,
         sync_duration: Option<Duration>,
         idle_since: Option<Moment>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        distribution: Option<Distribution>,
     }
+
+    enum Distribution = kube_proxy::Distribution { K3sServer, K3sAgent, Rke2, MicroK8s, }
 
     struct VirtualService = ipvs::VirtualService {
         protocol: u8,

@@ -41,6 +41,8 @@ frozen! {
         action: Action,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         verdict_map: Option<SmolStr>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_unconditional: bool,
     }
 
     enum Action = rules::Action { Accept, Drop, Reject, Return, Jump(SmolStr), Dnat(Option<Address>), Snat, NoTrack, SetMark, Divert, Other, }
@@ -49,6 +51,8 @@ frozen! {
         chain: ChainId,
         position: usize,
         rules: Vec<(usize, Rule)>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        since: Option<Moment>,
     }
 
     struct ProxyRules = rules::ProxyRules {
@@ -79,5 +83,7 @@ frozen! {
         since: Moment,
         until: Moment,
         rises: Vec<(Moment, Moment)>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_absent: bool,
     }
 }

@@ -1,0 +1,58 @@
+use model::{
+    facts::cluster::{OfferedPort, Source},
+    text,
+};
+
+use super::*;
+use crate::diagnose::{format_1, words};
+
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::ServiceMatch, find)];
+
+fn find(case: &Case) -> Option<Cause> {
+    let destination = case.destination();
+    // A node-local DNS cache takes a ClusterIP for itself, on ports of its own choice.
+    if case.intent.is_some()
+        || case.transmission.dnat.is_some()
+        || case.transmission.has_syn_ack()
+        || case.is_taken_on_node()
+        || format_1::applies(case)
+    {
+        return None;
+    }
+    let lookup = case.facts.services(destination).known().filter(|lookup| lookup.source != Source::Rules);
+    let ports = match lookup {
+        _ if destination.ip.is_unspecified() => return None,
+        Some(_) => case.facts.ports_at(destination.ip),
+        None => case.facts.proxy_ports(destination),
+    };
+    let ports: Vec<&OfferedPort> = ports.known()?.iter().filter(|offered| !offered.is_node_port).collect();
+    let (service, port) = (&ports.first()?.service, destination.port);
+    if ports.iter().any(|offered| offered.port == port && offered.protocol == "TCP") {
+        return None;
+    }
+    let lack = match ports.iter().find(|offered| offered.port == port) {
+        Some(other) => format!("whose port {port} is {} only", other.protocol),
+        None => format!("which has no port {port}"),
+    };
+    let summary = format!("{} is the ClusterIP of {service}, {lack}, so no rule translates the SYN.", destination.ip);
+    let offered = text::list(ports.iter().map(|offered| format!("{}/{}", offered.port, offered.protocol)));
+    let source = if lookup.is_some() { "The Service has" } else { "By kube-proxy's rules, the Service has" };
+    let as_target = case
+        .facts
+        .port_uses(port)
+        .known()
+        .into_iter()
+        .flatten()
+        .any(|used| used.service == *service && used.kind != model::facts::cluster::PortKind::Port);
+    let fix = Fix::new(format!(
+        "Connect to one of the Service's own ports ({offered}), or add this one: kubectl -n {} edit service {}",
+        text::word(&service.namespace),
+        text::word(&service.name)
+    ));
+    let cause =
+        Cause::new(CauseCode::WrongServicePort, Certainty::observed_if(lookup.is_some_and(|it| it.is_live)), summary);
+    let cause = case.netfilter_drop().into_iter().fold(cause, Cause::at).because(format!("{source} {offered}."));
+    let other_use = as_target
+        .then(|| format!("It has {port} as a targetPort or a NodePort, and neither applies to its ClusterIP."));
+    Some(cause.also(other_use).also(words::verdict_evidence(case)).fix(fix))
+}
