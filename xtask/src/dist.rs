@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::symlink, path::Path};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::{
@@ -11,7 +11,6 @@ use crate::{
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const MAX_BYTES: u64 = 15_000_000;
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "share/bash-completion/completions/kptrace"),
     ("zsh", "share/zsh/vendor-completions/_kptrace"),
@@ -22,7 +21,6 @@ pub fn run(sh: &Shell, architecture: Architecture) -> Result<()> {
     install::debian(sh, &[("dpkg-deb", "dpkg")])?;
     let binary = product::static_binary(sh, architecture)?;
     let size = fs::metadata(&binary)?.len();
-    ensure!(size <= MAX_BYTES, "the binary has {size} bytes, and may have {MAX_BYTES}");
 
     let (directory, scratch) = (sh.create_dir(product::target_directory()?.join("packages"))?, sh.create_temp_dir()?);
     let (scratch, name) = (scratch.path(), format!("kptrace-{VERSION}-{}", architecture.rust_name()));

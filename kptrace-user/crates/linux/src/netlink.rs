@@ -2,7 +2,10 @@
 
 use std::{io, os::fd::OwnedFd};
 
-use netlink_bindings::{traits::NetlinkRequest, utils};
+use netlink_bindings::{
+    traits::{NetlinkRequest, Protocol},
+    utils,
+};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 pub use netlink_socket2::NetlinkSocket as Socket;
@@ -25,6 +28,37 @@ pub fn dump<R: NetlinkRequest, T>(
         kept.extend(each(reply?));
     }
     Ok(kept)
+}
+
+/// For a long dump of netfilter's, of which `each` gets each message's attributes. The kernel walks its list from the
+/// start for each page, and fills larger pages for a larger buffer than [`Socket`] has.
+pub fn dump_long<T>(
+    request: &impl NetlinkRequest,
+    mut each: impl FnMut(Attributes) -> Option<T>,
+) -> io::Result<Vec<T>> {
+    const HEADER: usize = size_of::<libc::nlmsghdr>();
+    const NFGENMSG: usize = 4;
+    let Protocol::Raw { request_type, .. } = request.protocol() else { return Err(io::ErrorKind::Unsupported.into()) };
+    let socket =
+        net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, Some(net::netlink::NETFILTER))?;
+    let (length, flags) = ((HEADER + request.payload().len()) as u32, request.flags() | libc::NLM_F_REQUEST as u16);
+    let header = [&length.to_ne_bytes()[..], &request_type.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8]].concat();
+    net::send(&socket, &[&header, request.payload()].concat(), net::SendFlags::empty())?;
+    let (mut page, mut kept) = (vec![0; 32 << 10], Vec::new());
+    loop {
+        let length = rustix::io::retry_on_intr(|| rustix::io::read(&socket, &mut page[..]))?;
+        let mut rest = &page[..length];
+        while let Some(&[a, b, c, d, e, f]) = rest.first_chunk() {
+            let length = u32::from_ne_bytes([a, b, c, d]) as usize;
+            let body = rest.get(HEADER..length).ok_or(io::ErrorKind::InvalidData)?;
+            if [libc::NLMSG_DONE, libc::NLMSG_ERROR].contains(&u16::from_ne_bytes([e, f]).into()) {
+                let error = body.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code));
+                return if error < 0 { Err(io::Error::from_raw_os_error(-error)) } else { Ok(kept) };
+            }
+            kept.extend(each(Attributes(body.get(NFGENMSG..).unwrap_or_default())));
+            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        }
+    }
 }
 
 /// Attributes that the bindings do not describe. Their numbers come from libc or from named constants.

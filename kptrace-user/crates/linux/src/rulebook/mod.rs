@@ -45,6 +45,7 @@ pub struct Rulebook {
     nft: Arc<nft::Cache>,
     legacy: legacy::Reader,
     rulesets: HashMap<(Family, Tables), Kept>,
+    evaluations: questions::Evaluations,
     proxies: kube_proxy::Proxies,
     printer: printer::Printer,
     /// What has no generation to compare is read again if it is older than this.
@@ -67,8 +68,8 @@ impl Default for Rulebook {
 
 impl Rulebook {
     pub fn sharing(nft: Arc<nft::Cache>) -> Self {
-        let (legacy, rulesets, proxies, printer, not_before, answer_time) = Default::default();
-        Self { socket: Socket::new(), nft, legacy, rulesets, proxies, printer, not_before, answer_time }
+        let (legacy, rulesets, evaluations, proxies, printer, not_before, answer_time) = Default::default();
+        Self { socket: Socket::new(), nft, legacy, rulesets, evaluations, proxies, printer, not_before, answer_time }
     }
 
     /// Fails if this process may not read rules.

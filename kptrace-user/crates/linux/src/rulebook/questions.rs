@@ -1,6 +1,10 @@
 //! Questions about the node's rules, whoever wrote them.
 
-use std::{collections::HashSet, io};
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    sync::{Arc, Weak},
+};
 
 use model::{
     facts::{
@@ -21,6 +25,17 @@ use super::{Rulebook, Tables};
 /// A firewall's chains are few. A network policy's may be thousands, and name no NodePort.
 const MAX_CHAINS: usize = 200;
 
+const MAX_EVALUATIONS: usize = 1024;
+
+/// Each failure has its evaluation confirmed, which for the same rules need not be made again.
+pub type Evaluations = HashMap<Question, (Weak<Ruleset>, Evaluation)>;
+
+#[derive(PartialEq, Eq, Hash)]
+pub enum Question {
+    Hook(HookQuery),
+    Link(HookQuery, Option<String>),
+}
+
 /// The least that holds a table.
 fn scope(table: &TableId) -> (Family, Tables) {
     let tables = match table.backend {
@@ -36,21 +51,26 @@ impl Rulebook {
         // In INPUT and FORWARD, no table that can drop comes after nat.
         let needs_nat = query.fate == Fate::Passed || query.hook == Hook::Output;
         let tables = if needs_nat { Tables::All } else { Tables::WithoutLegacyNat };
-        self.evaluation(query.family, tables, |rules| evaluate(rules, query))
+        self.evaluation(query.family, tables, Question::Hook(query.clone()))
     }
 
     pub fn evaluate_link(&mut self, query: &HookQuery, port: Option<&str>) -> io::Result<Evaluation> {
-        self.evaluation(query.family, Tables::WithoutLegacy, |rules| evaluate_link(rules, query, port))
+        self.evaluation(query.family, Tables::WithoutLegacy, Question::Link(query.clone(), port.map(Into::into)))
     }
 
-    fn evaluation(
-        &mut self,
-        family: Family,
-        tables: Tables,
-        work: impl Fn(&Ruleset) -> Evaluation,
-    ) -> io::Result<Evaluation> {
-        let (mut evaluation, generation, since) =
-            self.read_dated(family, tables, |rules, it| (work(rules), it.generation, it.since))?;
+    fn evaluation(&mut self, family: Family, tables: Tables, question: Question) -> io::Result<Evaluation> {
+        let known = self.evaluations.remove(&question);
+        let work = |rules: &Arc<Ruleset>| match (&known, &question) {
+            (Some((of, evaluation)), _) if of.as_ptr() == Arc::as_ptr(rules) => evaluation.clone(),
+            (_, Question::Hook(query)) => evaluate(rules, query),
+            (_, Question::Link(query, port)) => evaluate_link(rules, query, port.as_deref()),
+        };
+        let (of, mut evaluation, generation, since) =
+            self.read_dated(family, tables, |rules, it| (Arc::downgrade(rules), work(rules), it.generation, it.since))?;
+        if self.evaluations.len() == MAX_EVALUATIONS {
+            self.evaluations.clear();
+        }
+        self.evaluations.insert(question, (of, evaluation.clone()));
         for finding in &mut evaluation.findings {
             let excerpt = &mut finding.excerpt;
             // Any change starts a generation, and most are kube-proxy's. Its own are dated by the Services, and

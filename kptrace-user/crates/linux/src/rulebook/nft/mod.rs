@@ -92,9 +92,8 @@ pub fn dump_rules<T>(
 ) -> io::Result<Vec<T>> {
     let mut request = Request::new().op_getrule_dump(&header(table.family));
     request.encode().push_table_bytes(table.name.as_bytes());
-    if let Some(chain) = chain {
-        request.encode().push_chain_bytes(chain.as_bytes());
-    }
+    let Some(chain) = chain else { return netlink::dump_long(&request, keep) };
+    request.encode().push_chain_bytes(chain.as_bytes());
     netlink::dump(socket, &request, |(_, rule)| keep(Attributes(rule.get_buf())))
 }
 

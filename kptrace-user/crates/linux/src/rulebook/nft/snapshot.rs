@@ -73,7 +73,7 @@ impl Snapshot {
 
     fn read_tables(&self, family: TableFamily) -> Vec<Arc<Table>> {
         let listed: Vec<_> = self.listed.iter().filter(|table| table.family == family).collect();
-        let bases = if listed.is_empty() { None } else { self.reading.run(|socket| base_chains(socket, family)) };
+        let bases = if listed.is_empty() { None } else { self.reading.run(|_| base_chains(family)) };
         let table = |ListedTable { name, is_dormant, .. }: &ListedTable| {
             let own = bases.iter().flatten().filter(|(table, _)| table == name && !is_dormant);
             let own: Vec<_> = own.map(|(_, base)| base.clone()).collect();
@@ -110,7 +110,7 @@ impl Reading {
 }
 
 /// Each with its table's name. The kernel lists chains only by family.
-fn base_chains(socket: &mut Socket, family: TableFamily) -> io::Result<Vec<(SmolStr, BaseChain)>> {
+fn base_chains(family: TableFamily) -> io::Result<Vec<(SmolStr, BaseChain)>> {
     const NFTA_CHAIN_TABLE: u16 = 1;
     const NFTA_CHAIN_NAME: u16 = 3;
     const NFTA_CHAIN_HOOK: u16 = 4;
@@ -120,8 +120,7 @@ fn base_chains(socket: &mut Socket, family: TableFamily) -> io::Result<Vec<(Smol
     const NFTA_HOOK_PRIORITY: u16 = 2;
     const NFTA_HOOK_DEV: u16 = 3;
     const NFTA_HOOK_DEVS: u16 = 4;
-    netlink::dump(socket, &Request::new().op_getchain_dump(&header(family)), |(_, reply)| {
-        let chain = Attributes(reply.get_buf());
+    netlink::dump_long(&Request::new().op_getchain_dump(&header(family)), |chain| {
         let hook = chain.nested(NFTA_CHAIN_HOOK);
         let site = match (family, hook.be32(NFTA_HOOK_HOOKNUM)?) {
             (TableFamily::Netdev, 0) | (TableFamily::Inet, 5) => Site::Ingress,
