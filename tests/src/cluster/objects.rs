@@ -21,6 +21,8 @@ pub struct Pod {
     pub serves: bool,
     /// Whether it declares a readiness probe of that port. No kubelet runs it.
     pub probed: bool,
+    /// Whether its EndpointSlice lists it as terminating, and as still serving.
+    pub terminating: bool,
 }
 
 impl Default for Pod {
@@ -33,6 +35,7 @@ impl Default for Pod {
             ready: true,
             serves: true,
             probed: false,
+            terminating: false,
         }
     }
 }
@@ -174,7 +177,7 @@ impl Service {
 fn endpoint(pod: &Pod, ip: IpAddr) -> Value {
     json!({
         "addresses": [ip],
-        "conditions": {"ready": pod.ready, "serving": pod.ready, "terminating": false},
+        "conditions": {"ready": pod.ready && !pod.terminating, "serving": pod.ready, "terminating": pod.terminating},
         "nodeName": pod.node.to_string(),
         "targetRef": {"kind": "Pod", "namespace": pod.namespace, "name": pod.name},
     })

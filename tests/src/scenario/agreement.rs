@@ -67,6 +67,17 @@ pub fn require(scenario: &Scenario, node: &Host, attempt: &Value) -> Result<()> 
     }
 }
 
+/// A command at the end of the advice only looks, and must run as it stands.
+pub fn require_advice_runs(node: &Host, attempt: &Value) -> Result<()> {
+    let command = attempt["cause"]["fix"]["summary"].as_str().and_then(|advice| Some(advice.rsplit_once(": ")?.1));
+    let is_for_here = |it: &&str| {
+        ["kubectl ", "ip ", "bridge ", "bpftool "].iter().any(|tool| it.starts_with(tool)) && !it.contains('|')
+    };
+    command
+        .filter(is_for_here)
+        .map_or(Ok(()), |command| node.sh(&format!("export KUBE_EDITOR=true; {command}")).map(drop))
+}
+
 /// A prediction follows the bare SYN of an outside client through one node.
 fn is_decided_by_rules(scenario: &Scenario, attempt: &Value) -> bool {
     let (cause, steps) = (&attempt["cause"], attempt["path"].as_array().map_or(&[][..], Vec::as_slice));
@@ -76,8 +87,11 @@ fn is_decided_by_rules(scenario: &Scenario, attempt: &Value) -> bool {
         |step: &Value| step["verdict"] == "dropped" && (step["scope"] != "node" || step["tunnel"].is_object());
     // No rule shows what a tc program does.
     let has_rule = cause["code"] != "network-policy" || attempt["rule"].is_object();
-    let is_predicted =
-        has_rule && PREDICTED.iter().any(|code| cause["code"] == *code) && cause["direction"] == "request";
+    let is_predicted = has_rule
+        && PREDICTED.iter().any(|code| cause["code"] == *code)
+        && cause["direction"] == "request"
+        && attempt["rule"]["text"].as_str().is_none_or(|text| !text.contains("NFQUEUE"))
+        && !cause["summary"].as_str().is_some_and(|it| it.contains("tunnel packet"));
     // A prediction may name any rule that would drop the SYN. The watch must name the one that did.
     let has_candidates = cause["fix"].to_string().contains("--trace-rules");
     is_from_outside && (cause.is_null() || is_predicted && !has_candidates && !steps.iter().any(is_dropped_elsewhere))

@@ -79,7 +79,7 @@ impl Expectation {
         // Beside legacy tables, a guard refuses the trace.
         let is_traced =
             evidence == Evidence::Trace && mode != Mode::IptablesLegacy && kernel.is_none_or(Kernel::has_rule_trace);
-        if expectation.is_firewalls_verdict() {
+        if expectation.is_firewalls_verdict() && expectation.cause["certainty"].is_null() {
             let rule = &expectation.record["rule"];
             let is_confirmed = is_traced || rule["backend"] != "nftables" || rule["table"] == "filter";
             expectation.cause["certainty"] = if is_confirmed { "observed" } else { "inferred" }.into();

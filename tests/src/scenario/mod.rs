@@ -182,6 +182,9 @@ impl Scenario {
             self.check_skipped_timers(node).context("with the timers' tracepoints taken out of the recording")?;
         }
         agreement::require(self, node, output.only_attempt()?)?;
+        if self.mode == Mode::IptablesNft && self.kernel.is_none() {
+            agreement::require_advice_runs(node, output.only_attempt()?)?;
+        }
         if self.apply_fix {
             let attempt = output.only_attempt()?;
             self.check_fix(&stage.lab, &attempt["cause"]["fix"]).with_context(|| attempt.to_string())?;

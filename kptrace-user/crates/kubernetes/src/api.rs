@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use anyhow::Result;
 use k8s_openapi::api::core::v1 as core;
 use kube::{Api, Client, api::ListParams};
+use model::facts::cluster;
 use model::facts::{ObjectName, cluster::Pod};
 use smol_str::SmolStr;
 
@@ -43,6 +44,24 @@ pub enum Membership {
 fn listed(node: &core::Node) -> Vec<IpAddr> {
     let all = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
     all.filter_map(|address| address.address.parse().ok()).collect()
+}
+
+pub async fn nodes(client: Client) -> Result<Vec<cluster::Node>> {
+    let convert = |node: &core::Node| cluster::Node {
+        name: convert::name(&node.metadata).name,
+        addresses: listed(node),
+        pod_networks: node.spec.iter().flat_map(|spec| &spec.pod_cidrs).flatten().flat_map(|it| it.parse()).collect(),
+    };
+    let (nodes, mut page, mut all) =
+        (Api::<core::Node>::all(client), ListParams::default().limit(PAGE / 5), Vec::new());
+    loop {
+        let list = nodes.list(&page).await?;
+        all.extend(list.iter().map(convert));
+        match list.metadata.continue_.filter(|token| !token.is_empty()) {
+            Some(token) => page = page.continue_token(&token),
+            None => return Ok(all),
+        }
+    }
 }
 
 pub async fn node_addresses(client: &Client, name: &str) -> Result<Vec<IpAddr>> {

@@ -168,8 +168,12 @@ impl Catalog {
 
     /// Those of the Service that has this ClusterIP.
     pub fn ports_at(&self, ip: IpAddr) -> Vec<OfferedPort> {
-        let services = self.services.iter().filter(|(_, service)| service.addresses.contains(&(ip, Role::ClusterIp)));
+        let has_address = |service: &Service| {
+            [Role::ClusterIp, Role::LoadBalancer].iter().any(|role| service.addresses.contains(&(ip, *role)))
+        };
+        let services = self.services.iter().filter(|(_, service)| has_address(service));
         let offered = |name: &ObjectName, port: &Port| OfferedPort {
+            is_load_balancer: !self.services[name].addresses.contains(&(ip, Role::ClusterIp)),
             service: name.clone(),
             protocol: port.protocol.clone(),
             port: port.port,

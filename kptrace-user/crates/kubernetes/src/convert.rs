@@ -126,6 +126,8 @@ impl ListsEndpoints for EndpointSlice {
                     .first()
                     .and_then(|ip| endpoint(ip, port.port?, is_usable, &listed.target_ref, &listed.node_name));
                 let (port_name, protocol) = (port_name(&port.name), protocol(&port.protocol));
+                let is_terminating = conditions.terminating == Some(true);
+                let found = found.map(|endpoint| Endpoint { is_terminating, ..endpoint });
                 slice.extend(found.map(|endpoint| Listed { port_name, protocol, is_ready, endpoint }));
             }
         }
@@ -164,6 +166,7 @@ fn endpoint(
     Some(Endpoint {
         address: Address { ip: ip.parse().ok()?, port: port_number(port)? },
         is_usable,
+        is_terminating: false,
         pod: pod.and_then(|pod| {
             Some(ObjectName { namespace: pod.namespace.as_ref()?.into(), name: pod.name.as_ref()?.into() })
         }),

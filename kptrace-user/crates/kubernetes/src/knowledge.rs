@@ -69,7 +69,7 @@ impl Knowledge {
         }
     }
 
-    /// Pods are too many to watch, so they are asked for when a diagnosis needs them.
+    /// Pods and Nodes are too large to watch, so they are asked for when a diagnosis needs them.
     pub fn ask_server(&self, client: Client, topic: Topic) -> impl Future<Output = Option<Answer>> + use<> {
         let selector = match &topic {
             Topic::SelectedPods(name) => {
@@ -80,6 +80,7 @@ impl Knowledge {
         let asking = async move {
             match (topic, selector) {
                 (Topic::Pod(name), _) => Some(Answer::Pod(api::pod(client, &name).await.ok()?.into())),
+                (Topic::Nodes(()), _) => Some(Answer::Nodes(api::nodes(client).await.ok()?.into())),
                 (Topic::SelectedPods(name), Some(selector)) => {
                     Some(Answer::SelectedPods(api::pods(client, &name.namespace, &selector).await.ok()?.into()))
                 }

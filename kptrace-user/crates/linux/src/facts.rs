@@ -57,6 +57,11 @@ impl Reader {
         Ok(match topic {
             Topic::Links(()) => Answer::Links(links::read(socket)?.into()),
             Topic::Wiring(namespace) => Answer::Wiring(namespaces::wiring(socket, *namespace)?.into()),
+            Topic::WiredPods(()) => Answer::WiredPods(namespaces::wired_pods(socket)?.into()),
+            Topic::XfrmPolicies(()) => Answer::XfrmPolicies(node::xfrm::policies(socket)?.into()),
+            Topic::TcpCounter(name) => {
+                Answer::TcpCounter(node::socket_tables::tcp_counter(name).ok_or(io::ErrorKind::NotFound)?.into())
+            }
             Topic::Listeners(()) => Answer::Listeners(sockets::listeners(socket)?.into()),
             Topic::Established(port) => Answer::Established(sockets::established(socket, *port)?.into()),
             Topic::IsUdpOnly(port) => Answer::IsUdpOnly(is_udp_only(socket, *port)?.into()),
@@ -108,6 +113,7 @@ impl Reader {
             | Topic::PortUses(_)
             | Topic::PortsAt(_)
             | Topic::SelectedPods(_)
+            | Topic::Nodes(())
             | Topic::Pod(_) => {
                 return Err(io::ErrorKind::Unsupported.into());
             }

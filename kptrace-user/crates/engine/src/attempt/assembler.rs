@@ -73,7 +73,7 @@ impl Assembler {
     /// Lets a SYN that comes again before `expires` continue the attempt, which is about to be removed.
     /// Returns how many others had to be forgotten for that.
     pub fn remember(&mut self, id: AttemptId, result: Reported, now: Moment, expires: Moment) -> u64 {
-        // With no keys, its client has reset it.
+        // With no keys, it is a scanner's that has been reset.
         let Some((attempt, _)) = self.attempts.get(&id).filter(|(_, keys)| !keys.is_empty()) else { return 0 };
         let events = attempt.transmissions.iter().flat_map(|transmission| &transmission.events);
         let mut answers = events.filter(|event| event.packet == Packet::SynAck && result.outcome == Outcome::Answered);
@@ -120,9 +120,13 @@ impl Assembler {
             }
         };
         if event.packet == Packet::ClientReset {
-            // The client has had its answer, so the same SYN again would be a new probe.
-            if is_on_node && tuple == self.get(id).tuple {
-                self.release_keys(id);
+            let attempt = &mut self.attempts.get_mut(&id)?.0;
+            if is_on_node && tuple == attempt.tuple {
+                attempt.reset_at.get_or_insert(event.time);
+                // A scanner has had its answer, so the same SYN again would be a new probe.
+                if !attempt.is_from_a_tcp() {
+                    self.release_keys(id);
+                }
             }
             return None;
         }

@@ -30,6 +30,8 @@ pub struct Attempt {
     forgotten_skips: u32,
     /// What came before `transmissions`, if it was closed to make room and its SYN came again.
     pub evicted: Option<Evicted>,
+    /// When the client first answered a SYN-ACK with a reset.
+    pub reset_at: Option<Moment>,
 }
 
 /// One sending of the SYN, and all that was seen until the next.
@@ -43,7 +45,7 @@ pub struct TransmissionEvents {
 
 impl Attempt {
     pub fn new(sequence: u32, tuple: Tuple, first: TransmissionEvents) -> Self {
-        Self { sequence, tuple, syns: 1, transmissions: vec![first], forgotten_skips: 0, evicted: None }
+        Self { sequence, tuple, syns: 1, transmissions: vec![first], forgotten_skips: 0, evicted: None, reset_at: None }
     }
 
     pub fn started(&self) -> Moment {
@@ -52,6 +54,13 @@ impl Attempt {
 
     pub fn answered_before_eviction(&self) -> Option<Moment> {
         self.evicted?.answered_at
+    }
+
+    /// A scanner's SYN has one TCP option at most, and may have the number of its last one.
+    fn is_from_a_tcp(&self) -> bool {
+        let syn = self.transmissions[0].events.first().filter(|syn| syn.tunnel.is_none());
+        let bare = if self.tuple.source.ip.is_ipv4() { 40 } else { 60 };
+        syn.is_some_and(|syn| syn.headers.len() > bare + 4)
     }
 
     /// The time between its last two SYNs.

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use model::{
     event::{Device, Drop, IcmpMeaning, Packet, PacketEvent, Place, RuleHit},
-    net::{Address, Hook, Namespace},
+    net::{Address, Hook, Namespace, Tuple},
     report::{Direction, Scope},
     time::Moment,
 };
@@ -72,9 +72,9 @@ impl<'a> Transmission<'a> {
                 request.push(seen);
                 continue;
             }
-            match replies.iter_mut().rfind(|run| run[0].packet.is_same_kind(event.packet)) {
-                Some(run) if !run[0].is_at_same_spot(event) => run.push(seen),
-                _ => replies.push(vec![seen]),
+            match continued_reply(&replies, seen) {
+                Some(index) => replies[index].push(seen),
+                None => replies.push(vec![seen]),
             }
         }
         let request = PacketPath::new(request);
@@ -109,6 +109,29 @@ impl<'a> Transmission<'a> {
             is_client_local,
             is_replied: through.is_some(),
         }
+    }
+
+    /// Its part inside the endpoint's pod, as if the pod were the node, with the SYN's tuple as it came in.
+    pub fn inside_pod(&self) -> Option<(Namespace, Tuple, Self)> {
+        let part = |path: &PacketPath<'a>| {
+            let own = path.iter().filter(|seen| seen.scope == Scope::Pod);
+            PacketPath(own.map(|seen| PathEvent { scope: Scope::Node, ..*seen }).collect())
+        };
+        let (request, reply) = (part(&self.request), part(&self.reply));
+        let (first, last) = (*request.first()?, request.last()?.tuple.destination);
+        let dnat = Some(last).filter(|last| *last != first.tuple.destination);
+        let is_replied = reply.has_got_through(false);
+        let inside = Self {
+            started: first.time,
+            request,
+            reply,
+            hits: &[],
+            dnat,
+            snat: None,
+            is_client_local: false,
+            is_replied,
+        };
+        Some((first.namespace?, first.tuple, inside))
     }
 
     pub fn reply_packet(&self) -> Option<Packet> {
@@ -222,6 +245,19 @@ impl<'a> PacketPath<'a> {
             .filter(|event| !matches!(event.place, Place::Entered(Hook::Output) | Place::Passed(Hook::Output)));
         routed.filter_map(|event| event.output.as_ref())
     }
+}
+
+/// Which reply the packet event is the next step of. Two may be on their way at once, since a server's timer for
+/// its SYN-ACK is as long as the client's for its SYN.
+fn continued_reply(replies: &[Vec<PathEvent>], next: PathEvent) -> Option<usize> {
+    let is_same_kind = |run: &Vec<PathEvent>| run[0].packet.is_same_kind(next.packet);
+    let latest = replies.iter().rposition(is_same_kind).filter(|latest| !replies[*latest][0].is_at_same_spot(&next))?;
+    if next.scope == Scope::Pod && next.place == Place::Sent && replies[latest][0].scope == Scope::Node {
+        return None;
+    }
+    let has_buffer =
+        |run: &Vec<PathEvent>| run.last().is_some_and(|last| last.buffer == next.buffer && last.drop().is_none());
+    replies.iter().rposition(|run| is_same_kind(run) && has_buffer(run)).or(Some(latest))
 }
 
 /// Packet sockets, as tcpdump's, get copies that no probe sees until they are freed.

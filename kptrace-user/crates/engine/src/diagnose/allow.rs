@@ -65,6 +65,15 @@ pub fn open(case: &Case, dropped: PacketDrop, verdict: &Decision) -> (Opening, V
     (opening, others)
 }
 
+/// For a case [inside a pod](Case::in_pod).
+pub fn in_pod(pod: &Case, dropped: PacketDrop, verdict: &Decision) -> Opening {
+    let chain = verdict.id.chain.table.chain(verdict.base_chain());
+    let Traffic::Connection(connection) = connection(pod, dropped.seen.event) else { return Opening::default() };
+    // A match on conntrack would turn it on in the pod.
+    let traffic = Traffic::Connection(Connection { is_tracked: false, is_translated: false, ..connection });
+    raw::accept(pod, &chain, Place::First, pod.family(), dropped.known_hook(), &traffic)
+}
+
 pub fn pod_network(case: &Case, address: IpAddr) -> Option<IpNet> {
     case.facts.recent().pod_network(case.family()).known()?.filter(|pods| pods.contains(&address))
 }

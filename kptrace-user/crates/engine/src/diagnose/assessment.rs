@@ -5,7 +5,7 @@ use std::time::Duration;
 use model::{
     event::{CodeLocation, Drop, Packet, PacketEvent, Place, Verdict},
     facts::{Facts, Reading},
-    net::{Address, Hook, Namespace},
+    net::{Address, Hook, Namespace, Tuple},
     report::{Direction, Outcome, Scope},
     time::Moment,
 };
@@ -23,6 +23,8 @@ const CROSSING: Duration = Duration::from_millis(300);
 pub struct Assessment<'a> {
     pub transmissions: Vec<Transmission<'a>>,
     chosen: usize,
+    /// For a failure, the chosen transmission's [part inside the pod](Transmission::inside_pod).
+    pub in_pod: Option<(Namespace, Tuple, Transmission<'a>)>,
     pub outcome: Outcome,
     pub decided_at: Moment,
     /// Whether the SYN came again well after a SYN-ACK had left.
@@ -109,6 +111,7 @@ impl<'a> Assessment<'a> {
         let answered_at = attempt.answered_before_eviction().or_else(|| Some(first_answer?.reply.last()?.time));
         Ok(Self {
             outcome: if is_lossy && !transmission.is_replied { Outcome::Unknown } else { outcome },
+            in_pod: (outcome != Outcome::Answered).then(|| transmission.inside_pod()).flatten(),
             came_again: answered_at.is_some_and(|time| attempt.latest().started.since(time) >= CROSSING),
             transmissions,
             chosen,
@@ -126,6 +129,7 @@ impl<'a> Assessment<'a> {
             decided_at: transmission.started,
             transmissions: vec![transmission],
             chosen: 0,
+            in_pod: None,
             came_again: false,
             is_lossy: false,
             may_lack_step: false,

@@ -13,7 +13,7 @@ use model::{
         rules::{Action, Backend, ProxyEntry, ProxyRules, TableId, Treatment},
     },
     input::Start,
-    net::{Address, Family, Hook, Namespace, SocketId},
+    net::{Address, Family, Hook, Namespace, SocketId, Tuple},
     report::{Direction, Outcome, Pod, Scope},
 };
 use rules::owner::kube_proxy::NatChain;
@@ -62,6 +62,8 @@ pub struct Case<'a> {
     pub attempt: &'a Attempt,
     pub assessment: &'a Assessment<'a>,
     pub transmission: &'a Transmission<'a>,
+    /// The SYN's, as it reached the node, or the pod that this case is about.
+    tuple: Tuple,
     pub start: &'a Start,
     pub facts: Facts<'a>,
     pub intent: Option<Intent<'a>>,
@@ -90,6 +92,7 @@ impl<'a> Case<'a> {
             attempt,
             assessment,
             transmission: assessment.transmission(),
+            tuple: attempt.tuple,
             start,
             facts,
             intent: None,
@@ -123,6 +126,39 @@ impl<'a> Case<'a> {
     /// For questions whose answers cannot change which cause is given.
     pub fn for_detail(&self) -> Self {
         Self { facts: self.facts.for_detail(), ..self.clone() }
+    }
+
+    /// For questions that older recordings do not answer. Such a recording's cause is as sure without them as it was.
+    pub fn lenient_with_old_recordings(&self) -> Self {
+        const FIRST_EDITION_THAT_ASKS: u32 = 3;
+        if self.start.questions < FIRST_EDITION_THAT_ASKS { self.for_detail() } else { self.clone() }
+    }
+
+    /// The same failure inside the endpoint's pod, which then stands where the node does. No hook is seen there, and no
+    /// counter has been read before.
+    pub fn in_pod(&self) -> Option<Self> {
+        let (namespace, tuple, transmission) = self.assessment.in_pod.as_ref()?;
+        let mut case = Self {
+            evidence: Evidence::Tracepoints,
+            transmission,
+            tuple: *tuple,
+            facts: self.lenient_with_old_recordings().facts.inside(*namespace),
+            verdict: None,
+            suspects: Suspects::default(),
+            count: None,
+            hook: None,
+            translation: None,
+            ..self.clone()
+        };
+        if let Some(dropped) = case.netfilter_drop() {
+            case.suspects = inference::find_suspects(&case, dropped);
+            if let ([only], [], false) = (&case.suspects.all[..], &case.suspects.gaps[..], case.suspects.is_blind) {
+                case.verdict = Some(Decision::inferred(only.finding));
+            }
+            case.hook = unseen::work_out_hook(&case, dropped);
+        }
+        case.translation = inference::infer_translation(&case.for_detail());
+        Some(case)
     }
 
     fn traced_translation(&self) -> Option<Decision<'a>> {
@@ -222,11 +258,11 @@ impl<'a> Case<'a> {
     }
 
     pub fn client(&self) -> Address {
-        self.attempt.tuple.source
+        self.tuple.source
     }
 
     pub fn destination(&self) -> Address {
-        self.attempt.tuple.destination
+        self.tuple.destination
     }
 
     /// Where the SYN was bound in the end.
@@ -248,7 +284,15 @@ impl<'a> Case<'a> {
 
     /// A drop by a verdict of netfilter's, on the node or in a pod.
     pub fn netfilter_drop(&self) -> Option<PacketDrop<'a>> {
-        self.packet_drop().filter(|dropped| dropped.reason() == "NETFILTER_DROP" || self.verdict.is_some())
+        self.packet_drop().filter(|dropped| {
+            dropped.reason() == "NETFILTER_DROP" || self.verdict.is_some() || self.is_refused_by_queue(*dropped)
+        })
+    }
+
+    /// Whether a rule queued the packet, and the queue has no reader or no room.
+    pub fn is_refused_by_queue(&self, dropped: PacketDrop) -> bool {
+        let function = || self.lenient_with_old_recordings().facts.function(dropped.drop.location).known();
+        dropped.reason() == "NOT_SPECIFIED" && function().is_some_and(|name| name == "nf_queue")
     }
 
     /// A drop on the node that was not netfilter's.

@@ -25,7 +25,7 @@ pub struct Decision<'a> {
     /// `None` if the rule could not be read, or is gone.
     pub excerpt: Option<&'a Excerpt>,
     /// The excerpt's text. An old recording has it apart.
-    texts: &'a [(usize, String)],
+    pub texts: &'a [(usize, String)],
     /// What the evaluator says of it, if that is how it was found.
     pub finding: Option<&'a Finding>,
     pub owner: Option<&'static Owner>,

@@ -18,7 +18,7 @@ use super::{
     routing::{Choice, Question},
 };
 use crate::{
-    attempt::PacketDrop,
+    attempt::{PacketDrop, PacketPath},
     diagnose::{ipvs, routing},
 };
 
@@ -32,6 +32,11 @@ enum Detail {
 
 /// The rules that can have stopped the packet on `hook`. `None` while that is not known.
 pub fn evaluate_drop<'a>(case: &Case<'a>, dropped: PacketDrop, hook: Hook) -> Option<&'a Evaluation> {
+    let query = hook_drop_query(case, dropped, hook)?;
+    evaluate(case, |detail| case.facts.evaluation(query(detail).into()))
+}
+
+fn hook_drop_query(case: &Case, dropped: PacketDrop, hook: Hook) -> Option<impl Fn(Detail) -> HookQuery> {
     // Without hooks, the drop itself is the best view of a packet that was routed.
     let entering =
         dropped.before.filter(|_| dropped.hook().is_some() || hook == Hook::Prerouting).unwrap_or(dropped.seen.event);
@@ -46,11 +51,38 @@ pub fn evaluate_drop<'a>(case: &Case<'a>, dropped: PacketDrop, hook: Hook) -> Op
         (_, Some(_)) => port(case, entering.output.as_ref()),
         (_, None) => routed_port(case, dropped),
     };
-    let query = drop_query(case, dropped, hook, entering, (input, output))?;
-    evaluate(case, |detail| case.facts.evaluation(query(detail).into()))
+    drop_query(case, dropped, hook, entering, (input, output))
 }
 
-/// The same for the chains of devices and bridges, on the way in if `side` is PREROUTING.
+/// The same, had conntrack followed the connection and seen it answered.
+pub fn evaluate_drop_if_tracked<'a>(case: &Case<'a>, dropped: PacketDrop, hook: Hook) -> Option<&'a Evaluation> {
+    let query = hook_drop_query(case, dropped, hook)?;
+    evaluate(case, |detail| {
+        let (client, server) = (party(case, case.client(), detail), party(case, case.destination(), Detail::Port));
+        let entry = Entry::Tracked { is_new: false, client, server, has_dnat: None, has_snat: None };
+        case.facts.evaluation(HookQuery { entry, ..query(detail) }.into())
+    })
+}
+
+/// The rules that exempt a packet from conntrack, on the first hook that it meets.
+pub fn evaluate_exemptions<'a>(case: &Case<'a>, path: &PacketPath) -> Option<&'a Evaluation> {
+    let (first, hook) = (path.bare().next()?, if path.is_made_on_node() { Hook::Output } else { Hook::Prerouting });
+    let (input, output) = match hook {
+        Hook::Output => (Port::Absent, port(case, first.output.as_ref())),
+        _ => (port(case, first.input.as_ref()), Port::Absent),
+    };
+    let (kind, family) = (kind(first)?, case.family());
+    evaluate(case, |detail| {
+        let entered = state(case, first, detail);
+        let (ended, input, output) = (State { mark: None, ..entered }, input.clone(), output.clone());
+        let (entry, fate) = (Entry::Unknown, Fate::Passed);
+        let query =
+            HookQuery { hook, family, kind, entered, ended, input, output, entry, may_be_from_ipvs: false, fate };
+        case.facts.evaluation(query.into())
+    })
+}
+
+/// As [`evaluate_drop`], for the chains of devices and bridges, on the way in if `side` is PREROUTING.
 pub fn evaluate_link_drop<'a>(case: &Case<'a>, dropped: PacketDrop, side: Hook) -> Option<&'a Evaluation> {
     let arrivals = case.transmission.last_path().on_node().filter(|event| event.place == Place::Received);
     let mut devices = arrivals
@@ -81,6 +113,11 @@ fn drop_query(
     let (seen, kind) = (dropped.seen.event, kind(dropped.seen.event)?);
     let is_first_hook = matches!(hook, Hook::Prerouting | Hook::Output);
     let is_rejected = dropped.direction() == Direction::Request && case.transmission.reply_packet().is_some();
+    let fate = match (is_rejected, case.is_refused_by_queue(dropped)) {
+        (true, _) => Fate::Rejected,
+        (false, true) => Fate::Queued,
+        (false, false) => Fate::Dropped,
+    };
     Some(move |detail| {
         let entered = state(case, entering, detail);
         let (is_new, is_reply) = (seen.conntrack == Conntrack::New, kind == Kind::SynAck);
@@ -113,7 +150,7 @@ fn drop_query(
             output: output.clone(),
             entry,
             may_be_from_ipvs: case.start.setup.proxy_mode.as_deref() == Some("ipvs") || ipvs::balancer(case).is_some(),
-            fate: if is_rejected { Fate::Rejected } else { Fate::Dropped },
+            fate,
         }
     })
 }

@@ -28,7 +28,7 @@ use std::time::Duration;
 use model::{
     facts::{Facts, counter::Count},
     input::Start,
-    report::{HandledBy, Outcome, Report},
+    report::{Cause, CauseCode, Direction, HandledBy, Outcome, Report, Rule},
     time::Moment,
 };
 use smol_str::{SmolStr, format_smolstr};
@@ -133,20 +133,35 @@ fn report(case: &Case, id: SmolStr) -> Report {
             None if case.is_taken_on_node() => HandledBy::Listener,
             None => HandledBy::None,
         },
-        outcome: case.assessment.outcome,
+        outcome: match (case.assessment.outcome, diagnosis.cause.as_ref().map(|cause| (cause.code, cause.direction))) {
+            // TCP discards these SYNs where no tracepoint shows it.
+            (Outcome::Unanswered, Some((CauseCode::NoRoute, Direction::Reply) | (CauseCode::SynQueueFull, _))) => {
+                Outcome::Dropped
+            }
+            (outcome, _) => outcome,
+        },
         reply_microseconds: reply_time.map(|reply| reply.time.since(transmission.started).as_micros() as u64),
         service: case.intent.as_ref().map(|intent| intent.service.clone()),
         pod: case.pod(),
         listener: listener.and_then(|socket| case.facts.owner(socket).known()).cloned(),
-        rule: case
-            .verdict
-            .as_ref()
-            .or(case.translation.as_ref())
-            .map(|decision| decision.rule(case.verdict.is_none(), case.facts)),
+        rule: rule(case, diagnosis.cause.as_ref()),
         notes: excuse.into_iter().chain(notes::find(case, &diagnosis)).collect(),
         cause: diagnosis.cause,
         path: path::steps(transmission, case.start.clock),
         hops: Vec::new(),
         ipvs: ipvs::for_report(case),
     }
+}
+
+/// The rule that decided: one that stopped the packet, here or in the pod, before one that translated it.
+fn rule(case: &Case, cause: Option<&Cause>) -> Option<Rule> {
+    let in_pod = || {
+        let pod = cause.and_then(|_| case.in_pod())?;
+        let is_redirected = cause?.code == CauseCode::RedirectedInPod;
+        Some(
+            pod.verdict.as_ref().or(pod.translation.as_ref().filter(|_| is_redirected))?.rule(is_redirected, pod.facts),
+        )
+    };
+    let verdict = case.verdict.as_ref().map(|verdict| verdict.rule(false, case.facts));
+    verdict.or_else(in_pod).or_else(|| Some(case.translation.as_ref()?.rule(true, case.facts)))
 }

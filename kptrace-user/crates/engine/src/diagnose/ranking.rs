@@ -34,6 +34,8 @@ pub enum Stage {
     Bridge,
     TrafficControl,
     NextHop,
+    /// Routing and the like in the endpoint's pod.
+    InsidePod,
     Server,
     ReplyTranslation,
     ReplyRouting,

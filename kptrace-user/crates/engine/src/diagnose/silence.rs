@@ -11,7 +11,10 @@ use model::{
 const MAX_PORTS: usize = 8;
 
 pub fn silence(setup: &Setup, waited: Duration, facts: Facts) -> StatusEvent {
-    let mut hints = Vec::new();
+    let mut hints = vec![format!(
+        "Only this is selected: {}. A ClusterIP or a pod has ports of its own, which --service NAMESPACE/NAME and --port N select.",
+        setup.selection
+    )];
     for &port in setup.ports.iter().take(MAX_PORTS) {
         let uses = facts.port_uses(port).known().map_or(&[][..], Vec::as_slice);
         let node_ports = || uses.iter().filter(|used| used.kind == PortKind::NodePort);

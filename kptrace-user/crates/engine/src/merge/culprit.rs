@@ -31,13 +31,25 @@ pub fn of(cause: &Cause, blamed: &Part, whole: &Report, nodes: &Nodes) -> Culpri
         || Culprit::Untraced(Peer { node: server.node.clone().or(next.map(|it| it.name.clone())), ..server.clone() });
     match cause.code {
         NoEndpoints | NoLocalEndpoints | StaleRule if blames_kube_proxy(cause) => node(),
-        NoEndpoints | NoLocalEndpoints | StaleRule | SourceRange => service(),
+        NoEndpoints | NoLocalEndpoints | StaleRule | SourceRange | WrongServicePort => service(),
         RulesMissing | PortTaken | ForeignDnat | StaleConntrack | Untracked | AddressNotServed => node(),
-        BadChecksum => sender(whole, own, cause.direction),
-        ReplyLost => Culprit::Way { from: Some(own.node.clone()), to: None, is_both_ways: false },
+        BadChecksum | WrongMac => sender(whole, own, cause.direction),
+        DuplicateAddress | Misrouted | NotMasqueraded | WrongTunnelPeer => node(),
+        EndpointTerminating => Culprit::Pod(server),
+        NoRoute | NeighbourUnreachable
+            if has_reached_pod && own.path.iter().all(|step| step.packet == StepPacket::Syn) =>
+        {
+            Culprit::Pod(server)
+        }
+        ReplyLost | ReplyRejected => Culprit::Way { from: Some(own.node.clone()), to: None, is_both_ways: false },
         _ if dropped_in == Some(Scope::ClientPod) => Culprit::Pod(Peer::new(None, own.client.ip)),
         _ if dropped_in == Some(Scope::Pod) => Culprit::Pod(server),
-        NetworkPolicy | AcceptQueueFull | LoopbackBind if is_for_endpoint => Culprit::Pod(server),
+        NetworkPolicy | AcceptQueueFull | LoopbackBind | WrongFamilyBind | RedirectedInPod | SynQueueFull
+        | PortReuse
+            if is_for_endpoint =>
+        {
+            Culprit::Pod(server)
+        }
         TargetPortClosed if has_reached_pod || blamed.left.is_none() => Culprit::Pod(server),
         NoReply if has_reached_pod && cause.direction == Direction::Request => Culprit::Pod(server),
         NoReply if blamed.left.is_some() && is_own_pod => Culprit::Pod(server),

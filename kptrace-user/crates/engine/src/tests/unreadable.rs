@@ -52,7 +52,11 @@ fn overclaim(run: &Run, whole: Option<&Cause>, lost: &[&Query]) -> Option<String
 fn is_about(query: &Query, report: &Report, node: Namespace) -> bool {
     match query.topic {
         Topic::Proxy(address) => address == report.destination,
-        Topic::Routing(ip) => ip == report.dnat.unwrap_or(report.destination).ip,
+        Topic::Routing(ip) => {
+            query.namespace == node
+                && ip == report.dnat.unwrap_or(report.destination).ip
+                && !report.path.iter().any(|step| step.scope == Scope::Pod)
+        }
         Topic::Listeners(()) => (query.namespace == node) == report.path.iter().all(|step| step.scope == Scope::Node),
         _ => true,
     }
@@ -62,7 +66,9 @@ fn is_about(query: &Query, report: &Report, node: Namespace) -> bool {
 fn claims_absence(cause: &Cause, whole: &Cause, lost: &Topic) -> bool {
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| words(cause).contains(phrase));
     let is_new = |codes: &[_]| cause.code != whole.code && codes.contains(&cause.code);
-    is_new(&[TargetPortClosed, NoRoute, NoEndpoints, NoLocalEndpoints])
+    // Nothing listens there either, which the sockets show.
+    let is_closed_too = [DuplicateAddress, EndpointTerminating].contains(&whole.code) && *lost != Topic::Listeners(());
+    !is_closed_too && is_new(&[TargetPortClosed, NoRoute, NoEndpoints, NoLocalEndpoints])
         || match lost {
             Topic::Listeners(()) => says(&["nothing there listens", "no socket listens", "listens on no"]),
             Topic::Routing(_) => says(&["no route to", "Add a route"]),

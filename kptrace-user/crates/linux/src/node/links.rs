@@ -3,8 +3,9 @@
 use std::io;
 
 use ipnet::IpNet;
-use model::facts::node::Link;
+use model::{facts::node::Link, net::Family};
 use netlink_bindings::{rt_addr, rt_link};
+use smol_str::SmolStr;
 
 use super::classifiers::program_name;
 use crate::{
@@ -14,6 +15,9 @@ use crate::{
 
 /// The bindings do not describe a VXLAN device's data.
 const IFLA_VXLAN_PORT: u16 = 15;
+const IFLA_VXLAN_LOCAL: u16 = 4;
+const IFLA_VXLAN_LOCAL6: u16 = 17;
+const IFLA_VRF_TABLE: u16 = 1;
 
 pub fn read(socket: &mut Socket) -> io::Result<Vec<Link>> {
     let request = rt_link::Request::new().op_getlink_dump(&rt_link::Ifinfomsg::new());
@@ -36,15 +40,29 @@ pub fn addresses(socket: &mut Socket) -> io::Result<Vec<(u32, IpNet)>> {
     })
 }
 
+/// Each VRF and each of its devices, by name, with the VRF's routing table.
+pub fn vrf_tables(socket: &mut Socket) -> io::Result<Vec<(SmolStr, u32)>> {
+    let request = rt_link::Request::new().op_getlink_dump(&rt_link::Ifinfomsg::new());
+    netlink::dump(socket, &request, |(_, attributes)| {
+        let info = Attributes(attributes.get_linkinfo().ok()?.get_buf());
+        let sides =
+            [(libc::IFLA_INFO_KIND, libc::IFLA_INFO_DATA), (libc::IFLA_INFO_SLAVE_KIND, libc::IFLA_INFO_SLAVE_DATA)];
+        let (_, data) = sides.into_iter().find(|(kind, _)| info.text(*kind).as_deref() == Some("vrf"))?;
+        Some((netlink::name(attributes.get_ifname().ok()?), info.nested(data).u32(IFLA_VRF_TABLE)?))
+    })
+}
+
 fn link(header: rt_link::Ifinfomsg, attributes: rt_link::IterableLinkAttrs) -> Option<Link> {
     use rt_link::{LinkinfoDataMsg as Data, LinkinfoMemberDataMsg as MemberData};
     let info = attributes.get_linkinfo().ok();
     let kind = info.and_then(|info| info.get_kind().ok()).map(netlink::name);
     let data = info.and_then(|info| info.get_data().ok());
-    let vxlan_port = || {
-        let port = Attributes(info?.get_buf()).nested(libc::IFLA_INFO_DATA).bytes(IFLA_VXLAN_PORT)?;
-        Some(u16::from_be_bytes(*port.first_chunk()?))
-    };
+    let vxlan = info
+        .filter(|_| kind.as_deref() == Some("vxlan"))
+        .map(|info| Attributes(info.get_buf()).nested(libc::IFLA_INFO_DATA));
+    let vxlan_port = || Some(u16::from_be_bytes(*vxlan?.bytes(IFLA_VXLAN_PORT)?.first_chunk()?));
+    let vxlan_source = |family: Family, attribute| family.ip(vxlan?.bytes(attribute)?);
+    let mac = Attributes(attributes.get_buf()).bytes(libc::IFLA_ADDRESS).filter(|bytes| bytes.len() == 6);
     Some(Link {
         index: header.ifi_index as u32,
         name: netlink::name(attributes.get_ifname().ok()?),
@@ -58,9 +76,10 @@ fn link(header: rt_link::Ifinfomsg, attributes: rt_link::IterableLinkAttrs) -> O
         calls_iptables: matches!(&data, Some(Data::Bridge(bridge)) if bridge.get_nf_call_iptables().is_ok_and(|it| it != 0)),
         tunnel_port: match &data {
             Some(Data::Geneve(geneve)) => geneve.get_port().ok(),
-            _ if kind.as_deref() == Some("vxlan") => vxlan_port(),
-            _ => None,
+            _ => vxlan_port(),
         },
+        tunnel_source: vxlan_source(Family::Ipv4, IFLA_VXLAN_LOCAL).or(vxlan_source(Family::Ipv6, IFLA_VXLAN_LOCAL6)),
+        mac: mac.map(|bytes| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":").into()),
         peer_namespace: attributes
             .get_link_netnsid()
             .ok()

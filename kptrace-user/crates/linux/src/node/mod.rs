@@ -10,9 +10,10 @@ pub mod namespaces;
 pub mod nfqueue;
 pub mod processes;
 pub mod routes;
-mod socket_tables;
+pub mod socket_tables;
 pub mod sockets;
 pub mod symbols;
+pub mod xfrm;
 
 use std::{fs, io};
 

@@ -11,6 +11,7 @@ pub struct Module {
 
 pub static NF_TABLES: Module = Module::new("nf_tables", "nft_do_chain");
 pub static NFT_LIMIT: Module = Module::new("nft_limit", "nft_limit_pkts_eval");
+pub static XFRM_USER: Module = Module::new("xfrm_user", "xfrm_dump_policy");
 pub static TCP_DIAG: Module = Module::new("tcp_diag", "tcp_diag_dump");
 pub static UDP_DIAG: Module = Module::new("udp_diag", "udp_diag_dump");
 

@@ -1,6 +1,7 @@
 //! Finds other network namespaces, and whether they are wired to the node.
 
 use std::{
+    collections::HashSet,
     fs::{self, File},
     io,
     os::{
@@ -10,7 +11,10 @@ use std::{
     path::Path,
 };
 
-use model::{facts::node::Wiring, net::Namespace};
+use model::{
+    facts::node::{Link, WiredPod, Wiring},
+    net::Namespace,
+};
 use netlink_bindings::traits::{NetlinkRequest, Protocol};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
@@ -26,13 +30,16 @@ pub fn at(path: impl AsRef<Path>) -> io::Result<Namespace> {
     Ok(Namespace(fs::metadata(path)?.ino() as u32))
 }
 
-/// `None` if no process or file that kptrace can see holds the namespace.
-fn open(namespace: Namespace) -> Option<(String, File)> {
+/// The files that hold the namespaces which kptrace can see. Many hold the same.
+fn paths() -> impl Iterator<Item = String> {
     let named = DIRECTORIES.iter().flat_map(|directory| fs::read_dir(directory).into_iter().flatten().flatten());
-    let mut paths = named
+    named
         .map(|entry| entry.path().display().to_string())
-        .chain(processes::ids().map(|pid| format!("/proc/{pid}/ns/net")));
-    let path = paths.find(|path| at(path).is_ok_and(|found| found == namespace))?;
+        .chain(processes::ids().map(|pid| format!("/proc/{pid}/ns/net")))
+}
+
+fn open(namespace: Namespace) -> Option<(String, File)> {
+    let path = paths().find(|path| at(path).is_ok_and(|found| found == namespace))?;
     File::open(&path).ok().map(|file| (path, file))
 }
 
@@ -55,12 +62,24 @@ pub fn wiring(socket: &mut Socket, namespace: Namespace) -> io::Result<Option<Wi
     let Some((path, file)) = open(namespace) else { return Ok(None) };
     // Listing the devices makes the kernel give each peer's namespace an id.
     let links = links::read(socket)?;
-    let id = netlink::dump(socket, &IdRequest::new(&file), |reply| reply.u32(IdRequest::NETNSA_NSID))?
+    Ok(wired(socket, &links, path, &file)?.map(|pod| pod.wiring))
+}
+
+/// One that ends meanwhile is left out.
+pub fn wired_pods(socket: &mut Socket) -> io::Result<Vec<WiredPod>> {
+    let (links, mut seen) = (links::read(socket)?, HashSet::from([at(OWN)?]));
+    let distinct = paths().filter(|path| at(path).is_ok_and(|namespace| seen.insert(namespace)));
+    let pods = distinct.filter_map(|path| wired(socket, &links, path.clone(), &File::open(path).ok()?).ok()?);
+    Ok(pods.filter(|pod| !pod.wiring.is_uplink).collect())
+}
+
+fn wired(socket: &mut Socket, links: &[Link], path: String, file: &File) -> io::Result<Option<WiredPod>> {
+    let id = netlink::dump(socket, &IdRequest::new(file), |reply| reply.u32(IdRequest::NETNSA_NSID))?
         .first()
         .map(|id| *id as i32);
     let Some(link) = links.iter().find(|link| id.is_some() && link.peer_namespace == id) else { return Ok(None) };
-    Ok(Some(Wiring {
-        addresses: enter(&file, || links::addresses(&mut Socket::new()))?
+    let wiring = Wiring {
+        addresses: enter(file, || links::addresses(&mut Socket::new()))?
             .into_iter()
             .map(|(_, address)| address.addr())
             .collect(),
@@ -68,7 +87,8 @@ pub fn wiring(socket: &mut Socket, namespace: Namespace) -> io::Result<Option<Wi
             address.prefix_len() < address.max_prefix_len() && !model::net::is_link_local(address.addr())
         }),
         path,
-    }))
+    };
+    Ok(Some(WiredPod { device: link.index, wiring }))
 }
 
 /// `RTM_GETNSID`, which the bindings lack.

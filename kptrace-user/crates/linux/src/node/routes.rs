@@ -9,14 +9,21 @@ use model::{
 };
 use netlink_bindings::{rt_neigh, rt_route, rt_rule};
 
+use smol_str::SmolStr;
+
+use super::links;
 use crate::netlink::{self, Attributes, Socket};
 
 pub fn covering(socket: &mut Socket, ip: IpAddr) -> io::Result<Routing> {
     let family = Family::of(ip);
     let request =
         rt_rule::Request::new().op_getrule_dump(&rt_rule::FibRuleHdr { family: family.number(), ..Default::default() });
-    let mut rules =
-        netlink::dump(socket, &request, |(header, attributes)| Some(rule(header, attributes))).unwrap_or_default();
+    let read = |(header, attributes): (_, rt_rule::IterableFibRuleAttrs)| {
+        Some((rule(header, attributes), attributes.get_l3mdev().is_ok()))
+    };
+    let listed = netlink::dump(socket, &request, read).unwrap_or_default();
+    let vrfs = if listed.iter().any(|(_, is_for_vrfs)| *is_for_vrfs) { links::vrf_tables(socket)? } else { Vec::new() };
+    let mut rules = with_vrfs(listed, &vrfs);
     if rules.is_empty() {
         // A kernel without policy routing has these two tables and no rules.
         rules = [(0, 255), (32766, 254)]
@@ -29,6 +36,19 @@ pub fn covering(socket: &mut Socket, ip: IpAddr) -> io::Result<Routing> {
         route(family, header, Attributes(attributes.get_buf())).filter(|route| route.network.contains(&ip))
     })?;
     Ok(Routing { rules, routes })
+}
+
+/// The one rule for all VRFs looks up the table of the packet's device, so it stands for a rule for each device.
+fn with_vrfs(rules: Vec<(RoutingRule, bool)>, vrfs: &[(SmolStr, u32)]) -> Vec<RoutingRule> {
+    let expand = |(rule, is_for_vrfs): (RoutingRule, bool)| {
+        let for_device = |(name, table): &(SmolStr, u32)| {
+            let action =
+                if matches!(rule.action, RuleAction::Lookup(_)) { RuleAction::Lookup(*table) } else { rule.action };
+            RoutingRule { input: Some(name.clone()), action, ..rule.clone() }
+        };
+        if is_for_vrfs { vrfs.iter().map(for_device).collect() } else { vec![rule] }
+    };
+    rules.into_iter().flat_map(expand).collect()
 }
 
 fn refusal(number: u8) -> Option<Refusal> {
@@ -62,15 +82,7 @@ fn rule(header: rt_rule::FibRuleHdr, attributes: rt_rule::IterableFibRuleAttrs) 
     let is_other_selector = |attribute| {
         matches!(
             attribute,
-            TunId(_)
-                | Oifname(_)
-                | L3mdev(_)
-                | UidRange(_)
-                | IpProto(_)
-                | SportRange(_)
-                | DportRange(_)
-                | Dscp(_)
-                | Flowlabel(_)
+            TunId(_) | Oifname(_) | UidRange(_) | IpProto(_) | SportRange(_) | DportRange(_) | Dscp(_) | Flowlabel(_)
         )
     };
     RoutingRule {
@@ -117,4 +129,12 @@ pub fn tunnel_peers(socket: &mut Socket, device: u32) -> io::Result<Vec<IpAddr>>
     peers.sort();
     peers.dedup();
     Ok(peers)
+}
+
+#[test]
+fn the_rule_for_vrfs_applies_to_their_devices_alone() {
+    let rule = |priority, table| RoutingRule { priority, action: RuleAction::Lookup(table), ..Default::default() };
+    let listed = vec![(rule(1000, 0), true), (rule(32766, 254), false)];
+    let of_vrf = RoutingRule { input: Some("eth1".into()), ..rule(1000, 10) };
+    assert_eq!(with_vrfs(listed, &[("eth1".into(), 10)]), [of_vrf, rule(32766, 254)]);
 }

@@ -41,11 +41,11 @@ pub fn read(protocol: &str, states: u32) -> io::Result<Vec<Row>> {
     Ok(kept)
 }
 
-/// How often a listener of the calling thread's namespace has had no room for a connection.
-pub fn listen_overflows() -> Option<u64> {
+/// One of the `TcpExt` counters of the calling thread's namespace.
+pub fn tcp_counter(wanted: &str) -> Option<u64> {
     let counters = fs::read_to_string("/proc/thread-self/net/netstat").ok()?;
     let mut lines = counters.lines().filter(|line| line.starts_with("TcpExt:")).map(str::split_ascii_whitespace);
-    let (_, value) = lines.next()?.zip(lines.next()?).find(|(name, _)| *name == "ListenOverflows")?;
+    let (_, value) = lines.next()?.zip(lines.next()?).find(|(name, _)| *name == wanted)?;
     value.parse().ok()
 }
 

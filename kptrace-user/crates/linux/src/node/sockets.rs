@@ -44,7 +44,7 @@ pub fn listeners(socket: &mut Socket) -> io::Result<Vec<Listener>> {
     }
     let mut listeners = dump(socket, libc::IPPROTO_TCP, LISTEN, listener)?;
     // A socket's own count has other drops in it too.
-    if listeners.iter().any(|it| it.has_overflows) && socket_tables::listen_overflows() == Some(0) {
+    if listeners.iter().any(|it| it.has_overflows) && socket_tables::tcp_counter("ListenOverflows") == Some(0) {
         listeners.iter_mut().for_each(|it| it.has_overflows = false);
     }
     Ok(listeners)
@@ -59,7 +59,8 @@ pub fn udp_listeners(socket: &mut Socket) -> io::Result<Vec<Listener>> {
 }
 
 fn listed(protocol: &str, states: u32) -> io::Result<Vec<Listener>> {
-    let (rows, has_overflows) = (socket_tables::read(protocol, states)?, socket_tables::listen_overflows() > Some(0));
+    let (rows, has_overflows) =
+        (socket_tables::read(protocol, states)?, socket_tables::tcp_counter("ListenOverflows") > Some(0));
     // A socket on `[::]` can share its port with one on an IPv4 address only by leaving IPv4 alone.
     let ipv4_ports: HashSet<u16> = rows.iter().filter(|row| row.own.ip.is_ipv4()).map(|row| row.own.port).collect();
     let listeners = rows.into_iter().map(|row| Listener {

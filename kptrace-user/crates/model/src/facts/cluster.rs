@@ -112,8 +112,17 @@ pub struct Endpoint {
     pub address: Address,
     /// Ready, or else terminating and still serving where kube-proxy has no ready one to choose.
     pub is_usable: bool,
+    pub is_terminating: bool,
     pub pod: Option<ObjectName>,
     pub node: Option<SmolStr>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub name: SmolStr,
+    pub addresses: Vec<IpAddr>,
+    /// Its `podCIDRs`, which some CNIs do not go by.
+    pub pod_networks: Vec<IpNet>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -132,6 +141,8 @@ pub struct OfferedPort {
     pub protocol: SmolStr,
     pub port: u16,
     pub is_node_port: bool,
+    /// Whether it is offered at a load balancer's address, which may be a real machine's.
+    pub is_load_balancer: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -49,6 +49,8 @@ pub enum Fate {
     /// With no answer seen. A REJECT can do this too, since the kernel limits the rate of its answers.
     Dropped,
     Rejected,
+    /// A rule handed it to a queue that took nothing.
+    Queued,
 }
 
 /// What rules can change in a packet. `None` stands for unknown, here and in a [`Party`].

@@ -23,6 +23,9 @@ pub struct Link {
     pub calls_iptables: bool,
     /// For a VXLAN or Geneve device, its UDP port.
     pub tunnel_port: Option<u16>,
+    /// For a VXLAN device, the address that it is set to send from.
+    pub tunnel_source: Option<IpAddr>,
+    pub mac: Option<SmolStr>,
     /// The node's id for the namespace at the other end of a veth.
     pub peer_namespace: Option<i32>,
     pub xdp_program: Option<String>,
@@ -47,6 +50,27 @@ pub struct Wiring {
     pub is_uplink: bool,
     /// A file that `nsenter --net` takes.
     pub path: String,
+}
+
+/// A pod or a container, as the node reaches it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct WiredPod {
+    /// The index of the node's end of its veth or netkit pair.
+    pub device: u32,
+    pub wiring: Wiring,
+}
+
+/// A policy of IPsec's.
+#[derive(Clone, Debug, PartialEq)]
+pub struct XfrmPolicy {
+    pub source: IpNet,
+    pub destination: IpNet,
+    /// As `ip xfrm` names it: `in`, `out` or `fwd`.
+    pub direction: SmolStr,
+    pub index: u32,
+    pub priority: u32,
+    /// Otherwise it allows, and may demand encryption.
+    pub blocks: bool,
 }
 
 /// A listening TCP socket.

@@ -92,6 +92,8 @@ topics! {
     links: Links(()) -> Vec<Link>, 2 s, "the devices";
     /// How another namespace is wired to the node; `None` inside if it is not.
     wiring: Wiring(Namespace) -> Option<Wiring>, 2 s, "a pod's network namespace";
+    /// Every namespace that is wired to the node as a pod is.
+    wired_pods: WiredPods(()) -> Vec<WiredPod>, 5 s, "the pods' addresses";
     listeners: Listeners(()) -> Vec<Listener>, 1 s, "the listening sockets";
     /// How many established connections go to a port of the node, translated or not.
     established: Established(u16) -> usize, 1 s;
@@ -110,6 +112,9 @@ topics! {
     classifiers: Classifiers(u32) -> Vec<Classifier>, 1 s, "the tc filters";
     /// The other ends that a tunnel's device knows, by its index.
     tunnel_peers: TunnelPeers(u32) -> Vec<IpAddr>, 5 s;
+    xfrm_policies: XfrmPolicies(()) -> Vec<XfrmPolicy>, 1 s, "the IPsec policies";
+    /// One of the `TcpExt` counters that `nstat` shows, by its name.
+    tcp_counter: TcpCounter(SmolStr) -> u64, 1 s, "TCP's counters";
     /// What IPVS has for a destination.
     balancing: Balancing(Address) -> Balancing, 1 s, "IPVS's table";
     function: Function(CodeLocation) -> String, 3600 s, "the kernel's symbols";
@@ -150,16 +155,25 @@ topics! {
     services: Services(Address) -> ServiceLookup, 1 s, "the Services";
     /// The Services that use a number in any way.
     port_uses: PortUses(u16) -> Vec<PortUse>, 1 s;
-    /// Every port of the Service that has this ClusterIP.
+    /// Every port of the Services that have this ClusterIP or load balancer.
     ports_at: PortsAt(IpAddr) -> Vec<OfferedPort>, 1 s, "the ports of a ClusterIP";
     /// The Pods that a Service's selector matches.
     selected_pods: SelectedPods(ObjectName) -> Vec<Pod>, 5 s;
     pod: Pod(ObjectName) -> Pod, 5 s;
+    nodes: Nodes(()) -> Vec<Node>, 60 s, "the Nodes";
 }
 
 impl Topic {
     pub fn is_about_cluster(&self) -> bool {
-        matches!(self, Self::Services(_) | Self::PortUses(_) | Self::PortsAt(_) | Self::SelectedPods(_) | Self::Pod(_))
+        matches!(
+            self,
+            Self::Services(_)
+                | Self::PortUses(_)
+                | Self::PortsAt(_)
+                | Self::SelectedPods(_)
+                | Self::Pod(_)
+                | Self::Nodes(_)
+        )
     }
 
     pub fn is_about_rules(&self) -> bool {

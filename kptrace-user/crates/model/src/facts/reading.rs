@@ -82,9 +82,14 @@ impl<'a> Facts<'a> {
         Self { is_for_detail: true, ..self }
     }
 
-    /// For details that seldom change, so that an answer from shortly before will do.
+    /// For what seldom changes and is dear to read, so that an answer from shortly before will do.
+    pub fn unconfirmed(self) -> Self {
+        Self { waits_for_later_reading: false, ..self }
+    }
+
+    /// The same for details.
     pub fn recent(self) -> Self {
-        Self { waits_for_later_reading: false, ..self.for_detail() }
+        self.unconfirmed().for_detail()
     }
 
     /// For a diagnosis that starts again, from a point at which only `unknown` was lacking.

@@ -80,7 +80,7 @@ fn message(report: &Report) -> String {
 fn is_denied(report: &Report) -> bool {
     use model::report::CauseCode::*;
     let code = report.cause.as_ref().map(|cause| cause.code);
-    matches!(code, Some(FirewallDrop | FirewallReject | NetworkPolicy | SourceRange))
+    matches!(code, Some(FirewallDrop | FirewallReject | IpsecPolicy | NetworkPolicy | SourceRange))
 }
 
 /// "filter/FORWARD/3" or "filter/FORWARD/policy".

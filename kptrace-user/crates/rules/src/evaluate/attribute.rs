@@ -35,6 +35,7 @@ impl Observed {
         let packet = &branch.packet;
         let has_same_fate = match (branch.outcome, self.fate) {
             (Outcome::Unknown(_), _) => return true,
+            (_, Fate::Queued) => false,
             (Outcome::Passed, fate) => fate == Fate::Passed,
             (Outcome::Dropped, fate) => fate == Fate::Dropped,
             (Outcome::Rejected, fate) => fate != Fate::Passed,

@@ -95,6 +95,8 @@ pub(super) struct Memory<'d> {
     pub answers: Vec<(&'d Test, bool)>,
     /// Whether a notrack would still have its effect.
     pub may_be_untracked: bool,
+    /// The packet is given as one that conntrack knows, whatever the rules say.
+    pub stays_tracked: bool,
     pub has_changed_ipsets: bool,
 }
 

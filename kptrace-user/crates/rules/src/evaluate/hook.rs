@@ -79,7 +79,7 @@ pub fn before_conntrack<'d>(
     budget: &mut Budget,
 ) -> Vec<Branch<'d>> {
     let tracking = std::mem::replace(&mut branch.packet.tracking, Tracking::Unknown);
-    branch.memory.may_be_untracked = true;
+    branch.memory.may_be_untracked = !branch.memory.stays_tracked;
     let mut branches = in_order(rules, calls, branch, budget);
     for branch in &mut branches {
         branch.memory.may_be_untracked = false;

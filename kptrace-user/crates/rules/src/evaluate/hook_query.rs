@@ -25,7 +25,9 @@ const MAX_FINDINGS: usize = 8;
 
 pub fn evaluate(rules: &Ruleset, query: &HookQuery) -> Evaluation {
     let packet = entering_packet(query);
-    let branches = through(rules, query.hook, Branch::start(query.hook, packet.clone()), &mut budget(query));
+    let mut start = Branch::start(query.hook, packet.clone());
+    start.memory.stays_tracked = query.kind == Kind::SynAck && matches!(query.entry, Entry::Tracked { .. });
+    let branches = through(rules, query.hook, start, &mut budget(query));
     conclude(rules, query, &packet, branches)
 }
 
@@ -75,7 +77,7 @@ fn conclude(rules: &Ruleset, query: &HookQuery, packet: &Packet, branches: Vec<B
     };
     let agreeing = attribute(branches, packet, observed(query));
     agreeing.iter().for_each(|branch| add_branch(&mut evaluation, rules, branch, query.fate));
-    if let ([only], Fate::Passed) = (&agreeing[..], query.fate) {
+    if let [only] = &agreeing[..] {
         (evaluation.exemptions, evaluation.nat_chains) = (only.exemptions(rules), only.nat_chains());
     }
     // What the kernel did settles a DNAT's rule. A drop does not, since something else may have made it.
@@ -85,8 +87,15 @@ fn conclude(rules: &Ruleset, query: &HookQuery, packet: &Packet, branches: Vec<B
     evaluation
 }
 
+fn queues(step: &super::Step) -> bool {
+    step.rule.text().is_some_and(|text| text.split(' ').any(|word| ["NFQUEUE", "QUEUE", "queue"].contains(&word)))
+}
+
 fn add_branch(evaluation: &mut Evaluation, rules: &Ruleset, branch: &Branch, fate: Fate) {
     let gap = match (branch.outcome, branch.decider()) {
+        (Outcome::Unknown(Obstacle::Target), Some(step)) if fate == Fate::Queued && queues(step) => {
+            return evaluation.findings.push(branch.finding(step, rules));
+        }
         (Outcome::Unknown(Obstacle::Target), Some(step)) => {
             format!("whatever the target of {} does", step.rule.quote(branch.packet.family))
         }

@@ -6,6 +6,7 @@ mod docker;
 mod ebtables;
 pub mod firewalld;
 pub mod kube_proxy;
+mod meshes;
 mod others;
 mod policy_agents;
 pub mod raw;
@@ -66,7 +67,7 @@ impl Owner {
 }
 
 /// Some have names that start as kube-proxy's do, so it comes last.
-static ALL: [&Owner; 15] = [
+static ALL: [&Owner; 19] = [
     &ufw::OWNER,
     &firewalld::OWNER,
     &docker::OWNER,
@@ -80,6 +81,10 @@ static ALL: [&Owner; 15] = [
     &others::LIBVIRT,
     &others::PODMAN,
     &others::CILIUM,
+    &meshes::ISTIO,
+    &meshes::LINKERD,
+    &meshes::CONSUL,
+    &meshes::KUMA,
     &ebtables::OWNER,
     &kube_proxy::OWNER,
 ];

@@ -57,6 +57,12 @@ fn find(case: &Case) -> Option<Cause> {
         _ => words::drop_evidence(case, dropped),
     });
     cause.evidence.extend(tunnel_evidence(dropped));
+    if case.is_refused_by_queue(dropped) {
+        cause.summary += " It queues packets for a program, and none reads that queue, or the queue is full.";
+        let advice = "Start the program that should read the queue (/proc/net/netfilter/nfnetlink_queue lists those that do), \
+                      or take its rule out. With --queue-bypass, such a rule accepts packets while nothing reads.";
+        return Some(cause.fix(Fix::new(advice)));
+    }
     cause.evidence.extend(
         answer.map(|answer| format!("The client's {answer} was made by that rule, not by a router or the server.")),
     );

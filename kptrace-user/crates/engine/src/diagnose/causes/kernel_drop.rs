@@ -20,8 +20,8 @@ const MEANINGS: [(&str, &str, &str); 14] = [
     ),
     (
         "IP_LOCAL_SOURCE",
-        "its source is an address of this node",
-        "Find who else uses that address, or set accept_local for the device.",
+        "the route back to its source is a local one",
+        "Look at ip route show table all for a local route that covers the source.",
     ),
     (
         "IP_INVALID_",
@@ -78,10 +78,8 @@ fn find(case: &Case) -> Option<Cause> {
     let place = if dropped.is_on_node() { "" } else { " in the pod" };
     let device = dropped.seen.event.input.as_ref().map(|device| format!(" at {}", device.name)).unwrap_or_default();
     let summary = format!("The kernel dropped the {}{device}{place}{meaning}.", dropped.packet_name());
-    let advice = known.map_or(
-        "Look the reason and the function up in this kernel's source, and compare nstat before and after a try.",
-        |(.., advice)| advice,
-    );
+    let advice =
+        known.map_or("Compare nstat before and after a try: the counter that rises says more.", |(.., advice)| advice);
     Some(
         Cause::new(CauseCode::KernelDrop, Certainty::Observed, summary)
             .at(dropped)

@@ -8,7 +8,11 @@ mod firewall;
 mod foreign_dnat;
 mod forwarding_disabled;
 mod hairpin_off;
+mod ignored_syn;
+mod in_pod;
+mod ipsec_policy;
 mod kernel_drop;
+mod martian_source;
 mod neighbour_unreachable;
 mod network_policy;
 mod no_endpoints;
@@ -17,11 +21,13 @@ mod no_local_endpoints;
 mod no_reply;
 mod no_route;
 mod no_servers;
+mod not_masqueraded;
 mod proxy_not_visible;
 mod remote_error;
 mod reply_lost;
 mod reply_misrouted;
 mod reply_not_translated;
+mod reset;
 mod reverse_path_filter;
 mod rules_missing;
 mod snat_exhausted;
@@ -30,7 +36,10 @@ mod stale_conntrack;
 mod stale_rule;
 mod target_port_closed;
 mod tc_drop;
+mod tunnel;
 mod untracked;
+mod wrong_mac;
+mod wrong_pod;
 mod wrong_service_port;
 
 use std::sync::LazyLock;
@@ -56,7 +65,11 @@ pub static ALL_FINDERS: LazyLock<Vec<&Finder>> = LazyLock::new(|| {
         foreign_dnat::FINDERS,
         forwarding_disabled::FINDERS,
         hairpin_off::FINDERS,
+        ignored_syn::FINDERS,
+        in_pod::FINDERS,
+        ipsec_policy::FINDERS,
         kernel_drop::FINDERS,
+        martian_source::FINDERS,
         neighbour_unreachable::FINDERS,
         network_policy::FINDERS,
         no_endpoints::FINDERS,
@@ -65,11 +78,13 @@ pub static ALL_FINDERS: LazyLock<Vec<&Finder>> = LazyLock::new(|| {
         no_reply::FINDERS,
         no_route::FINDERS,
         no_servers::FINDERS,
+        not_masqueraded::FINDERS,
         proxy_not_visible::FINDERS,
         remote_error::FINDERS,
         reply_lost::FINDERS,
         reply_misrouted::FINDERS,
         reply_not_translated::FINDERS,
+        reset::FINDERS,
         reverse_path_filter::FINDERS,
         rules_missing::FINDERS,
         snat_exhausted::FINDERS,
@@ -78,7 +93,10 @@ pub static ALL_FINDERS: LazyLock<Vec<&Finder>> = LazyLock::new(|| {
         stale_rule::FINDERS,
         target_port_closed::FINDERS,
         tc_drop::FINDERS,
+        tunnel::FINDERS,
         untracked::FINDERS,
+        wrong_mac::FINDERS,
+        wrong_pod::FINDERS,
         wrong_service_port::FINDERS,
     ];
     ranking::sorted(by_file.into_iter().flatten())

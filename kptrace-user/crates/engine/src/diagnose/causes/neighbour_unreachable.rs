@@ -32,6 +32,18 @@ fn for_reply(case: &Case) -> Option<Cause> {
     case.transmission.has_syn_ack().then(|| toward_the_target(case))?
 }
 
+/// Without hooks, a SYN-ACK that waits for its next hop has not been seen at all.
+pub fn for_unsent_reply(case: &Case) -> Option<Cause> {
+    let is_ignored = case.assessment.outcome == Outcome::Unanswered && case.transmission.reply.is_empty();
+    let question = Question { from: case.target().ip, to: case.client().ip, mark: model::net::Mark(0), input: "lo" };
+    let Choice::Route(_, route) = is_ignored.then(|| routing::choose_route(case, &question))?? else { return None };
+    let hop = route.gateway.unwrap_or(question.to);
+    let state = case.facts.neighbour((route.device?, hop)).known()?.filter(|state| *state != NeighbourState::Known)?;
+    let summary = format!("The next hop {hop} does not answer {}, so the SYN-ACK cannot be sent.", protocol(hop));
+    let cause = Cause::new(CauseCode::NeighbourUnreachable, Certainty::Inferred, summary).on_reply();
+    Some(cause.because(format!("Its neighbour entry is {}.", state_name(state))).fix(Fix::new(check_the_gateway(hop))))
+}
+
 fn toward_the_target(case: &Case) -> Option<Cause> {
     let dropped = case
         .non_netfilter_drop()

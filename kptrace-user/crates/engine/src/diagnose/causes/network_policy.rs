@@ -31,7 +31,7 @@ pub fn tell(case: &Case, dropped: PacketDrop, plugin: &str, certainty: Certainty
     let scope =
         case.intent.as_ref().map_or("-A".into(), |intent| format!("-n {}", text::word(&intent.service.name.namespace)));
     let fix = Fix::new(format!(
-        "Allow {source} to reach TCP port {} in the policy that selects the pod: kubectl {scope} get networkpolicies",
+        "Allow {source} to reach TCP port {} in the policy that selects the pod: kubectl get networkpolicies {scope}",
         case.target().port
     ));
     let cause = Cause::new(CauseCode::NetworkPolicy, certainty, summary).at(dropped);

@@ -91,6 +91,10 @@ fn left(case: &Case, last: &PacketEvent) -> (String, Fix) {
         None => (format!("by {}", name(first)), "look at the routers and filters between the two".into()),
     };
     let summary = format!("The SYN for {target} left this node {way}, and nothing came back.");
+    if node == *case.node_name() {
+        let advice = "The pod is on this node, and did not get the SYN. Check that it still runs with this address, and that the route and the neighbour entry for it lead to its device.";
+        return (summary, Fix::new(advice));
+    }
     (
         summary,
         Fix::new(format!("Run this on {node}. If it sees no SYN, {between}.")).command(case.watch_command(), None),

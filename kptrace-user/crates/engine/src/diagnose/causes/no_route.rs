@@ -1,8 +1,9 @@
 use ipnet::IpNet;
 use model::{
     event::Place,
-    facts::node::{RouteKind, RoutingRule},
-    net::{Family, Hook},
+    facts::node::{Route, RouteKind, RoutingRule},
+    net::{Family, Hook, Mark},
+    report::{Outcome, Scope},
 };
 
 use super::*;
@@ -13,10 +14,13 @@ use crate::diagnose::{
 
 const MAIN_RULE: u32 = 32766;
 
-pub const FINDERS: &[Finder] =
-    &[Finder::stops(Stage::Routing, refused_by_routing), Finder::misdirects(Stage::Routing, took_default_route)];
+pub const FINDERS: &[Finder] = &[
+    Finder::stops(Stage::Routing, refused_by_routing),
+    Finder::misdirects(Stage::Routing, took_default_route),
+    Finder::stops(Stage::Server, for_reply),
+];
 
-fn refused_by_routing(case: &Case) -> Option<Cause> {
+pub fn refused_by_routing(case: &Case) -> Option<Cause> {
     let dropped =
         case.packet_drop().filter(|dropped| dropped.is_on_node() && case.verdict.is_none() && !case.is_answered())?;
     let is_routing_step = match dropped.before.map(|before| &before.place) {
@@ -56,7 +60,8 @@ fn refused_by_routing(case: &Case) -> Option<Cause> {
             (format!("the route for {to} is {words}"), Some(rule).filter(|rule| rule.priority != MAIN_RULE), fix)
         }
         Some(Choice::Nothing) => (format!("this node has no route to {to}"), None, missing),
-        _ if is_named => (format!("the kernel found no route to {to}"), None, missing),
+        Some(Choice::Route(_, route)) if is_named => return Some(despite_route(case, dropped, route)),
+        None if is_named => (format!("the kernel found no route to {to}"), None, missing),
         _ => return None,
     };
     let bound = if dropped.direction() == Direction::Request { case.target_name() } else { "the client".into() };
@@ -74,6 +79,61 @@ fn refused_by_routing(case: &Case) -> Option<Cause> {
             .also(words::drop_evidence(case, dropped))
             .also(chosen_by)
             .fix(fix),
+    )
+}
+
+fn despite_route(case: &Case, dropped: PacketDrop, route: &Route) -> Cause {
+    let (summary, advice) = match tunnel::dropped_by_device(case) {
+        Some((_, device)) => (
+            format!(
+                "{} found no route for the tunnel packet that would carry the {}.",
+                device.name, dropped.seen.packet
+            ),
+            "Check this node's route to the other nodes, and the address and the device that the tunnel is bound to.",
+        ),
+        None => (
+            format!("The kernel found no route for the {}, though there is one now.", dropped.packet_name()),
+            "The route may have been away for a moment. Follow it with ip monitor route.",
+        ),
+    };
+    let cause = Cause::new(CauseCode::NoRoute, Certainty::Inferred, summary)
+        .at(dropped)
+        .also(words::drop_evidence(case, dropped));
+    cause.because(format!("The packet's own route is {}.", routing::route_words(case, route))).fix(Fix::new(advice))
+}
+
+/// TCP ignores a SYN that it could not answer, and no probe shows that.
+pub fn for_reply(case: &Case) -> Option<Cause> {
+    let is_ignored = case.assessment.outcome == Outcome::Unanswered && case.transmission.reply.is_empty();
+    let tuple = case
+        .transmission
+        .request
+        .last()
+        .filter(|last| is_ignored && last.scope == Scope::Node && last.tunnel.is_none())?
+        .tuple;
+    let (case, to) = (&case.lenient_with_old_recordings(), tuple.source.ip);
+    case.is_local(tuple.destination.ip)?.then_some(())?;
+    let what =
+        match routing::choose_route(case, &Question { from: tuple.destination.ip, to, mark: Mark(0), input: "lo" })? {
+            Choice::Nothing => format!("this node has no route to {to}"),
+            Choice::Route(_, route) if matches!(route.kind, RouteKind::Refuse(_)) => {
+                format!("the route for {to} is {}", routing::route_words(case, route))
+            }
+            Choice::RuleRefuses(rule, refusal) => {
+                format!("routing rule {} says {} for {to}", rule.priority, refusal.name())
+            }
+            Choice::Route(..) => return None,
+        };
+    let cause = Cause::new(
+        CauseCode::NoRoute,
+        Certainty::Inferred,
+        format!("The SYN arrived, but {what}, so TCP cannot answer it."),
+    );
+    Some(
+        cause
+            .on_reply()
+            .because("No SYN-ACK was made.")
+            .fix(Fix::new(format!("Add a route to {to}, or a default route."))),
     )
 }
 

@@ -7,6 +7,9 @@ fn find(case: &Case) -> Option<Cause> {
         return None;
     }
     let client = case.client().ip;
+    if case.attempt.reset_at.is_some_and(|reset| reset < case.attempt.latest().started) {
+        return Some(rejected(case));
+    }
     let way = case.transmission.reply.outputs().next().map(|device| format!(" by {}", device.name)).unwrap_or_default();
     let summary = format!(
         "The SYN-ACK left the right way{way}, yet the client sent its SYN again, so the reply was lost between this node and {client}."
@@ -22,4 +25,16 @@ fn find(case: &Case) -> Option<Cause> {
         false => "No drop of the reply was seen, but the kernel skipped a run of a probe at that time.",
     });
     Some(cause.fix(fix))
+}
+
+fn rejected(case: &Case) -> Cause {
+    let (client, own) = (case.client().ip, case.destination());
+    let summary = format!(
+        "{client} answered the SYN-ACK with a reset, and sent its SYN again. Most likely it called another address than {own}, and so did not know the reply."
+    );
+    let fix = Fix::new(format!(
+        "Look for a load balancer or a NAT that changes only the destination to {own}. Have it change the source too, or route replies through it."
+    ));
+    let cause = Cause::new(CauseCode::ReplyRejected, Certainty::Inferred, summary).on_reply();
+    cause.because("A client that only probes the port does not send the same SYN again.").fix(fix)
 }

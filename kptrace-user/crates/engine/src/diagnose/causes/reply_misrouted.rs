@@ -1,5 +1,5 @@
 use crate::diagnose::routing;
-use model::{event::Device, report::Outcome};
+use model::{event::Device, facts::node::Link, report::Outcome};
 
 use super::*;
 
@@ -15,9 +15,19 @@ fn find(case: &Case) -> Option<Cause> {
     // A bridge or bond and its ports are one way in.
     let top = |device: &Device| case.link(device.index).and_then(|link| link.master).unwrap_or(device.index);
     let (arrival, departure) = (transmission.request.inputs().last()?, transmission.reply.outputs().next()?);
-    if transmission.reply.outputs().any(|output| transmission.request.inputs().any(|input| top(input) == top(output)))
-        || transmission.is_client_local
-    {
+    // Only a hook shows the VLAN or macvlan that a packet came in by, and not just the device below it.
+    // Without hooks, the address that was called stands in.
+    let shares_device = || {
+        transmission.reply.outputs().any(|output| transmission.request.inputs().any(|input| top(input) == top(output)))
+    };
+    let is_stacked = |link: &&Link| link.is_kind("vlan") || link.is_kind("macvlan");
+    let has_address = |link: &&Link| link.addresses.iter().any(|it| it.addr() == case.destination().ip);
+    let called = case.links().into_iter().flatten().filter(is_stacked).find(has_address).filter(|_| !case.sees_hooks());
+    let arrival = &called
+        .map_or_else(|| arrival.clone(), |link| Device { index: link.index, name: link.name.clone(), ..*arrival });
+    let is_same_way =
+        if case.sees_hooks() || called.is_some() { top(arrival) == top(departure) } else { shares_device() };
+    if is_same_way || transmission.is_client_local {
         return None;
     }
     let client = case.client().ip;

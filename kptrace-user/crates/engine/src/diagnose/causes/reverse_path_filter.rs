@@ -1,4 +1,7 @@
-use model::net::Mark;
+use model::{
+    facts::node::{RouteKind, RoutingRule},
+    net::Mark,
+};
 
 use super::*;
 use crate::diagnose::{
@@ -11,8 +14,11 @@ const LOOSE: i64 = 2;
 
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::SourceValidation, find)];
 
-fn find(case: &Case) -> Option<Cause> {
+pub fn find(case: &Case) -> Option<Cause> {
     let dropped = case.non_netfilter_drop()?;
+    if let Some(cause) = by_mark(case, dropped) {
+        return Some(cause);
+    }
     let is_named = dropped.reason() == "IP_RPFILTER";
     let (tuple, input) = (dropped.seen.outermost(), dropped.seen.event.input.as_ref()?);
     if !is_named && (dropped.seen.reason.is_some() || tuple.source.ip.is_ipv6()) {
@@ -55,4 +61,32 @@ fn find(case: &Case) -> Option<Cause> {
     let way_back = route.map(|route| format!("The route back is {}.", routing::route_words(case, route)));
     let cause = Cause::new(CauseCode::ReversePathFilter, Certainty::observed_if(is_named), summary).at(dropped);
     Some(cause.also(words::drop_evidence(case, dropped)).also(settings).also(way_back).fix(fix))
+}
+
+/// With `src_valid_mark`, the way back is looked up with the packet's mark, which may be meant for its way on.
+fn by_mark(case: &Case, dropped: PacketDrop) -> Option<Cause> {
+    let is_named = ["IP_LOCAL_SOURCE", "IP_INVALID_SOURCE", "IP_RPFILTER"].contains(&dropped.reason());
+    let (tuple, input, mark) = (dropped.seen.outermost(), dropped.seen.event.input.as_ref()?, dropped.seen.mark);
+    if !(is_named || martian_source::is_unnamed_in_routing(dropped)) || mark == Mark(0) || tuple.source.ip.is_ipv6() {
+        return None;
+    }
+    let (case, source) = (&case.lenient_with_old_recordings(), tuple.source.ip);
+    let paths = ["all", &input.name].map(|device| format!("net/ipv4/conf/{device}/src_valid_mark"));
+    let path = paths.into_iter().find(|path| case.facts.sysctl(path.clone()).known() == Some(&Some(1)))?;
+    let back = routing::choose_route(case, &Question { from: tuple.destination.ip, to: source, mark, input: "lo" })?;
+    let Choice::Route(rule @ RoutingRule { mark: Some(_), .. }, route) = back else { return None };
+    let is_refused = route.kind == RouteKind::Local || dropped.reason() == "IP_RPFILTER";
+    let leads = if route.kind == RouteKind::Local { "calls every address local" } else { "leads another way" };
+    let summary = format!(
+        "The {} has the mark {mark}, and src_valid_mark makes the kernel check its source {source} with that mark. Routing rule {} then picks table {}, which {leads}, so the packet is dropped.",
+        dropped.packet_name(),
+        rule.priority,
+        route.table
+    );
+    let fix = Fix::new(
+        "Turn src_valid_mark off, unless the VPN that set it needs it. If so, keep the mark off this traffic.",
+    )
+    .sysctl(&path, 0, 1);
+    let cause = Cause::new(CauseCode::ReversePathFilter, Certainty::observed_if(is_named), summary).at(dropped);
+    is_refused.then(|| cause.also(words::drop_evidence(case, dropped)).because(format!("{path} is 1.")).fix(fix))
 }

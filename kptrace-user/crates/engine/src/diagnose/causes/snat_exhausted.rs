@@ -19,13 +19,13 @@ fn find(case: &Case) -> Option<Cause> {
     let source =
         case.transmission.snat.filter(|_| before.tunnel.is_none() && dropped.direction() == Direction::Request)?;
     let summary = format!(
-        "Every chain accepted the SYN, but SNAT found no free source port on {} towards {}, so conntrack dropped it.",
+        "Every chain accepted the SYN, but the source port that SNAT gave it on {} was taken towards {}, so conntrack dropped it.",
         source.ip,
         case.target_name()
     );
     let fix = Fix::new(
-        "Give the SNAT rule more ports or addresses and add --random-fully, or make fewer connections to this \
-         target. conntrack -S counts these drops as insert_failed.",
+        "If it fails only now and then, two SYNs raced for one port: add --random-fully to the SNAT rule. If it keeps \
+         failing, no port is free: give the rule more ports or addresses. conntrack -S counts these drops as insert_failed.",
     );
     let cause = Cause::new(CauseCode::SnatExhausted, Certainty::observed_if(case.sees_hooks()), summary).at(dropped);
     Some(

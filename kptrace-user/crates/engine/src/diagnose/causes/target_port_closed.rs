@@ -1,15 +1,13 @@
-//! `target-port-closed`, and `loopback-bind` when the port is open on loopback alone.
+//! `target-port-closed`: a reset from the endpoint, where no finder in `reset.rs` knows a better reason.
 
-use model::{event::Packet, report::Scope, text};
+use model::{report::Scope, text};
 
 use super::*;
 
-pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Server, find)];
+pub const FINDERS: &[Finder] = &[Finder::describes(Stage::Server, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let is_predicted_here = case.is_predicted() && case.known_dnat().is_some() && case.server().is_some();
-    // An untranslated SYN never came to the Service's target.
-    if case.transmission.reply_packet() != Some(Packet::Reset) && !is_predicted_here || case.untranslated().is_some() {
+    if !reset::is_from_target(case) {
         return None;
     }
     let (target, name) = (case.target(), case.target_name());
@@ -51,17 +49,15 @@ fn find(case: &Case) -> Option<Cause> {
         Scope::Node => Some("The reset came from this node's TCP.".to_owned()),
         _ => Some("The reset came from the pod.".to_owned()),
     };
-    let on_loopback = listeners
-        .iter()
-        .find(|listener| listener.address.port == target.port && listener.address.ip.to_canonical().is_loopback());
-    if let Some(listener) = on_loopback {
+    if let Some(listener) = listeners.iter().find(|listener| listener.takes(target)) {
         let summary = format!(
-            "The SYN reached {name}, but {} listens only on {}, which nothing outside can reach.",
-            case.owner_name(listener.socket),
-            listener.address
+            "The SYN reached {name}, and no socket took it, though {} listens there now.",
+            case.owner_name(listener.socket)
         );
-        let fix = Fix::new(format!("Make the server listen on 0.0.0.0:{0} or [::]:{0}.", target.port));
-        return Some(Cause::new(CauseCode::LoopbackBind, Certainty::Observed, summary).also(from).fix(fix));
+        let fix = Fix::new(
+            "If the server had only just started, have its readiness probe wait for the port. Otherwise look for a socket that is bound to one device.",
+        );
+        return Some(Cause::new(CauseCode::TargetPortClosed, Certainty::Inferred, summary).also(from).fix(fix));
     }
     let others = listeners.iter().filter(|listener| scope != Scope::Node || listener.address.port == target.port);
     let others: Vec<_> = others
@@ -74,6 +70,9 @@ fn find(case: &Case) -> Option<Cause> {
     });
     let summary = format!("The SYN reached {name}, but nothing there listens on port {}.", target.port);
     let advice = match &case.intent {
+        _ if listeners.iter().any(|listener| listener.address.port == target.port) => {
+            format!("Make the server listen on every address, or on {}.", target.ip)
+        }
         Some(intent) if !others.is_empty() => {
             format!("Set the Service's targetPort to the port that the server listens on: {}", intent.kubectl("edit"))
         }

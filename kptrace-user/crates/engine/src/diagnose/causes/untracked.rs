@@ -6,9 +6,13 @@ use model::{
 use rules::owner::Opening;
 
 use super::*;
-use crate::diagnose::allow;
+use crate::{
+    attempt::PacketPath,
+    diagnose::{allow, decision::Decision, hook_query},
+};
 
-pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::Conntrack, find)];
+pub const FINDERS: &[Finder] =
+    &[Finder::misdirects(Stage::Conntrack, find), Finder::stops(Stage::Conntrack, defeats_accept)];
 
 fn find(case: &Case) -> Option<Cause> {
     let intent = case.untranslated()?;
@@ -29,6 +33,47 @@ fn find(case: &Case) -> Option<Cause> {
     let cause = cause
         .also(is_empty.then(|| "The Service also has no ready endpoint, so it fails until that is mended too.".into()));
     Some(cause.also(rule.map(|rule| format!("It matched {}.", rule.name()))).fix(fix))
+}
+
+/// A firewall that lets in the replies of known connections does not know one that conntrack has not seen.
+fn defeats_accept(case: &Case) -> Option<Cause> {
+    let dropped = case
+        .netfilter_drop()
+        .filter(|it| it.is_on_node() && it.seen.tunnel.is_none() && it.direction() == Direction::Reply)?;
+    let (case, transmission) = (&case.lenient_with_old_recordings(), case.transmission);
+    let is_untracked = |path: &&PacketPath| path.bare().any(|event| event.conntrack == Conntrack::Untracked);
+    let (path, verdict) =
+        ([&transmission.reply, &transmission.request].into_iter().find(is_untracked)?, case.verdict.as_ref()?);
+    let tracked = hook_query::evaluate_drop_if_tracked(case, dropped, dropped.known_hook()?)?;
+    if !tracked.findings.is_empty() || !tracked.gaps.is_empty() {
+        return None;
+    }
+    let detail = &case.for_detail();
+    let evaluations = [
+        hook_query::evaluate_drop(detail, dropped, dropped.known_hook()?),
+        hook_query::evaluate_exemptions(detail, path),
+    ];
+    let exemptions = evaluations.into_iter().flatten().flat_map(|it| &it.exemptions).map(Decision::inferred);
+    let mut exemptions = exemptions.filter(|rule| rule.summary().is_some_and(|it| it.action == Action::NoTrack));
+    let summary = format!(
+        "{} exempts this connection from conntrack, so its SYN-ACK is not an established connection's, and {} drops it.",
+        exemptions.next().map_or("A notrack rule".into(), |rule| format!("A notrack rule, {},", rule.name())),
+        verdict.name()
+    );
+    let accept = verdict.texts.iter().find(|(_, text)| text.to_lowercase().contains("established"));
+    let accept = accept.map_or("With conntrack, the rules would accept it.".into(), |(at, text)| {
+        format!("With conntrack, rule {at} of that chain would accept it: {text}")
+    });
+    let fix = Fix::new(format!(
+        "Keep port {} out of the notrack rules, or accept replies from that port without asking for their state. Allowing the client in a policy does not help.",
+        case.target().port
+    ));
+    Some(
+        Cause::new(CauseCode::Untracked, Certainty::observed_if(verdict.is_observed()), summary)
+            .at(dropped)
+            .because(accept)
+            .fix(fix),
+    )
 }
 
 /// The raw chain that has such a rule, where neither a trace nor the evaluator named it.

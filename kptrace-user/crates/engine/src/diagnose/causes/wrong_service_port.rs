@@ -1,4 +1,5 @@
 use model::{
+    event::Packet,
     facts::cluster::{OfferedPort, Source},
     text,
 };
@@ -34,7 +35,13 @@ fn find(case: &Case) -> Option<Cause> {
         Some(other) => format!("whose port {port} is {} only", other.protocol),
         None => format!("which has no port {port}"),
     };
-    let summary = format!("{} is the ClusterIP of {service}, {lack}, so no rule translates the SYN.", destination.ip);
+    let is_balancer = ports[0].is_load_balancer;
+    // That address may be a node's or another machine's too, with ports of its own.
+    if is_balancer && (case.is_for_node() || case.transmission.reply_packet() == Some(Packet::Reset)) {
+        return None;
+    }
+    let role = if is_balancer { "load balancer" } else { "ClusterIP" };
+    let summary = format!("{} is the {role} of {service}, {lack}, so no rule translates the SYN.", destination.ip);
     let offered = text::list(ports.iter().map(|offered| format!("{}/{}", offered.port, offered.protocol)));
     let source = if lookup.is_some() { "The Service has" } else { "By kube-proxy's rules, the Service has" };
     let as_target = case
@@ -49,10 +56,13 @@ fn find(case: &Case) -> Option<Cause> {
         text::word(&service.namespace),
         text::word(&service.name)
     ));
-    let cause =
-        Cause::new(CauseCode::WrongServicePort, Certainty::observed_if(lookup.is_some_and(|it| it.is_live)), summary);
+    let cause = Cause::new(
+        CauseCode::WrongServicePort,
+        Certainty::observed_if(lookup.is_some_and(|it| it.is_live) && !is_balancer),
+        summary,
+    );
     let cause = case.netfilter_drop().into_iter().fold(cause, Cause::at).because(format!("{source} {offered}."));
-    let other_use = as_target
-        .then(|| format!("It has {port} as a targetPort or a NodePort, and neither applies to its ClusterIP."));
+    let other_use =
+        as_target.then(|| format!("It has {port} as a targetPort or a NodePort, and neither applies to that address."));
     Some(cause.also(other_use).also(words::verdict_evidence(case)).fix(fix))
 }

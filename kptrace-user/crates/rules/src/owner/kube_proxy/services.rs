@@ -174,6 +174,7 @@ impl<'r> Proxy<'r> {
             protocol: Type::Protocol.name(protocol.into()).unwrap_or_default().to_uppercase().into(),
             port: port.port,
             is_node_port: port.ip.is_none(),
+            is_load_balancer: false,
         });
         offered.collect()
     }

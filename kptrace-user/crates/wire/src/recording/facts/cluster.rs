@@ -1,6 +1,6 @@
 //! Facts about what Kubernetes intends.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 use model::facts::cluster;
@@ -42,8 +42,16 @@ frozen! {
     struct Endpoint = cluster::Endpoint {
         address: Address,
         is_usable: bool,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_terminating: bool,
         pod: Option<ObjectName>,
         node: Option<SmolStr>,
+    }
+
+    struct Node = cluster::Node {
+        name: SmolStr,
+        addresses: Vec<IpAddr>,
+        pod_networks: Vec<IpNet>,
     }
 
     struct PortUse = cluster::PortUse {
@@ -58,6 +66,8 @@ frozen! {
         protocol: SmolStr,
         port: u16,
         is_node_port: bool,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_load_balancer: bool,
     }
 
     enum PortKind = cluster::PortKind { NodePort, Port, TargetPort, }

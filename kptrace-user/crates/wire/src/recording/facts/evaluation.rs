@@ -24,7 +24,7 @@ frozen! {
 
     enum Kind = hook_query::Kind { Syn, SynAck, Udp, Ipip, }
 
-    enum Fate = hook_query::Fate { Passed, Dropped, Rejected, }
+    enum Fate = hook_query::Fate { Passed, Dropped, Rejected, Queued, }
 
     struct State = hook_query::State {
         source: Party,

@@ -19,6 +19,10 @@ frozen! {
         hairpin: Option<bool>,
         calls_iptables: bool,
         tunnel_port: Option<u16>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        tunnel_source: Option<IpAddr>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        mac: Option<SmolStr>,
         peer_namespace: Option<i32>,
         xdp_program: Option<String>,
     }
@@ -27,6 +31,20 @@ frozen! {
         addresses: Vec<IpAddr>,
         is_uplink: bool,
         path: String,
+    }
+
+    struct WiredPod = node::WiredPod {
+        device: u32,
+        wiring: Wiring,
+    }
+
+    struct XfrmPolicy = node::XfrmPolicy {
+        source: IpNet,
+        destination: IpNet,
+        direction: SmolStr,
+        index: u32,
+        priority: u32,
+        blocks: bool,
     }
 
     struct Listener = node::Listener {
