@@ -48,7 +48,10 @@ fn pending_sync(case: &Case, cause: &Cause) -> Option<Note> {
         CauseCode::RulesMissing | CauseCode::PortTaken => {
             case.proxy().is_some_and(|proxy| proxy.hooked.contains(&case.nat_hook())) || ipvs::balancing(case).is_some()
         }
-        CauseCode::NoEndpoints => port.usable_endpoints().next().is_some(),
+        // An endpoint that came only after the SYN is no sign that kube-proxy was behind.
+        CauseCode::NoEndpoints => {
+            port.usable_endpoints().next().is_some() && port.changed_at.is_none_or(|at| at <= case.attempt.started())
+        }
         CauseCode::NoLocalEndpoints => port.usable_endpoints().any(|it| it.node.as_ref() == Some(case.node_name())),
         _ => false,
     };

@@ -79,9 +79,9 @@ pub fn has_skipped_nat(case: &Case) -> bool {
         };
         return !hits.clone().any(is_nat);
     }
-    let is_evaluated =
-        !(format_1::applies(case) && proxy.backend == Backend::Nftables) && !format_1::may_be_translated_natively(case);
-    is_evaluated && defies_nat_rules(case).unwrap_or(false)
+    let is_left_out =
+        format_1::applies(case) && proxy.backend == Backend::Nftables || format_1::may_be_translated_natively(case);
+    !is_left_out && defies_nat_rules(case).unwrap_or(false)
 }
 
 fn defies_nat_rules(case: &Case) -> Option<bool> {

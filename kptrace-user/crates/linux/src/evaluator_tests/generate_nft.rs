@@ -4,6 +4,9 @@ use model::net::Family;
 
 use super::generate::Generator;
 
+/// Its type, its hook and its priority.
+type BaseChain<'a> = (&'a str, &'a str, &'a str);
+
 const USER_CHAINS: usize = 2;
 
 /// Each capital word stands for a value that [`Generator::fill`] picks, and `~` for a `!=` or nothing.
@@ -67,7 +70,7 @@ impl Generator {
         let own = if self.family == Family::Ipv4 { "ip" } else { "ip6" };
         // No two chains of a hook have one priority, unless doubts are allowed.
         let tie = if has_doubts { "filter" } else { "filter + 10" };
-        let tables: [(&str, &str, &[(&str, &str, &str)]); 3] = [
+        let tables: [(&str, &str, &[BaseChain]); 3] = [
             ("netdev", "edge", &[("filter", "ingress", "-100")]),
             (
                 own,

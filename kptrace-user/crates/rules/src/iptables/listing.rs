@@ -143,6 +143,9 @@ fn add_details<'w>(text: &mut String, mut words: Words<'w>) -> String {
     of_target
 }
 
+/// Its name and its value, as `iptables-save` would print them.
+type SavedOption<'w> = (&'w str, String);
+
 type Words<'w> = &'w [&'w str];
 
 /// Its name and value, and the words after it.
@@ -159,7 +162,7 @@ fn target_option<'w>(words: Words<'w>) -> Option<(String, &'w str, Words<'w>)> {
 }
 
 /// Its module, its name and value unless the words ask nothing, and the words after it.
-fn match_option<'w>(words: Words<'w>) -> Option<(&'w str, Option<(&'w str, String)>, Words<'w>)> {
+fn match_option<'w>(words: Words<'w>) -> Option<(&'w str, Option<SavedOption<'w>>, Words<'w>)> {
     const ASKING_NOTHING: [&str; 9] =
         ["tcp", "udp", "[goto]", "random-fully", "random", "persistent", "CT", "ADDRTYPE", "match"];
     let (module, name, value, rest): (_, _, String, _) = match (words, words.first()?.split_once(':')) {

@@ -1,6 +1,6 @@
 //! The faults of a node, found inside the endpoint's pod.
 
-use model::text;
+use model::{facts::node::Wiring, text};
 
 use super::*;
 use crate::diagnose::allow;
@@ -28,7 +28,8 @@ fn stopped_by_rule(case: &Case) -> Option<Cause> {
 }
 
 fn find(case: &Case) -> Option<Cause> {
-    let pod = case.in_pod()?;
+    // A pod that has been deleted since has no routes left, which says nothing of the time before.
+    let pod = case.in_pod().filter(|_| wiring(case).is_some())?;
     let finders = [
         reverse_path_filter::find,
         no_route::for_reply,
@@ -44,12 +45,16 @@ fn find(case: &Case) -> Option<Cause> {
 
 /// Has the fix's commands run in the pod's network namespace.
 pub fn inside(case: &Case, fix: Fix) -> Fix {
-    let wiring =
-        case.assessment.in_pod.as_ref().and_then(|(namespace, ..)| case.facts.wiring(*namespace).known()?.as_ref());
+    let wiring = wiring(case);
     let enter = |command: Option<String>| {
         Some(format!("nsenter --net={} sh -c {}", text::word(&wiring?.path), text::word(&command?)))
     };
     let (command, undo) = (enter(fix.command), enter(fix.undo));
     let persistence = command.as_ref().map(|_| "Run it on this node. It lasts until the pod is replaced.".into());
     Fix { summary: fix.summary, command, undo, persistence }
+}
+
+fn wiring<'a>(case: &Case<'a>) -> Option<&'a Wiring> {
+    let (namespace, ..) = case.assessment.in_pod.as_ref()?;
+    case.facts.wiring(*namespace).known()?.as_ref()
 }

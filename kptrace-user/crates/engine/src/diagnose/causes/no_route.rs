@@ -1,6 +1,6 @@
 use ipnet::IpNet;
 use model::{
-    event::Place,
+    event::{Packet, Place},
     facts::node::{Route, RouteKind, RoutingRule},
     net::{Family, Hook, Mark},
     report::{Outcome, Scope},
@@ -25,7 +25,9 @@ pub fn refused_by_routing(case: &Case) -> Option<Cause> {
         case.packet_drop().filter(|dropped| dropped.is_on_node() && case.verdict.is_none() && !case.is_answered())?;
     let is_routing_step = match dropped.before.map(|before| &before.place) {
         Some(Place::Passed(Hook::Prerouting) | Place::Received | Place::Sent) => {
-            case.netfilter_drop().is_none() && !dropped.reason().starts_with("TC_")
+            let has_reached_tcp =
+                dropped.direction() == Direction::Request && case.transmission.reply_packet() == Some(Packet::Reset);
+            case.netfilter_drop().is_none() && !dropped.reason().starts_with("TC_") && !has_reached_tcp
         }
         // A local packet is routed again after its DNAT, inside the hook.
         Some(Place::Entered(Hook::Output)) => case.transmission.dnat.is_some(),

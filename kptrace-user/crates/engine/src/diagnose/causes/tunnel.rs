@@ -48,7 +48,7 @@ fn no_peer(case: &Case) -> Option<Cause> {
     let (dropped, device) = dropped_by_device(case)?;
     let function = || case.lenient_with_old_recordings().facts.function(dropped.drop.location).known();
     let is_named = ["NO_TX_TARGET", "VXLAN_NO_REMOTE"].contains(&dropped.reason());
-    if !is_named && !(dropped.reason() == "NOT_SPECIFIED" && function()? == "vxlan_xmit") {
+    if !(is_named || dropped.reason() == "NOT_SPECIFIED" && function()? == "vxlan_xmit") {
         return None;
     }
     let peer = if dropped.direction() == Direction::Request { case.far_node() } else { "the client's node".into() };
