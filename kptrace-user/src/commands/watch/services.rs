@@ -23,6 +23,7 @@ use model::{
 };
 use tokio::{
     sync::{Notify, mpsc},
+    task,
     time::{sleep, timeout},
 };
 
@@ -40,6 +41,7 @@ const REREAD_RULES: Duration = Duration::from_secs(5);
 /// While the server seems to be another cluster's. Its Nodes are also read again when an address changes.
 const REREAD_ADDRESSES: Duration = Duration::from_secs(1);
 const REREAD_NODES: Duration = Duration::from_secs(60);
+const MAX_CHANGES_BEFORE_ANSWER: usize = 256;
 const MAX_BACKOFF: Duration = Duration::from_secs(8);
 
 pub fn start(sources: Sources, selection: Selection, events: Events) -> io::Result<mpsc::Sender<Need>> {
@@ -233,6 +235,24 @@ impl Follower<'_> {
         }
     }
 
+    /// Lets the watches take in the changes that have already arrived. After a stall, those come with the packets that
+    /// they explain, and an answer without them would pass for what held at that time.
+    async fn catch_up(&self) {
+        // Each turn polls the sockets, and moves data by one task on its way from there to the watch.
+        let stays_quiet = async || {
+            for _ in 0..4 {
+                task::yield_now().await;
+            }
+        };
+        for _ in 0..MAX_CHANGES_BEFORE_ANSWER {
+            tokio::select! {
+                biased;
+                () = self.changed.notified() => {}
+                () = stays_quiet() => return,
+            }
+        }
+    }
+
     async fn keep_selected(&self, selection: &Selection) -> Result<()> {
         if !selection.follows_services() {
             return std::future::pending().await;
@@ -241,7 +261,7 @@ impl Follower<'_> {
         loop {
             self.until(|knowledge| !knowledge.is_awaited).await;
             let has_catalog = self.knowledge.borrow().catalog().is_some();
-            let entries = if has_catalog { Vec::new() } else { tokio::task::spawn_blocking(proxy_entries).await? };
+            let entries = if has_catalog { Vec::new() } else { task::spawn_blocking(proxy_entries).await? };
             let destinations = {
                 let mut knowledge = self.knowledge.borrow_mut();
                 knowledge.is_changed = false;
@@ -267,6 +287,7 @@ impl Follower<'_> {
     async fn answer_all(&self, mut needs: mpsc::Receiver<Need>) {
         let backlog = || self.backlog.borrow_mut();
         loop {
+            self.catch_up().await;
             self.until(|knowledge| !knowledge.is_awaited).await;
             std::iter::from_fn(|| needs.try_recv().ok()).for_each(|need| backlog().add(need));
             let now = host::now();
