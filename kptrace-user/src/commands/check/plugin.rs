@@ -4,7 +4,8 @@ use std::collections::HashSet;
 
 use model::{
     check::{State, Verdict},
-    report::Certainty,
+    net::Hook,
+    report::{Cause, CauseCode, Certainty},
     text,
 };
 use output::story::Look;
@@ -12,7 +13,6 @@ use output::story::Look;
 use super::result::{Checkup, PortResult};
 use crate::commands::ports::table::{findings, hanging};
 
-const MAX_FIXES: usize = 3;
 pub(super) const STATES: [State; 4] = [State::Ok, State::Warning, State::Critical, State::Unknown];
 
 pub fn text(checkup: &Checkup, look: Look) -> String {
@@ -52,14 +52,24 @@ fn line(result: &PortResult, look: Look) -> String {
 /// That of the first port with each cause, since one fault often takes them all.
 fn fixes(checkup: &Checkup, look: Look) -> String {
     let (mut seen, mut words) = (HashSet::new(), String::new());
-    let causes = checkup.results.iter().filter_map(|result| Some((result.port, result.verdict.cause.as_ref()?)));
-    for (port, cause) in causes.filter(|(_, cause)| seen.insert(cause.code)).take(MAX_FIXES) {
+    let failing = checkup.results.iter().filter(|result| result.verdict.cause.is_some());
+    // Clients from outside may be stopped at another place than the node's own connection is.
+    let causes = failing.flat_map(|result| {
+        let verdicts = [&result.verdict].into_iter().chain(result.paths.iter().flat_map(|path| &path.outside));
+        verdicts.filter_map(|verdict| Some((result.port, verdict.cause.as_ref()?)))
+    });
+    for (port, cause) in causes.filter(|(_, cause)| seen.insert((cause.code, place(cause)))) {
         words += &hanging(&format!("Fix      {port:<6}"), &cause.fix.summary, look.width);
         // A command is never wrapped or changed, so that it can be pasted. One with a bar is left to the JSON.
         let command = cause.fix.command.as_ref().filter(|command| !command.contains('|'));
         words.extend(command.map(|command| format!("{:17}{}\n", "", text::printable(command))));
     }
     words
+}
+
+/// A firewall may need opening on several hooks. Any other cause has one fix, whichever hook shows it.
+fn place(cause: &Cause) -> Option<Hook> {
+    cause.hook.filter(|_| [CauseCode::FirewallDrop, CauseCode::FirewallReject].contains(&cause.code))
 }
 
 #[cfg(test)]

@@ -12,20 +12,29 @@ const MAX_WANTED: usize = 4096;
 /// must not keep a troubled node busy with reading its own rules.
 const REST: u32 = 4;
 const MIN_REST: Duration = Duration::from_millis(20);
+/// A question that is asked without a pause rests a little longer each time, up to this. One reading then serves
+/// many failures, and the first ones are still explained at once.
+const STEADY_REST: Duration = Duration::from_millis(120);
 
 /// The questions that wait, each once however often it was asked.
 #[derive(Default)]
 pub struct Backlog {
     /// The earliest and the latest moment after which an answer is wanted.
     wanted: HashMap<Query, (Moment, Moment)>,
-    /// When each recent question was answered, and until when it rests.
-    answered: HashMap<Query, (Moment, Moment)>,
+    answered: HashMap<Query, Answered>,
+}
+
+struct Answered {
+    read_at: Moment,
+    rests_until: Moment,
+    /// Since when the question has been asked without a pause.
+    asked_since: Moment,
 }
 
 impl Backlog {
     /// A question that comes just after its answer has crossed it on the way, and is not answered twice.
     pub fn add(&mut self, Need { query, not_before }: Need) {
-        if self.answered.get(&query).is_some_and(|(read_at, rested)| *read_at >= not_before && *rested > host::now()) {
+        if self.answered.get(&query).is_some_and(|it| it.read_at >= not_before && it.rests_until > host::now()) {
             return;
         }
         if self.wanted.len() >= MAX_WANTED && !self.wanted.contains_key(&query) {
@@ -41,7 +50,7 @@ impl Backlog {
 
     /// The question that is due first, and when.
     pub fn next(&self) -> Option<(Query, Moment)> {
-        let due = |query, first: &Moment| self.answered.get(query).map_or(*first, |(_, rested)| *first.max(rested));
+        let due = |query, first: &Moment| self.answered.get(query).map_or(*first, |it| it.rests_until.max(*first));
         self.wanted
             .iter()
             .map(|(query, (first, _))| (query, due(query, first)))
@@ -60,7 +69,9 @@ impl Backlog {
 
     pub fn rest(&mut self, fact: &Fact, cost: Duration) {
         let now = host::now();
-        self.answered.retain(|_, (_, rested)| *rested > now);
-        self.answered.insert(fact.query.clone(), (fact.read_at, now + (cost * REST).max(MIN_REST)));
+        self.answered.retain(|_, it| it.rests_until + MIN_REST > now);
+        let asked_since = self.answered.get(&fact.query).map_or(now, |it| it.asked_since);
+        let rest = (now.since(asked_since) / 8).clamp(MIN_REST, STEADY_REST).max(cost * REST);
+        self.answered.insert(fact.query.clone(), Answered { read_at: fact.read_at, rests_until: now + rest, asked_since });
     }
 }
