@@ -33,18 +33,33 @@ pub struct Event {
     pub server: Address,
     /// In network order.
     pub server_port: u16,
-    pub padding: [u8; 6],
+    /// For a drop, the address that the frame was sent to. Zeros if it has no link header.
+    pub destination_mac: [u8; 6],
     /// One of [`point`].
     pub point: u8,
     /// The netfilter hook's number, at [`point::HOOK_ENTERED`] and [`point::HOOK_PASSED`].
     pub hook: u8,
     /// One of [`conntrack`].
     pub conntrack: u8,
-    /// 1 if this is a SYN that the selection asks for, and so may open an attempt.
+    /// One of [`selected`]. Only a selected packet may open an attempt.
     pub selected: u8,
     pub headers_length: u32,
     /// The packet from its first IP header to the end of its TCP header. Never payload.
     pub headers: [u8; HEADER_ROOM],
+}
+
+/// A `connect()` that failed before it made a packet. Its size tells it from an [`Event`].
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct FailedConnect {
+    pub time: u64,
+    pub flow: Flow,
+    pub namespace: u32,
+    pub mark: u32,
+    pub pid: u32,
+    /// One of [`lack`].
+    pub lack: u32,
+    pub process: [u8; 16],
 }
 
 /// What the headers of a handshake packet say.
@@ -95,6 +110,20 @@ pub mod lost {
     pub const EVENTS: u32 = 0;
     /// Selected SYNs that were not followed at all.
     pub const SYNS: u32 = 1;
+}
+
+/// What a `connect()` did not get.
+pub mod lack {
+    pub const ROUTE: u32 = 1;
+    pub const SOURCE_PORT: u32 = 2;
+}
+
+/// Whether the selection asks for a packet.
+pub mod selected {
+    pub const NO: u8 = 0;
+    pub const YES: u8 = 1;
+    /// Only if its attempt fails.
+    pub const IF_FAILING: u8 = 2;
 }
 
 /// Where a packet was seen.

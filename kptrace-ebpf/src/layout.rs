@@ -21,6 +21,7 @@ pub struct Layout {
     pub skb_head: u32,
     pub skb_data: u32,
     pub skb_tail: u32,
+    pub skb_mac_header: u32,
     pub skb_network_header: u32,
     pub skb_protocol: u32,
     pub skb_device: u32,
@@ -51,6 +52,7 @@ pub struct Layout {
     pub state_hook: u32,
     pub state_input: u32,
     pub state_output: u32,
+    pub connect: ConnectLayout,
     /// Not an offset: the bit in `skb_extensions` of a packet that IPsec has decrypted, or 0.
     pub ipsec_extension: u32,
     /// Not an offset: 1 if `kfree_skb` has a third argument, the drop's reason (Linux 5.17).
@@ -58,4 +60,35 @@ pub struct Layout {
     /// Not an offset: the BTF id of a structure that starts with 14 or more 32-bit integers, for
     /// [`CAST_HELPER`] to cast to. [`ABSENT`] if the kernel has no such cast.
     pub words_type: u32,
+}
+
+/// The fields that only the probes for a failed `connect()` read.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct ConnectLayout {
+    pub task_nsproxy: u32,
+    pub nsproxy_net: u32,
+    pub sock_family: u32,
+    pub sock_protocol: u32,
+    pub sock_source_port: u32,
+    pub sock_destination_port: u32,
+    pub flow_output: u32,
+    pub flow_mark: u32,
+    pub flow_protocol: u32,
+    pub fib6_table_id: u32,
+    pub fib6_result_type: u32,
+    pub ipv4: FamilyLayout,
+    pub ipv6: FamilyLayout,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct FamilyLayout {
+    pub sock_source: u32,
+    pub sock_destination: u32,
+    pub flow_source: u32,
+    pub flow_destination: u32,
+    pub flow_source_port: u32,
+    pub flow_destination_port: u32,
+    pub net_has_custom_rules: u32,
 }

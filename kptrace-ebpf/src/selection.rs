@@ -12,6 +12,7 @@ pub const PORT_WORDS: u32 = 1024;
 
 pub const MAX_TARGETS: u32 = 65_536;
 pub const MAX_NETWORKS: u32 = 1024;
+pub const MAX_NAMESPACES: u32 = 1024;
 
 /// Fixed when the programs are loaded.
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -25,6 +25,8 @@ pub enum Sees {
     Timeout,
     Refused,
     Unreachable,
+    /// No source port was free.
+    NoPort,
 }
 
 impl Sees {
@@ -83,7 +85,11 @@ impl Dial {
             SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         };
         socket.set_reuse_address(true)?;
-        socket.bind(&SocketAddr::new(any, self.source_port).into())?;
+        match socket.bind(&SocketAddr::new(any, self.source_port).into()) {
+            // With no port free, it is `connect` that a client sees fail.
+            Err(error) if error.kind() == ErrorKind::AddrInUse && self.source_port == 0 => {}
+            bound => bound?,
+        }
         let source_port = socket.local_addr()?.as_socket().context("not an IP socket")?.port();
         let started = Instant::now();
         let (saw, stream) = match socket.connect_timeout(&self.to.into(), handshake) {
@@ -95,6 +101,7 @@ impl Dial {
                 ErrorKind::TimedOut => (Sees::Timeout, None),
                 ErrorKind::ConnectionRefused => (Sees::Refused, None),
                 ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => (Sees::Unreachable, None),
+                ErrorKind::AddrNotAvailable if self.source_port == 0 => (Sees::NoPort, None),
                 _ => return Err(error).context(format!("cannot connect to {}", self.to)),
             },
         };

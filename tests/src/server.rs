@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::Result;
 use serde::Deserialize;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockFilter, Socket, Type};
 
 use crate::host::{self, Host, Process};
 
@@ -26,21 +26,38 @@ pub struct Server {
     #[arg(long)]
     #[serde(default)]
     pub stuck: bool,
+    /// Attach a filter that does this with every packet.
+    #[arg(long)]
+    pub filter: Option<Filter>,
+    /// Take what a TPROXY rule sends.
+    #[arg(long)]
+    #[serde(default)]
+    pub transparent: bool,
     /// Seconds to wait before listening, as a server that is starting up.
     #[arg(long, default_value_t = 0)]
     #[serde(skip)]
     pub delay: u64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Filter {
+    Accept,
+    Drop,
+}
+
 impl Server {
     pub fn on_port(name: &str, port: u16) -> Self {
-        Self { name: name.into(), listen: (Ipv6Addr::UNSPECIFIED, port).into(), stuck: false, delay: 0 }
+        let listen = (Ipv6Addr::UNSPECIFIED, port).into();
+        Self { name: name.into(), listen, stuck: false, filter: None, transparent: false, delay: 0 }
     }
 
     /// Starts the server as a process of `host`, and returns once it listens.
     pub fn start(&self, host: &Host) -> Result<Process> {
         let mut command = host::command(host::lab_binary()?)?;
         command.arg0(&self.name).args(["serve", &self.name, &self.listen.to_string()]);
+        command.args(self.filter.map(|it| if it == Filter::Drop { "--filter=drop" } else { "--filter=accept" }));
+        command.args(self.transparent.then_some("--transparent"));
         let mut process = host.spawn(command.args(self.stuck.then_some("--stuck")))?;
         process.wait_for_stderr("listening")?;
         Ok(process)
@@ -52,6 +69,14 @@ impl Server {
         thread::sleep(Duration::from_secs(self.delay));
         let socket = Socket::new(Domain::for_address(self.listen), Type::STREAM, None)?;
         socket.set_reuse_address(true)?;
+        if self.transparent {
+            socket.set_ip_transparent_v4(true)?;
+        }
+        if let Some(filter) = self.filter {
+            const RETURN: u16 = 6;
+            let kept_bytes = if filter == Filter::Drop { 0 } else { u32::MAX };
+            socket.attach_filter(&[SockFilter::new(RETURN, 0, 0, kept_bytes)])?;
+        }
         socket.bind(&self.listen.into())?;
         socket.listen(if self.stuck { 1 } else { 1024 })?;
         eprintln!("listening on {}", self.listen);

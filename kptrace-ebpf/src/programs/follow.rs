@@ -7,7 +7,7 @@ use aya_ebpf::{
 };
 use kptrace_ebpf::{
     Address,
-    event::{Flow, tunnel},
+    event::{Flow, selected, tunnel},
     selection::{FOLLOWED_SYNS, MAX_NETWORKS, MAX_TARGETS, Network, PORT_WORDS, Scope, Target, list},
 };
 
@@ -21,6 +21,7 @@ static SCOPE: Scope = unsafe { core::mem::zeroed() };
 #[map]
 static PORTS: Array<u64> = Array::with_max_entries(2 * PORT_WORDS, 0);
 
+/// Each with one of [`selected`].
 #[map]
 static TARGETS: HashMap<Target, u8> = HashMap::with_max_entries(MAX_TARGETS, BPF_F_NO_PREALLOC);
 
@@ -72,14 +73,19 @@ fn has_port(first_word: u32, port: u16) -> bool {
     PORTS.get(first_word + u32::from(port / 64)).is_some_and(|word| (word >> (port % 64)) & 1 == 1)
 }
 
+/// One of [`selected`].
 #[inline(always)]
-pub fn is_selected(flow: &Flow) -> bool {
+pub fn selection_of(flow: &Flow) -> u8 {
     let port = flow.destination_port;
     let target = Target { address: flow.destination, port, version: flow.version as u16 };
-    (has_port(0, port) || TARGETS.get_ptr(target).is_some())
+    // SAFETY: The value is a plain integer, copied at once.
+    let by_address = || unsafe { TARGETS.get(target) }.copied().unwrap_or(selected::NO);
+    let selection = if has_port(0, port) { selected::YES } else { by_address() };
+    let is_wanted = selection != selected::NO
         && is_listed(list::FROM, flow.version, &flow.source).unwrap_or(true)
         && !is_listed(list::NOT_FROM, flow.version, &flow.source).unwrap_or(false)
-        && is_listed(list::TO, flow.version, &flow.destination).unwrap_or(true)
+        && is_listed(list::TO, flow.version, &flow.destination).unwrap_or(true);
+    if is_wanted { selection } else { selected::NO }
 }
 
 /// `None` if the list is empty.

@@ -15,8 +15,8 @@ pub static LAYOUT: Layout = unsafe { core::mem::zeroed() };
 
 /// One field of [`LAYOUT`]. The read is volatile because the loader replaces the value.
 macro_rules! offset {
-    ($name:ident) => {
-        $crate::kernel::frozen(&$crate::kernel::LAYOUT.$name)
+    ($($name:ident).+) => {
+        $crate::kernel::frozen(&$crate::kernel::LAYOUT.$($name).+)
     };
 }
 pub(crate) use offset;
@@ -121,6 +121,29 @@ impl Buffer {
     #[inline(always)]
     pub fn is_locally_made(self) -> bool {
         field::<u32>(self.0, offset!(skb_input_index)) == 0
+    }
+
+    /// Whether a process of the packet's own namespace made it, though the loopback device may have handed it back.
+    #[inline(always)]
+    pub fn is_from_own_namespace(self) -> bool {
+        const LOOPBACK_IFINDEX: u32 = 1;
+        field::<u32>(self.0, offset!(skb_input_index)) <= LOOPBACK_IFINDEX
+    }
+
+    /// Whether its device is still the one that it came in by.
+    #[inline(always)]
+    pub fn is_on_input_device(self) -> bool {
+        !self.is_from_own_namespace()
+            && field::<u32>(self.0, offset!(skb_input_index)) == read::<u32>(self.device().0, offset!(device_index))
+    }
+
+    #[inline(always)]
+    pub fn destination_mac(self) -> [u8; 6] {
+        let mac: u16 = field(self.0, offset!(skb_mac_header));
+        match u32::from(mac) + 14 <= field::<u16>(self.0, offset!(skb_network_header)).into() {
+            true => read(field(self.0, offset!(skb_head)), mac.into()),
+            false => [0; 6],
+        }
     }
 
     /// For a packet that has a device.

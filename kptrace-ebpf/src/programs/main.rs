@@ -5,6 +5,7 @@
 #![feature(asm_experimental_arch)]
 
 mod admission;
+mod connect;
 mod follow;
 mod gate;
 mod kernel;
@@ -73,12 +74,41 @@ pub fn kpt_dropped(context: BtfTracePointContext) -> i32 {
         0
     };
     if let Some(headers) = buffer.headers() {
-        record::if_followed(buffer, headers, Opening::AfterNat, || Place {
+        record::if_followed(buffer, headers, Opening::AtDrop, || Place {
             input: buffer.device(),
             drop_location,
             drop_reason,
             ..Place::new(point::DROPPED, buffer.namespace())
         });
+    }
+    0
+}
+
+#[btf_tracepoint(function = "inet_sock_set_state")]
+pub fn kpt_state(context: BtfTracePointContext) -> i32 {
+    const TCP_SYN_SENT: i32 = 2;
+    const TCP_CLOSE: i32 = 7;
+    if context.arg::<i32>(1) == TCP_SYN_SENT && context.arg::<i32>(2) == TCP_CLOSE {
+        connect::closed(context.arg(0));
+    }
+    0
+}
+
+#[btf_tracepoint(function = "fib_table_lookup")]
+pub fn kpt_route(context: BtfTracePointContext) -> i32 {
+    if context.arg::<i32>(3) != 0 {
+        connect::not_in_table(4, context.arg(0), context.arg(1), connect::net_of_current_task);
+    }
+    0
+}
+
+#[btf_tracepoint(function = "fib6_table_lookup")]
+pub fn kpt_route6(context: BtfTracePointContext) -> i32 {
+    const RTN_BLACKHOLE: u8 = 6;
+    const RTN_PROHIBIT: u8 = 8;
+    if (RTN_BLACKHOLE..=RTN_PROHIBIT).contains(&field(context.arg(1), offset!(connect.fib6_result_type))) {
+        let table = field(context.arg(2), offset!(connect.fib6_table_id));
+        connect::not_in_table(6, table, context.arg(3), || context.arg(0));
     }
     0
 }

@@ -17,6 +17,8 @@ use crate::{
 pub enum Opening {
     BeforeNat,
     AfterNat,
+    /// As after NAT, and a SYN-ACK may be the first that is seen of its attempt too.
+    AtDrop,
     Never,
 }
 
@@ -28,13 +30,15 @@ enum Shows {
     /// Only the parser can tell.
     Unusual,
     Syn,
-    Answer,
+    SynAck,
+    Reset,
     Tunnel,
 }
 
 /// Not an enum with data: the compiler computes with a variant's unset fields, which the verifier refuses.
 struct Look {
     shows: Shows,
+    /// The server's.
     port: u16,
     /// The sequence number of the SYN that it is or answers.
     number: u32,
@@ -65,13 +69,16 @@ fn prefilter<W: Words>(buffer: Buffer, start: u64, opening: Opening) -> bool {
     let outer = look(W::at(start));
     let is_bare = outer.shows != Shows::Tunnel;
     let Look { shows, port, number, .. } = if is_bare { outer } else { look(W::at(start + outer.inner)) };
-    if !matches!(shows, Shows::Syn | Shows::Answer) {
+    if !matches!(shows, Shows::Syn | Shows::SynAck | Shows::Reset) {
         return shows == Shows::Unusual;
     }
-    let may_open = shows == Shows::Syn
-        && opening != Opening::Never
-        && (follow::may_select(port)
-            || opening == Opening::AfterNat && is_bare && follow::may_select(buffer.original_port()));
+    let may_open = match (shows, opening) {
+        (Shows::Syn, Opening::BeforeNat) | (Shows::SynAck, Opening::AtDrop) => follow::may_select(port),
+        (Shows::Syn, Opening::AfterNat | Opening::AtDrop) => {
+            follow::may_select(port) || is_bare && follow::may_select(buffer.original_port())
+        }
+        _ => false,
+    };
     may_open || !gate::is_idle() && follow::syn_of(number).is_some()
 }
 
@@ -99,7 +106,11 @@ fn transport(words: &impl Words, protocol: u8, first: usize) -> Look {
         let number = u32::from_be(if flags & ACK == 0 { sequence } else { acknowledged });
         return match flags & (SYN | RST | ACK) {
             SYN => Look { shows: Shows::Syn, port: port(), number, inner: 0 },
-            _ => Look { shows: Shows::Answer, number: number.wrapping_sub(1), ..Look::NOTHING },
+            both if both == SYN | ACK => {
+                let port = (u32::from_be(words.word(first)) >> 16) as u16;
+                Look { shows: Shows::SynAck, port, number: number.wrapping_sub(1), inner: 0 }
+            }
+            _ => Look { shows: Shows::Reset, number: number.wrapping_sub(1), ..Look::NOTHING },
         };
     }
     match protocol {

@@ -8,7 +8,7 @@ use aya_ebpf::{
 use aya_log_ebpf::debug;
 use bytemuck::Zeroable;
 use kptrace_ebpf::{
-    event::{Event, Flow, HEADER_ROOM, conntrack, kind, lost, point, tunnel},
+    event::{Event, FailedConnect, Flow, HEADER_ROOM, conntrack, kind, lost, point, selected, tunnel},
     layout::ABSENT,
 };
 
@@ -90,24 +90,22 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
 
     kernel::verifier_barrier(&mut origin);
     kernel::verifier_barrier(&mut state);
-    let selected = packet.kind == kind::SYN
-        && place.namespace == follow::node_namespace()
-        && (origin.version != 0 || is_as_the_client_sent_it(buffer, parsed, place, state))
-        && follow::is_selected(if origin.version != 0 { &origin } else { &packet.flow });
-    if selected && !admit(parsed, if origin.version != 0 { &origin } else { &packet.flow }) {
+    let mut flow = if origin.version != 0 { origin } else { packet.flow };
+    let mut selection = selection_of(buffer, parsed, place, (state, origin.version != 0), &mut flow);
+    kernel::verifier_barrier(&mut selection);
+    kernel::verifier_barrier(&mut flow);
+    let is_selected = selection != selected::NO;
+    if is_selected && !admit(parsed, &flow) {
         return;
     }
     let Some(Followed { sequence, is_ambiguous, .. }) = follow::syn_of(parsed.sequence) else {
         return;
     };
-    if !selected
-        && is_ambiguous == 1
-        && !is_admitted(sequence, if origin.version != 0 { &origin } else { &packet.flow })
-    {
+    if !is_selected && is_ambiguous == 1 && !is_admitted(sequence, &flow) {
         return;
     }
     // Its pod and its replies know it only by the translated tuple.
-    if selected && origin.version != 0 && !is_admitted(sequence, &packet.flow) {
+    if is_selected && origin.version != 0 && !is_admitted(sequence, &packet.flow) {
         Key::new(sequence, &packet.flow).admit();
     }
     debug!(&(), "SYN {}: kind {} at point {} in namespace {}", sequence, packet.kind, place.point, place.namespace);
@@ -133,15 +131,53 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
     if offset!(conntrack_reply) != ABSENT && packet.kind == kind::SYN_ACK && origin.version != 0 {
         buffer.describe_server(event);
     }
+    event.destination_mac = if place.point == point::DROPPED { buffer.destination_mac() } else { [0; 6] };
     event.point = place.point;
     event.hook = place.hook;
     event.conntrack = state;
-    event.selected = selected.into();
+    event.selected = selection;
     // Without the barrier the compiler checks one register and passes the helper another.
     let wanted = core::hint::black_box(parsed.end.min(length) as usize).min(HEADER_ROOM);
     event.headers_length = wanted as u32;
     kernel::copy(&mut event.headers[..wanted], start);
     entry.submit(0);
+}
+
+/// One of [`selected`]. `flow` is the packet's tuple before any NAT, and is turned round for a SYN-ACK that is selected.
+#[inline(always)]
+fn selection_of(
+    buffer: Buffer,
+    parsed: &Parsed,
+    place: &Place,
+    (state, has_origin): (u8, bool),
+    flow: &mut Flow,
+) -> u8 {
+    let (is_on_node, is_dropped) = (place.namespace == follow::node_namespace(), place.point == point::DROPPED);
+    let may_open = match parsed.packet.kind {
+        kind::SYN if is_on_node => has_origin || is_as_the_client_sent_it(buffer, parsed, place, state),
+        // It may never leave its pod. User space knows which namespaces are pods.
+        kind::SYN => is_dropped && place.namespace != 0 && buffer.is_from_own_namespace(),
+        // Its SYN may have gone another way.
+        kind::SYN_ACK if is_on_node && is_dropped && state == conntrack::NONE => {
+            let is_alone = parsed.packet.tunnel == tunnel::NONE && follow::syn_of(parsed.sequence).is_none();
+            core::mem::swap(&mut flow.source, &mut flow.destination);
+            core::mem::swap(&mut flow.source_port, &mut flow.destination_port);
+            is_alone && buffer.is_on_input_device()
+        }
+        _ => false,
+    };
+    match if may_open { follow::selection_of(flow) } else { selected::NO } {
+        selected::IF_FAILING if !is_on_node || parsed.packet.kind != kind::SYN => selected::NO,
+        selection => selection,
+    }
+}
+
+/// A client that tries again without a pause must not crowd out the packets.
+#[inline(always)]
+pub fn failed_connect(failed: &FailedConnect) {
+    if EVENTS.query(BPF_RB_AVAIL_DATA) > RING_FULL_FOR_SCANS || EVENTS.output::<FailedConnect>(failed, 0).is_err() {
+        count(lost::SYNS);
+    }
 }
 
 /// Starts to follow a selected SYN, or counts it as lost if the reader is too far behind.

@@ -39,6 +39,8 @@ pub enum Step {
     TcxDrop(tcx::Program),
     /// The limit is the whole machine's, so this is only for a virtual one.
     ConntrackMax(u32),
+    /// The same for IPv4's neighbour table.
+    NeighbourMax(u32),
     Connect(Connect),
 }
 
@@ -113,6 +115,9 @@ impl Step {
             Self::TcxDrop(program) => program.attach(lab.node(program.node)),
             Self::ConntrackMax(limit) => {
                 vm::Setting::change("net/netfilter/nf_conntrack_max", *limit).map(|old| held.settings.push(old))
+            }
+            Self::NeighbourMax(limit) => {
+                vm::Setting::change("net/ipv4/neigh/default/gc_thresh3", *limit).map(|old| held.settings.push(old))
             }
             Self::Connect(connect) => connect.run(lab).map(|connection| held.connections.push(connection)),
         }

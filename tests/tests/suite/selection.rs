@@ -1,13 +1,17 @@
 //! Which connections a watch reports.
 
-use std::net::SocketAddr;
+use std::{fs, net::SocketAddr};
 
 use anyhow::{Result, ensure};
 use kptrace_lab::{
-    Lab,
+    Lab, Options,
     client::{Dial, Sees},
-    cluster::{Mode, objects::Service},
+    cluster::{
+        Mode,
+        objects::{Pod, Service},
+    },
     network::plan::{DASHBOARD, NODE_PORT, Node},
+    server::Server,
     wait,
     watch::Watch,
 };
@@ -24,6 +28,9 @@ tests![
     service,
     no_selection_follows_new_services,
     no_selection_without_api_takes_the_default_range,
+    no_selection_shows_only_failures_of_what_other_nodes_forward,
+    what_works_or_fails_beside_the_node_is_left_out,
+    route_lookups_are_probed_only_while_a_route_is_missing,
 ];
 
 /// A connection from a host to an address, where the dashboard answers or nothing listens.
@@ -144,4 +151,54 @@ fn no_selection_without_api_takes_the_default_range() -> Result<()> {
         &[closed(29999), closed(32768)],
         &[closed(30000), closed(32767), dashboard("client", ipv4())],
     )
+}
+
+fn no_selection_shows_only_failures_of_what_other_nodes_forward() -> Result<()> {
+    let mut lab = Lab::with(&Options::new(Mode::IptablesNft, &[Node::Master1, Node::Master2]))?;
+    lab.apply_pod(Pod { name: "near".into(), app: "near".into(), node: Node::Master1, ..Pod::default() })?;
+    lab.apply_service(Service { app: "near".into(), ..Service::default() })?;
+    lab.sync()?;
+    // The node's own connection to its pod, as a kubelet's, has come through no NodePort.
+    lab.master1().sh("iptables -I OUTPUT -d 10.32.1.2 -p tcp -j REJECT")?;
+    let from_node = Probe { from: "master1", to: ([10, 32, 1, 2], 8443).into(), sees: Sees::Refused };
+    let near = |to| Probe { from: "client", to, sees: Sees::greeting("near") };
+    check(&lab, &[], &[near(Node::Master2.node_port()), from_node], &[near(ipv4())])
+}
+
+fn what_works_or_fails_beside_the_node_is_left_out() -> Result<()> {
+    let mut lab = Lab::start(Mode::IptablesNft)?;
+    lab.apply_pod(Pod { name: "caller".into(), app: "caller".into(), node: Node::Master1, ..Pod::default() })?;
+    lab.sync()?;
+    let caller = lab.network.host("caller")?.clone();
+    lab.serve(&caller, &Server::on_port("sidecar", 15001))?;
+    caller.sh("iptables -t nat -A OUTPUT -d 10.96.0.10 -p tcp -j REDIRECT --to-ports 15001")?;
+    lab.network.host("master3")?.sh("iptables -I OUTPUT -p tcp --dport 30465 -j REJECT; ip route del default")?;
+    // A SYN-ACK that crosses master1 alone, and may.
+    lab.client().ip("route add 10.32.2.0/24 via 192.168.50.12")?;
+    lab.network.host("master2")?.ip("route add 192.168.50.100/32 via 192.168.50.11")?;
+    lab.master1().sh("iptables -I FORWARD -p tcp --sport 8443 -j ACCEPT; ip route del default")?;
+    let cluster_ip = ([10, 96, 0, 10], 443).into();
+    let ignored = [
+        Probe { from: "caller", to: cluster_ip, sees: Sees::greeting("sidecar") },
+        Probe { from: "caller", to: ([127, 0, 0, 1], 443).into(), sees: Sees::Refused },
+        Probe { from: "master3", to: ipv4(), sees: Sees::Refused },
+        Probe { from: "master3", to: cluster_ip, sees: Sees::Unreachable },
+        dashboard("client", ([10, 32, 2, 2], 8443).into()),
+    ];
+    check(&lab, &["--port", "443,8443,30465"], &ignored, &[dashboard("client", ipv6())])
+}
+
+fn route_lookups_are_probed_only_while_a_route_is_missing() -> Result<()> {
+    let lab = Lab::start(Mode::IptablesNft)?;
+    let watch = Watch::start(lab.master1(), &["--service", "kube-system/kubernetes-dashboard"])?;
+    let is_attached = || -> Result<bool> {
+        let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", watch.process.pid()))?;
+        let mut texts = descriptors.flatten().flat_map(|entry| fs::read_to_string(entry.path()));
+        Ok(texts.any(|text| text.contains("fib_table_lookup")))
+    };
+    ensure!(!is_attached()?, "a healthy node's route lookups are probed");
+    lab.master1().ip("route del default")?;
+    wait::until("the probe", || Ok(is_attached()?.then_some(())))?;
+    lab.master1().ip("route add default via 192.168.50.1")?;
+    wait::until("the probe's removal", || Ok((!is_attached()?).then_some(())))
 }

@@ -15,4 +15,4 @@ pub use scheduler::Engine;
 
 /// The edition of the questions that the diagnosis asks. A recording of this edition holds every answer
 /// that its replay waits for, and one of another may not. Raise it whenever a finder asks anything new.
-pub const QUESTIONS: u32 = 3;
+pub const QUESTIONS: u32 = 4;

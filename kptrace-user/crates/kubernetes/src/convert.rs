@@ -116,7 +116,7 @@ impl ListsEndpoints for EndpointSlice {
         };
         let mut slice = Slice::new();
         for port in self.ports.iter().flatten() {
-            for listed in Option::<Vec<_>>::from(self.endpoints.clone()).iter().flatten() {
+            for listed in &self.endpoints {
                 let conditions = listed.conditions.clone().unwrap_or_default();
                 let is_ready = conditions.ready != Some(false);
                 let is_usable = is_ready || conditions.serving != Some(false) && conditions.terminating == Some(true);
@@ -181,8 +181,12 @@ pub fn pod(pod: &core::Pod) -> Pod {
     let containers =
         pod.spec.iter().flat_map(|spec| spec.containers.iter().chain(spec.init_containers.iter().flatten()));
     let ports = containers.clone().flat_map(|container| container.ports.iter().flatten());
+    let has_own_addresses = pod.spec.as_ref().is_some_and(|spec| spec.host_network != Some(true))
+        && !matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
+    let addresses = status.pod_ips.iter().flatten().filter(|_| has_own_addresses).flat_map(|it| it.ip.parse());
     Pod {
         name: name(&pod.metadata),
+        addresses: addresses.collect(),
         is_ready: status
             .conditions
             .iter()

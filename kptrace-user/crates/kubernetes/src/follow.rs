@@ -13,6 +13,7 @@ use k8s_openapi::api::{core::v1 as core, discovery::v1::EndpointSlice};
 use kube::{
     Api, Client, Resource,
     api::{ListParams, WatchEvent, WatchParams},
+    core::Request,
 };
 use model::time::Moment;
 use serde::de::DeserializeOwned;
@@ -21,6 +22,7 @@ use crate::{
     Catalog,
     api::{PAGE, describe},
     convert::{self, ListsEndpoints},
+    listed::{Item, Page},
 };
 
 /// A watch on a dead connection looks like one on a quiet cluster, so the server is asked this often.
@@ -63,7 +65,7 @@ pub enum News<'a> {
     Change(Box<dyn FnOnce(&mut Catalog) + 'a>),
 }
 
-trait Followed: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static {
+trait Followed: From<Item> + Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static {
     /// `now` is `None` in a listing.
     fn apply(self, catalog: &mut Catalog, exists: bool, now: Option<Moment>);
 }
@@ -78,7 +80,7 @@ impl Followed for core::Service {
 
 impl<K> Followed for K
 where
-    K: ListsEndpoints + Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    K: ListsEndpoints + From<Item> + Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
     fn apply(self, catalog: &mut Catalog, exists: bool, now: Option<Moment>) {
         let clock = host::clock();
@@ -121,11 +123,12 @@ async fn list_kind<K: Followed>(
     catalog: &RefCell<Catalog>,
     has_begun: &Cell<bool>,
 ) -> kube::Result<String> {
-    let (api, mut page) = (Api::<K>::all(client.clone()), ListParams::default().limit(PAGE));
+    let (api, mut page) = (Request::new(K::url_path(&(), None)), ListParams::default().limit(PAGE));
     loop {
-        let list = within(PAGE_LIMIT, api.list(&page)).await?;
+        let list: Page =
+            within(PAGE_LIMIT, client.request(api.list(&page).map_err(kube::Error::BuildRequest)?)).await?;
         has_begun.set(true);
-        list.items.into_iter().for_each(|object| object.apply(&mut catalog.borrow_mut(), true, None));
+        list.items.into_iter().flatten().for_each(|item| K::from(item).apply(&mut catalog.borrow_mut(), true, None));
         page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
         if page.continue_token.is_none() {
             return Ok(list.metadata.resource_version.unwrap_or_default());

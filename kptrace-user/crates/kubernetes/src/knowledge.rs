@@ -14,7 +14,10 @@ use model::{
 use smol_str::SmolStr;
 use tokio::time::timeout;
 
-use crate::{Catalog, api};
+use crate::{
+    Catalog, api,
+    node_pods::{self, NodePods},
+};
 
 const POD_TIMEOUT: Duration = Duration::from_millis(1500);
 
@@ -32,6 +35,7 @@ pub struct Knowledge {
     pub is_awaited: bool,
     /// Whether the selection may have to change.
     pub is_changed: bool,
+    pub node_pods: NodePods,
 }
 
 impl Knowledge {
@@ -65,6 +69,9 @@ impl Knowledge {
             Topic::Pod(name) => {
                 Some(Answer::Pod(catalog()?.pods.iter().find(|(pod, _)| pod.name == *name)?.0.clone().into()))
             }
+            Topic::PodAt((_, ip)) if self.api.is_none() => {
+                Some(Answer::PodAt(node_pods::name_at(catalog()?.pods.iter().map(|(pod, _)| pod), *ip).into()))
+            }
             _ => None,
         }
     }
@@ -77,9 +84,11 @@ impl Knowledge {
             }
             _ => None,
         };
+        let (node, node_pods) = (self.node.clone().unwrap_or_else(host::name), self.node_pods.clone());
         let asking = async move {
             match (topic, selector) {
                 (Topic::Pod(name), _) => Some(Answer::Pod(api::pod(client, &name).await.ok()?.into())),
+                (Topic::PodAt((_, ip)), _) => Some(Answer::PodAt(node_pods.name_at(client, &node, ip).await.into())),
                 (Topic::Nodes(()), _) => Some(Answer::Nodes(api::nodes(client).await.ok()?.into())),
                 (Topic::SelectedPods(name), Some(selector)) => {
                     Some(Answer::SelectedPods(api::pods(client, &name.namespace, &selector).await.ok()?.into()))

@@ -10,6 +10,8 @@ mod endpoints;
 mod file;
 pub mod follow;
 mod knowledge;
+mod listed;
+mod node_pods;
 pub mod relay;
 mod snapshot;
 mod sources;

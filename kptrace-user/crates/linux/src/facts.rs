@@ -114,6 +114,7 @@ impl Reader {
             | Topic::PortsAt(_)
             | Topic::SelectedPods(_)
             | Topic::Nodes(())
+            | Topic::PodAt(_)
             | Topic::Pod(_) => {
                 return Err(io::ErrorKind::Unsupported.into());
             }

@@ -13,7 +13,7 @@ use model::{
 
 use crate::{
     evidence::Evidence,
-    node::{container, namespaces},
+    node::{container, namespaces, reachability::Unreachable},
     probes::{self, Destinations, Networks, Probes, TunnelPorts, kernel::Kernel},
     rulebook::nft,
     trace::{RuleTrace, guards::Hazards, leftovers, unhook::Unhooker},
@@ -96,12 +96,18 @@ impl Tracer {
     }
 
     pub fn select(&mut self, destinations: &Destinations) -> Result<()> {
-        let by_address = destinations.addresses.iter().map(|address| address.port..=address.port);
+        let by_address =
+            destinations.addresses.union(&destinations.if_failing).map(|address| address.port..=address.port);
         self.ports = destinations.ports.iter().cloned().chain(by_address).collect();
         if let Some(rules) = &mut self.rules {
             rules.select(self.ports.clone());
         }
         self.probes.filter.select(destinations)
+    }
+
+    /// Looks for failing `connect()`s in these namespaces, and in no others.
+    pub fn expect_no_route(&mut self, unreachable: &Unreachable) -> Result<()> {
+        self.probes.connects.expect_failures(unreachable)
     }
 
     /// Adds the trace table or removes it, as the operator has asked. `None` if it is so already.
@@ -181,9 +187,8 @@ impl Tracer {
         let traced = self.rules.as_mut().map(|rules| rules.read(started)).transpose();
         let traced = traced.context("cannot read the rule trace")?.unwrap_or_default();
         let (mut count, mut read_up_to) = (0, started);
-        while let Some(event) = self.probes.read() {
-            let time = event.time;
-            give(Input::Packet(event));
+        while let Some((time, input)) = self.probes.read() {
+            give(input);
             count += 1;
             if count == BATCH {
                 read_up_to = time.min(started);

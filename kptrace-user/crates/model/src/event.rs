@@ -6,7 +6,7 @@ use bytes::Bytes;
 use smol_str::SmolStr;
 
 use crate::{
-    facts::rules::TableId,
+    facts::{node::Process, rules::TableId},
     net::{Address, Hook, Mark, Namespace, SocketId, Tuple},
     time::Moment,
 };
@@ -32,8 +32,7 @@ pub struct PacketEvent {
     pub input: Option<Device>,
     pub output: Option<Device>,
     pub mark: Mark,
-    /// Whether this is a SYN that the selection asks for.
-    pub selected: bool,
+    pub selected: Selected,
     /// The socket behind a SYN-ACK.
     pub listener: Option<SocketId>,
     /// For a SYN-ACK, whom conntrack has it come from before any DNAT is undone.
@@ -64,6 +63,11 @@ impl PacketEvent {
         }
     }
 
+    /// The TTL, or IPv6's hop limit, of a packet that is in no tunnel.
+    pub fn time_to_live(&self) -> Option<u8> {
+        self.headers.get(if self.tuple.source.ip.is_ipv4() { 8 } else { 7 }).copied().filter(|_| self.tunnel.is_none())
+    }
+
     /// Whether both are at the same point of a path, as a packet and its retransmission would be.
     pub fn is_at_same_spot(&self, other: &Self) -> bool {
         self.place == other.place
@@ -74,6 +78,34 @@ impl PacketEvent {
             && self.tunnel.is_some() == other.tunnel.is_some()
             && self.tuple == other.tuple
     }
+}
+
+/// Whether the selection asks for a packet. Only one that it asks for opens an attempt.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Selected {
+    No,
+    Yes,
+    /// A SYN for a pod of this node, which another node may have translated from a selected port.
+    IfFailing,
+}
+
+/// A selected `connect()` that failed before it made a packet.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FailedConnect {
+    pub time: Moment,
+    pub namespace: Namespace,
+    /// What the kernel had not chosen yet of the source is zeros.
+    pub tuple: Tuple,
+    pub mark: Mark,
+    pub lack: Lack,
+    pub process: Process,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Lack {
+    /// In one routing table. A later one may have had a route.
+    Route,
+    SourcePort,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -100,6 +132,8 @@ pub struct Drop {
     /// The kernel's name without `SKB_DROP_REASON_`. Kernels before 5.17 give none.
     pub reason: Option<SmolStr>,
     pub location: CodeLocation,
+    /// The address that its frame was sent to, where that may be the reason.
+    pub destination_mac: Option<SmolStr>,
 }
 
 /// A place in the kernel's code. It is numbered, so that a recording does not reveal the kernel's layout.

@@ -3,7 +3,7 @@
 use smol_str::SmolStr;
 
 use crate::{
-    event::{PacketEvent, RuleHit},
+    event::{FailedConnect, PacketEvent, RuleHit},
     facts::Fact,
     net::Namespace,
     report::{EvidenceChange, Loss, Setup},
@@ -26,6 +26,7 @@ pub struct Start {
 pub enum Input {
     Packet(PacketEvent),
     Hit(RuleHit),
+    Connect(FailedConnect),
     Fact(Fact),
     /// Something was lost between these moments.
     Lost {

@@ -140,6 +140,16 @@ pub fn rule_lines(rule: &Rule) -> Vec<RuleLine<'_>> {
     lines.collect()
 }
 
+/// "10.32.1.2:40000 (pod front)". A `connect()` that failed may have had neither an address nor a port yet.
+pub fn client(report: &Report) -> String {
+    let address = match (report.client.ip.is_unspecified(), report.client.port) {
+        (true, _) => report.node.to_string(),
+        (false, 0) => report.client.ip.to_string(),
+        (false, _) => report.client.to_string(),
+    };
+    report.client_pod.as_ref().map_or(address.clone(), |pod| format!("{address} (pod {})", pod.name.name))
+}
+
 /// Where it went, in a few words.
 pub fn handling(report: &Report) -> String {
     let listener = report.listener.as_ref();
@@ -206,7 +216,7 @@ impl Look {
         format!(
             "{}  {word}  {} → {}{}",
             time_of_day(report.time),
-            report.client,
+            printable(&client(report)),
             report.destination,
             printable(&service)
         )
@@ -221,7 +231,7 @@ impl Look {
             let style = if line.is_failure { AnsiColor::Red.on_default() } else { Style::new() };
             story += &self.paragraph(&line.place, column, &line.what, style);
         }
-        story.push('\n');
+        story.extend((!story.is_empty()).then_some('\n'));
         story + &self.explanation(report)
     }
 

@@ -3,6 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     io::{self, Write},
+    net::IpAddr,
     sync::Arc,
 };
 
@@ -37,6 +38,8 @@ struct Kind {
     outcome: Outcome,
     destination: Address,
     dnat: Option<Address>,
+    /// A fault inside a client is that client's alone.
+    faulty_client: Option<IpAddr>,
     cause: Option<CauseCode>,
     culprit: Option<Culprit>,
     rule: Option<String>,
@@ -101,6 +104,7 @@ impl Text {
             outcome: report.outcome,
             destination: report.destination,
             dnat: report.dnat,
+            faulty_client: report.has_failed_in_client().then_some(report.client.ip),
             cause: report.cause.as_ref().map(|cause| cause.code),
             culprit: report.cause.as_ref().and_then(|cause| cause.culprit.clone()),
             rule: report.rule.as_ref().map(ToString::to_string),

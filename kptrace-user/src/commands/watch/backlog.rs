@@ -72,6 +72,7 @@ impl Backlog {
         self.answered.retain(|_, it| it.rests_until + MIN_REST > now);
         let asked_since = self.answered.get(&fact.query).map_or(now, |it| it.asked_since);
         let rest = (now.since(asked_since) / 8).clamp(MIN_REST, STEADY_REST).max(cost * REST);
-        self.answered.insert(fact.query.clone(), Answered { read_at: fact.read_at, rests_until: now + rest, asked_since });
+        self.answered
+            .insert(fact.query.clone(), Answered { read_at: fact.read_at, rests_until: now + rest, asked_since });
     }
 }

@@ -3,6 +3,7 @@
 mod backlog;
 pub mod cluster;
 mod lookups;
+mod routes;
 mod selection;
 mod services;
 
@@ -17,7 +18,10 @@ use kubernetes::Sources;
 use linux::{
     evidence::Evidence,
     netlink::Socket,
-    node::links,
+    node::{
+        links,
+        reachability::{Targets, Unreachable},
+    },
     rulebook::Rulebook,
     tracer::{Pace, Tracer},
 };
@@ -35,7 +39,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use self::lookups::Lookups;
+use self::{lookups::Lookups, selection::Known};
 
 pub use selection::{Selected, Selection};
 
@@ -44,8 +48,8 @@ const CYCLE: Duration = Duration::from_millis(2);
 const IDLE: Duration = Duration::from_secs(1);
 /// How long the default selection waits for the cluster's NodePorts before it starts with the usual range.
 const NODE_PORT_WAIT: Duration = Duration::from_millis(150);
-/// How long the start waits for the first reading of the rules' counters, before which no drop can be confirmed.
-const COUNTER_WAIT: Duration = Duration::from_millis(250);
+/// How long the start waits for the first reading of the rules' counters, before which no drop can be confirmed, and of the routes.
+const FIRST_READING: Duration = Duration::from_millis(250);
 /// After a stop, open attempts get this long to be decided and explained.
 const LAST_WORDS: Duration = PATIENCE.saturating_add(Duration::from_millis(600));
 const CLOCK_STEP: jiff::SignedDuration = jiff::SignedDuration::from_millis(100);
@@ -63,6 +67,7 @@ enum Event {
     /// Where knowledge of Services comes from, in words.
     Source(String),
     Selected(Selected),
+    Unreachable(Unreachable),
     Failed(anyhow::Error),
 }
 
@@ -78,6 +83,7 @@ pub struct Session {
     tracer: Tracer,
     lookups: Lookups,
     cluster: mpsc::Sender<Need>,
+    routes: std::sync::mpsc::Sender<Targets>,
     events: mpsc::Receiver<Event>,
     /// What came before there was an engine to tell.
     early: Vec<Input>,
@@ -100,9 +106,13 @@ impl Session {
         let (networks, links) =
             (selection.probed_networks(), links::read(&mut Socket::new()).context("cannot list the devices")?);
         let tunnels = links::tunnel_ports(&links);
+        let (mut destinations, mut early) = (selection.resolve(&Known::Nothing), Vec::new());
+        let (routes, unreachable) = routes::start(sender.clone())?;
+        // A Service's addresses are not known yet.
+        if selection.services.is_empty() {
+            let _ = routes.send(destinations.to_reach.clone());
+        }
         let mut tracer = Tracer::attach(&networks, tunnels.clone(), evidence)?;
-        let (mut destinations, mut early) =
-            (Selected { asked: selection.at_first(), ..Selected::default() }, Vec::new());
         while selection.follows_services() {
             let can_guess = selection.services.is_empty() && selection.among_others.is_none();
             let wait = if can_guess { node_ports_due.since(host::now()) } else { Duration::MAX };
@@ -113,12 +123,15 @@ impl Session {
                     early.push(input);
                     continue;
                 }
+                Some(Event::Unreachable(_)) => continue,
                 Some(Event::Selected(selected)) => destinations = selected,
                 _ => {}
             }
             break;
         }
-        let _ = timeout(COUNTER_WAIT, counting).await;
+        let _ = routes.send(destinations.to_reach.clone());
+        let (_, unreachable) = tokio::join!(timeout(FIRST_READING, counting), timeout(FIRST_READING, unreachable));
+        tracer.expect_no_route(&unreachable.ok().and_then(Result::ok).unwrap_or_default())?;
         let setup = Setup {
             version: env!("CARGO_PKG_VERSION").into(),
             kernel: tracer.kernel.release.clone(),
@@ -159,7 +172,7 @@ impl Session {
             tunnel_ports: [tunnels.vxlan, tunnels.geneve].concat(),
         };
         let selected = watch::Sender::new(destinations);
-        Ok(Self { start, selected, coverage, tracer, lookups, cluster, events, early })
+        Ok(Self { start, selected, coverage, tracer, lookups, cluster, routes, events, early })
     }
 
     /// Traces until `stop` or the feed's end. `record` sees every input that the engine does.
@@ -269,8 +282,10 @@ impl Session {
                 Event::Input(input) => inputs.push(input),
                 Event::Selected(selected) => {
                     self.tracer.select(&selected.all())?;
+                    let _ = self.routes.send(selected.to_reach.clone());
                     self.selected.send_replace(selected);
                 }
+                Event::Unreachable(unreachable) => self.tracer.expect_no_route(&unreachable)?,
                 Event::Failed(error) => return Err(error),
                 Event::Source(_) => {}
             }

@@ -4,7 +4,10 @@ use std::{collections::BTreeSet, ops::RangeInclusive};
 
 use anyhow::{Result, bail};
 use kubernetes::Catalog;
-use linux::probes::{Destinations, Networks};
+use linux::{
+    node::reachability::Targets,
+    probes::{Destinations, Networks},
+};
 use model::{
     facts::{ObjectName, rules::ProxyEntry},
     net::Address,
@@ -13,6 +16,8 @@ use model::{
 use smol_str::SmolStr;
 
 pub const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
+/// Each is looked up every second, in each pod too.
+const MAX_TO_REACH: usize = 32;
 
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
@@ -32,6 +37,7 @@ pub struct Selected {
     pub asked: Destinations,
     /// This node's endpoints of the Services that were asked for.
     pub onward: BTreeSet<Address>,
+    pub to_reach: Targets,
 }
 
 impl Selected {
@@ -44,7 +50,8 @@ impl Selected {
 
 /// What is known of Services.
 pub enum Known<'a> {
-    Catalog { catalog: &'a Catalog, is_live: bool },
+    Nothing,
+    Catalog { catalog: &'a Catalog, is_live: bool, node: &'a SmolStr },
     Rules(&'a [ProxyEntry]),
 }
 
@@ -70,8 +77,35 @@ impl Selection {
         }
     }
 
-    pub fn onward(&self, known: &Known) -> BTreeSet<Address> {
-        let (Known::Catalog { catalog, .. }, true) = (known, self.follows_onward()) else { return BTreeSet::new() };
+    pub fn resolve(&self, known: &Known) -> Selected {
+        let mut asked = self.destinations(known);
+        let to_reach = self.to_reach(known, &asked);
+        let mut onward = self.onward(known);
+        // Alone, a node cannot tell which of its pods' connections came from a NodePort, so it shows just their failures.
+        if self.among_others.is_none() {
+            asked.if_failing.extend(std::mem::take(&mut onward));
+        }
+        Selected { asked, onward, to_reach }
+    }
+
+    /// The Services' own addresses come first, since only they are often without a route.
+    fn to_reach(&self, known: &Known, asked: &Destinations) -> Targets {
+        let is_any = self.networks.to.is_empty() && !asked.ports.is_empty();
+        let services = if let Known::Catalog { catalog, .. } = known { Some(&catalog.services) } else { None };
+        let is_named = |(name, _): &(&ObjectName, _)| self.services.contains(name);
+        let of_services = services.into_iter().flatten().filter(is_named).flat_map(|(_, it)| &it.addresses);
+        let others: BTreeSet<_> = asked.addresses.iter().map(|address| address.ip).collect();
+        let of_networks = self.networks.to.iter().filter_map(|network| network.hosts().next());
+        let addresses = of_networks.chain(of_services.map(|(ip, _)| *ip)).chain(others).take(MAX_TO_REACH).collect();
+        Targets { addresses, is_any }
+    }
+
+    fn onward(&self, known: &Known) -> BTreeSet<Address> {
+        let (Known::Catalog { catalog, node, .. }, true) = (known, self.follows_onward() || self.is_every_node_port())
+        else {
+            return BTreeSet::new();
+        };
+        let node = self.among_others.as_ref().unwrap_or(node);
         let has = |number: u16| self.ports.iter().any(|range| range.contains(&number));
         let mut onward = BTreeSet::new();
         for (name, service) in &catalog.services {
@@ -80,7 +114,7 @@ impl Selection {
                 if by_node_port || has(port.port) || self.services.contains(name) {
                     let here = catalog
                         .listed_endpoints(name, port)
-                        .filter(|it| it.node.is_none() || it.node == self.among_others);
+                        .filter(|it| it.node.as_ref().is_none_or(|own| own == node));
                     onward.extend(here.map(|endpoint| endpoint.address));
                 }
             }
@@ -89,20 +123,21 @@ impl Selection {
     }
 
     /// What can be followed before anything is known of Services.
-    pub fn at_first(&self) -> Destinations {
+    fn at_first(&self) -> Destinations {
         let ports = match &self.ports[..] {
             [] if self.is_every_node_port() => vec![USUAL_NODE_PORTS],
             [] if self.services.is_empty() && self.addresses.is_empty() => vec![1..=u16::MAX],
             ports => ports.into(),
         };
-        Destinations { ports, addresses: self.addresses.iter().copied().collect() }
+        Destinations { ports, addresses: self.addresses.iter().copied().collect(), ..Destinations::default() }
     }
 
-    pub fn destinations(&self, known: &Known) -> Destinations {
+    fn destinations(&self, known: &Known) -> Destinations {
         let mut selected = self.at_first();
         let is_named = |name: &ObjectName| self.services.contains(name);
         match *known {
-            Known::Catalog { catalog, is_live } => {
+            Known::Nothing => {}
+            Known::Catalog { catalog, is_live, .. } => {
                 if is_live && self.is_every_node_port() {
                     selected.ports.clear();
                 }
@@ -140,7 +175,8 @@ impl Selection {
     /// Fails if a Service that was asked for is not known, or has no traffic to follow.
     pub fn check(&self, known: &Known) -> Result<()> {
         let (names, source): (Vec<&ObjectName>, _) = match known {
-            Known::Catalog { catalog, is_live } => {
+            Known::Nothing => return Ok(()),
+            Known::Catalog { catalog, is_live, .. } => {
                 (catalog.services.keys().collect(), if *is_live { "the cluster" } else { "the file" })
             }
             Known::Rules(entries) => {

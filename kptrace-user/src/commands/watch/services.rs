@@ -30,7 +30,7 @@ use tokio::{
 use super::{
     Event, Events,
     backlog::Backlog,
-    selection::{Known, Selected, Selection},
+    selection::{Known, Selection},
 };
 
 /// How long a server may say nothing before it is called slow, and how long its listing may take.
@@ -265,14 +265,16 @@ impl Follower<'_> {
             let destinations = {
                 let mut knowledge = self.knowledge.borrow_mut();
                 knowledge.is_changed = false;
+                let node = &knowledge.node.clone().unwrap_or_else(host::name);
                 let known = knowledge.catalog().map_or(Known::Rules(&entries), |(catalog, _)| Known::Catalog {
                     catalog,
                     is_live: knowledge.is_live,
+                    node,
                 });
                 if last.is_none() {
                     selection.check(&known)?;
                 }
-                Selected { asked: selection.destinations(&known), onward: selection.onward(&known) }
+                selection.resolve(&known)
             };
             if last.as_ref() != Some(&destinations) {
                 self.send(Event::Selected(last.insert(destinations).clone())).await;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use model::{
-    event::{OuterHeader, Packet, PacketEvent, Place, RuleHit, TracedPacket},
+    event::{FailedConnect, OuterHeader, Packet, PacketEvent, Place, RuleHit, Selected, TracedPacket},
     net::{Hook, Namespace, Tuple},
     report::Outcome,
     time::Moment,
@@ -107,11 +107,11 @@ impl Assembler {
         }
         let (sequence, tuple) = (event.sequence, event.request_tuple());
         // Another namespace's conntrack describes that namespace's NAT.
-        let origin = event.origin.filter(|_| is_on_node);
+        let origin = event.origin.filter(|_| is_on_node || event.selected != Selected::No);
         let known = |tuple: Tuple| self.index.get(&Key::Syn(sequence, tuple)).copied();
         let id = match known(origin.unwrap_or(tuple)).or(previous.map(|(id, _)| id)) {
             Some(id) => id,
-            None if event.selected => self.open(&event, origin.unwrap_or(tuple)),
+            None if event.selected != Selected::No => self.open(&event, origin.unwrap_or(tuple)),
             None => {
                 if event.packet == Packet::ClientReset && is_on_node {
                     self.evicted.take(sequence, tuple, event.time);
@@ -138,6 +138,14 @@ impl Assembler {
             }
         }
         self.append(id, event, is_on_node)
+    }
+
+    pub fn add_failed_connect(&mut self, failed: FailedConnect) -> AttemptId {
+        let (tuple, started) = (failed.tuple, failed.time);
+        let only = TransmissionEvents { started, failed_connect: Some(failed.into()), ..TransmissionEvents::default() };
+        (self.opened, self.observations) = (self.opened + 1, self.observations + size(&only));
+        self.attempts.insert(AttemptId(self.opened), (Attempt { syns: 0, ..Attempt::new(0, tuple, only) }, Vec::new()));
+        AttemptId(self.opened)
     }
 
     pub fn owner_of(&self, hit: &RuleHit) -> Option<AttemptId> {
@@ -176,8 +184,12 @@ impl Assembler {
     }
 
     fn open(&mut self, first: &PacketEvent, tuple: Tuple) -> AttemptId {
-        let events = TransmissionEvents { started: first.time, ..TransmissionEvents::default() };
-        let mut attempt = Attempt::new(first.sequence, tuple, events);
+        let mut events = TransmissionEvents { started: first.time, ..TransmissionEvents::default() };
+        // A SYN-ACK is selected at its drop, and only while it is still on the device that it came in by.
+        events.events.extend(first.packet.is_reply().then(|| PacketEvent { place: Place::Received, ..first.clone() }));
+        self.observations += size(&events);
+        let mut attempt =
+            Attempt { syns: (!first.packet.is_reply()).into(), ..Attempt::new(first.sequence, tuple, events) };
         attempt.evicted = self.evicted.take(first.sequence, tuple, first.time);
         let id = match attempt.evicted {
             Some(evicted) => {
@@ -220,7 +232,13 @@ impl Assembler {
 
     fn append(&mut self, id: AttemptId, event: PacketEvent, is_on_node: bool) -> Option<AttemptId> {
         let attempt = &mut self.attempts.get_mut(&id)?.0;
-        if is_on_node && is_retransmission(attempt.latest(), &event) {
+        attempt.is_selected |= is_on_node && event.packet == Packet::Syn && event.selected == Selected::Yes;
+        let is_again = match is_on_node {
+            true => is_retransmission(attempt.latest(), &event),
+            // It was dropped in the namespace that made it.
+            false => event.selected != Selected::No && event.time.since(attempt.latest().started) >= TRANSIT_TIME,
+        };
+        if is_again {
             attempt.syns = attempt.syns.saturating_add(1);
             if attempt.transmissions.len() == MAX_TRANSMISSIONS {
                 attempt.forgotten_skips += attempt.skips_in(1, self.node);
@@ -243,7 +261,7 @@ impl Assembler {
 }
 
 fn size(transmission: &TransmissionEvents) -> usize {
-    transmission.events.len() + transmission.hits.len()
+    transmission.events.len() + transmission.hits.len() + usize::from(transmission.failed_connect.is_some())
 }
 
 /// Whether a packet's way through a namespace can start here.

@@ -7,12 +7,12 @@ mod transmission;
 
 pub use assembler::{Assembler, AttemptId};
 pub use evicted::{Evicted, Reported};
-pub use transmission::{PacketDrop, PacketPath, PathEvent, Transmission};
+pub use transmission::{InPod, PacketDrop, PacketPath, PathEvent, Transmission};
 
 use std::time::Duration;
 
 use model::{
-    event::{PacketEvent, RuleHit},
+    event::{FailedConnect, PacketEvent, RuleHit},
     net::Tuple,
     time::Moment,
 };
@@ -32,6 +32,8 @@ pub struct Attempt {
     pub evicted: Option<Evicted>,
     /// When the client first answered a SYN-ACK with a reset.
     pub reset_at: Option<Moment>,
+    /// Whether a selected SYN was seen on the node. Any other attempt is reported only if it gets a cause.
+    pub is_selected: bool,
 }
 
 /// One sending of the SYN, and all that was seen until the next.
@@ -41,15 +43,30 @@ pub struct TransmissionEvents {
     /// In every namespace. Which of them count is for a [`Transmission`] to say.
     pub events: Vec<PacketEvent>,
     pub hits: Vec<RuleHit>,
+    /// In place of any events, if no SYN was made.
+    pub failed_connect: Option<Box<FailedConnect>>,
 }
 
 impl Attempt {
     pub fn new(sequence: u32, tuple: Tuple, first: TransmissionEvents) -> Self {
-        Self { sequence, tuple, syns: 1, transmissions: vec![first], forgotten_skips: 0, evicted: None, reset_at: None }
+        Self {
+            sequence,
+            tuple,
+            syns: 1,
+            transmissions: vec![first],
+            forgotten_skips: 0,
+            evicted: None,
+            reset_at: None,
+            is_selected: false,
+        }
     }
 
     pub fn started(&self) -> Moment {
         self.evicted.map_or(self.transmissions[0].started, |evicted| evicted.started)
+    }
+
+    pub fn failed_connect(&self) -> Option<&FailedConnect> {
+        self.transmissions[0].failed_connect.as_deref()
     }
 
     pub fn answered_before_eviction(&self) -> Option<Moment> {
@@ -76,6 +93,6 @@ impl Attempt {
     /// Whether anything was seen that could settle its fate.
     pub fn has_reply_or_drop(&self) -> bool {
         let mut events = self.transmissions.iter().flat_map(|transmission| &transmission.events);
-        events.any(|event| event.packet.is_reply() || event.drop().is_some())
+        self.failed_connect().is_some() || events.any(|event| event.packet.is_reply() || event.drop().is_some())
     }
 }

@@ -25,6 +25,15 @@ pub struct Transmission<'a> {
     pub is_replied: bool,
 }
 
+/// A transmission's part inside a pod, as if the pod were the node.
+pub struct InPod<'a> {
+    pub scope: Scope,
+    pub namespace: Namespace,
+    /// The SYN's, before any NAT in the pod.
+    pub tuple: Tuple,
+    pub transmission: Transmission<'a>,
+}
+
 /// The packet events of one packet, in order. Only the last can be a drop.
 #[derive(Default)]
 pub struct PacketPath<'a>(Vec<PathEvent<'a>>);
@@ -57,12 +66,13 @@ impl<'a> Transmission<'a> {
         reason_of: impl Fn(&'a Drop) -> Option<&'a str>,
     ) -> Self {
         let (mut request, mut replies) = (Vec::new(), Vec::<Vec<PathEvent>>::new());
+        let has_reached_node = sent.events.iter().any(|it| it.namespace.and_then(&scope_of) == Some(Scope::Node));
         for event in &sent.events {
             let Some(scope) = event.namespace.and_then(&scope_of) else { continue };
             let is_reply = event.packet.is_reply();
             // A pod that calls itself is both ends. Before the node, a SYN is the next transmission.
             if !is_reply
-                && (scope == Scope::ClientPod
+                && (scope == Scope::ClientPod && (has_reached_node || event.drop().is_none())
                     || scope == Scope::Pod && event.tuple == attempt.tuple && event.place == Place::Sent)
             {
                 continue;
@@ -111,27 +121,22 @@ impl<'a> Transmission<'a> {
         }
     }
 
-    /// Its part inside the endpoint's pod, as if the pod were the node, with the SYN's tuple as it came in.
-    pub fn inside_pod(&self) -> Option<(Namespace, Tuple, Self)> {
+    /// Its part inside the client's pod if it ended there, and else inside the endpoint's.
+    pub fn inside_pod(&self, attempt: &Attempt) -> Option<InPod<'a>> {
+        let ended_in = self.packet_drop().map(|dropped| dropped.seen.scope);
+        let scope = ended_in.filter(|scope| *scope == Scope::ClientPod).unwrap_or(Scope::Pod);
         let part = |path: &PacketPath<'a>| {
-            let own = path.iter().filter(|seen| seen.scope == Scope::Pod);
+            let own = path.iter().filter(|seen| seen.scope == scope);
             PacketPath(own.map(|seen| PathEvent { scope: Scope::Node, ..*seen }).collect())
         };
-        let (request, reply) = (part(&self.request), part(&self.reply));
-        let (first, last) = (*request.first()?, request.last()?.tuple.destination);
-        let dnat = Some(last).filter(|last| *last != first.tuple.destination);
-        let is_replied = reply.has_got_through(false);
-        let inside = Self {
-            started: first.time,
-            request,
-            reply,
-            hits: &[],
-            dnat,
-            snat: None,
-            is_client_local: false,
-            is_replied,
-        };
-        Some((first.namespace?, first.tuple, inside))
+        let (request, reply, is_client_local) = (part(&self.request), part(&self.reply), scope == Scope::ClientPod);
+        let first = *request.first().or(reply.first().filter(|_| is_client_local))?;
+        let tuple = if is_client_local { attempt.tuple } else { first.tuple };
+        let dnat = request.last().map(|last| last.tuple.destination).filter(|last| *last != tuple.destination);
+        let is_replied = reply.has_got_through(is_client_local);
+        let transmission =
+            Self { started: first.time, request, reply, hits: &[], dnat, snat: None, is_client_local, is_replied };
+        Some(InPod { scope, namespace: first.namespace?, tuple, transmission })
     }
 
     pub fn reply_packet(&self) -> Option<Packet> {

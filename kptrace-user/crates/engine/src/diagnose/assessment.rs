@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use model::{
-    event::{CodeLocation, Drop, Packet, PacketEvent, Place, Verdict},
+    event::{CodeLocation, Drop, FailedConnect, Packet, PacketEvent, Place, Verdict},
     facts::{Facts, Reading},
     net::{Address, Hook, Namespace, Tuple},
     report::{Direction, Outcome, Scope},
@@ -13,7 +13,7 @@ use smol_str::SmolStr;
 
 use super::{Circumstances, PATIENCE};
 use crate::{
-    attempt::{Attempt, Transmission},
+    attempt::{Attempt, InPod, Transmission},
     scheduler::SETTLE,
 };
 
@@ -23,8 +23,9 @@ const CROSSING: Duration = Duration::from_millis(300);
 pub struct Assessment<'a> {
     pub transmissions: Vec<Transmission<'a>>,
     chosen: usize,
-    /// For a failure, the chosen transmission's [part inside the pod](Transmission::inside_pod).
-    pub in_pod: Option<(Namespace, Tuple, Transmission<'a>)>,
+    pub extent: Extent,
+    /// For a failure, the chosen transmission's [part inside a pod](Transmission::inside_pod).
+    pub in_pod: Option<InPod<'a>>,
     pub outcome: Outcome,
     pub decided_at: Moment,
     /// Whether the SYN came again well after a SYN-ACK had left.
@@ -35,6 +36,21 @@ pub struct Assessment<'a> {
     pub may_lack_step: bool,
     /// How many of its packets the hooks saw and a tracepoint missed.
     pub skips: u32,
+}
+
+/// How much of an attempt there was to see.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extent {
+    /// Its SYN reached the node.
+    Node,
+    /// `connect()` made no SYN.
+    Connect,
+    /// The SYN never left the client's pod.
+    ClientPod,
+    /// Only its SYN-ACK came to the node.
+    Reply,
+    /// It is in a namespace that is no pod of the node's.
+    Nothing,
 }
 
 /// What an attempt has come to. While it stays the same, more SYNs change nothing.
@@ -63,6 +79,9 @@ impl<'a> Assessment<'a> {
         let (now, deadline) = (circumstances.now, attempt.started() + PATIENCE);
         if !attempt.has_reply_or_drop() && now < deadline && !circumstances.is_last_chance {
             return Err(deadline);
+        }
+        if let Some(failed) = attempt.failed_connect() {
+            return Ok(Self::of_failed_connect(attempt, failed, circumstances.start.namespace, facts));
         }
         let scopes = scopes(attempt, circumstances.start.namespace, facts);
         let scope_of = |namespace| scopes.iter().find(|(known, _)| *known == namespace).and_then(|(_, scope)| *scope);
@@ -111,7 +130,13 @@ impl<'a> Assessment<'a> {
         let answered_at = attempt.answered_before_eviction().or_else(|| Some(first_answer?.reply.last()?.time));
         Ok(Self {
             outcome: if is_lossy && !transmission.is_replied { Outcome::Unknown } else { outcome },
-            in_pod: (outcome != Outcome::Answered).then(|| transmission.inside_pod()).flatten(),
+            extent: match (transmission.request.first().map(|first| first.scope), transmission.has_syn_ack()) {
+                (Some(Scope::ClientPod), _) => Extent::ClientPod,
+                (None, true) if !attempt.is_selected => Extent::Reply,
+                (None, false) if !attempt.is_selected => Extent::Nothing,
+                _ => Extent::Node,
+            },
+            in_pod: (outcome != Outcome::Answered).then(|| transmission.inside_pod(attempt)).flatten(),
             came_again: answered_at.is_some_and(|time| attempt.latest().started.since(time) >= CROSSING),
             transmissions,
             chosen,
@@ -122,6 +147,23 @@ impl<'a> Assessment<'a> {
         })
     }
 
+    fn of_failed_connect(attempt: &'a Attempt, failed: &FailedConnect, node: Namespace, facts: Facts) -> Self {
+        let unsent = |is_client_local| Transmission {
+            is_client_local,
+            ..Transmission::new(attempt, attempt.latest(), |_| None, |_| None)
+        };
+        let FailedConnect { namespace, tuple, .. } = *failed;
+        let is_on_node = namespace == node;
+        let is_in_pod =
+            !is_on_node && facts.wiring(namespace).known().and_then(Option::as_ref).is_some_and(|it| !it.is_uplink);
+        Self {
+            extent: if is_on_node || is_in_pod { Extent::Connect } else { Extent::Nothing },
+            in_pod: is_in_pod.then(|| InPod { scope: Scope::ClientPod, namespace, tuple, transmission: unsent(true) }),
+            outcome: Outcome::Dropped,
+            ..Self::predicted(unsent(is_on_node))
+        }
+    }
+
     /// Rules do not say whether anything answers, so the outcome of a SYN that is not dropped is unknown.
     pub fn predicted(transmission: Transmission<'a>) -> Self {
         Self {
@@ -129,6 +171,7 @@ impl<'a> Assessment<'a> {
             decided_at: transmission.started,
             transmissions: vec![transmission],
             chosen: 0,
+            extent: Extent::Node,
             in_pod: None,
             came_again: false,
             is_lossy: false,
@@ -217,7 +260,10 @@ fn scopes(attempt: &Attempt, node: Namespace, facts: Facts) -> Vec<(Namespace, O
         let scope = match facts.wiring(namespace) {
             Reading::Known(Some(wiring)) if wiring.addresses.iter().copied().any(is_target) => Some(Scope::Pod),
             Reading::Known(Some(wiring)) => {
-                (!wiring.is_uplink && wiring.addresses.contains(&attempt.tuple.source.ip)).then_some(Scope::ClientPod)
+                let Tuple { source, destination } = attempt.tuple;
+                let is_within_pod = destination.ip.is_loopback() || wiring.addresses.contains(&destination.ip);
+                (!wiring.is_uplink && wiring.addresses.contains(&source.ip) && !is_within_pod)
+                    .then_some(Scope::ClientPod)
             }
             // A pod may be deleted before its wiring is read.
             Reading::Known(None) => has_answered_next_door(attempt, node, namespace).then_some(Scope::Pod),

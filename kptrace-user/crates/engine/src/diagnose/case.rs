@@ -24,10 +24,10 @@ use super::{
     decision::Decision,
     inference::Suspects,
     intent::{self, Intent},
-    words,
+    pods, words,
 };
 use crate::{
-    attempt::{Attempt, PacketDrop, Transmission},
+    attempt::{Attempt, InPod, PacketDrop, Transmission},
     diagnose::{counted, hook_query, inference, unseen},
 };
 
@@ -64,6 +64,8 @@ pub struct Case<'a> {
     pub transmission: &'a Transmission<'a>,
     /// The SYN's, as it reached the node, or the pod that this case is about.
     tuple: Tuple,
+    /// Whether this case is [about a pod](Self::in_pod).
+    pub is_in_pod: bool,
     pub start: &'a Start,
     pub facts: Facts<'a>,
     pub intent: Option<Intent<'a>>,
@@ -93,6 +95,7 @@ impl<'a> Case<'a> {
             assessment,
             transmission: assessment.transmission(),
             tuple: attempt.tuple,
+            is_in_pod: false,
             start,
             facts,
             intent: None,
@@ -102,6 +105,9 @@ impl<'a> Case<'a> {
             hook: None,
             translation: None,
         };
+        if case.tuple.source.ip.is_unspecified() {
+            case.tuple.source.ip = pods::address_of_client(&case).unwrap_or(case.tuple.source.ip);
+        }
         if let Evidence::Rules(rules) = evidence {
             case.verdict = rules.verdict.as_ref().map(Decision::predicted);
             case.translation = rules.translation.as_ref().map(Decision::predicted);
@@ -134,14 +140,15 @@ impl<'a> Case<'a> {
         if self.start.questions < FIRST_EDITION_THAT_ASKS { self.for_detail() } else { self.clone() }
     }
 
-    /// The same failure inside the endpoint's pod, which then stands where the node does. No hook is seen there, and no
+    /// The same failure inside the endpoint's or the client's pod, which then stands where the node does. No hook is seen there, and no
     /// counter has been read before.
     pub fn in_pod(&self) -> Option<Self> {
-        let (namespace, tuple, transmission) = self.assessment.in_pod.as_ref()?;
+        let InPod { namespace, tuple, transmission, .. } = self.assessment.in_pod.as_ref()?;
         let mut case = Self {
             evidence: Evidence::Tracepoints,
             transmission,
             tuple: *tuple,
+            is_in_pod: true,
             facts: self.lenient_with_old_recordings().facts.inside(*namespace),
             verdict: None,
             suspects: Suspects::default(),
@@ -391,8 +398,15 @@ impl<'a> Case<'a> {
     }
 
     pub fn pod(&self) -> Option<Pod> {
-        let endpoint = self.intent.as_ref()?.endpoint(self.target())?;
-        Some(Pod { name: endpoint.pod.clone()?, node: endpoint.node.clone() })
+        match self.intent.as_ref().and_then(|intent| intent.endpoint(self.target())) {
+            Some(endpoint) => Some(Pod { name: endpoint.pod.clone()?, node: endpoint.node.clone() }),
+            None => pods::target(self),
+        }
+    }
+
+    /// Whose routes, rules and sockets this case is about.
+    pub fn host(&self) -> &'static str {
+        if self.is_in_pod { "the pod" } else { "this node" }
     }
 
     /// "10.32.2.2:8443 (pod dashboard on master2)".

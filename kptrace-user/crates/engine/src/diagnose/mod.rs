@@ -8,6 +8,7 @@ mod case;
 mod causes;
 mod counted;
 mod decision;
+mod drop_reasons;
 mod format_1;
 mod hook_query;
 mod inference;
@@ -16,6 +17,7 @@ mod ipvs;
 mod near_miss;
 mod notes;
 mod path;
+mod pods;
 mod ranking;
 pub mod routing;
 mod second_stop;
@@ -33,7 +35,11 @@ use model::{
 };
 use smol_str::{SmolStr, format_smolstr};
 
-use self::{assessment::Assessment, case::Case, ranking::Diagnosis};
+use self::{
+    assessment::{Assessment, Extent},
+    case::Case,
+    ranking::Diagnosis,
+};
 use crate::{
     attempt::{Attempt, AttemptId, Transmission},
     scheduler::Losses,
@@ -56,12 +62,16 @@ pub struct Circumstances<'a> {
     pub losses: &'a Losses,
     /// What it had come to when it was last reported.
     pub reported: Option<&'a Fingerprint>,
+    /// Whether it is reported even with no cause.
+    pub is_wanted: bool,
 }
 
 pub enum Judgement {
     /// Its fate is open until then.
     NotBefore(Moment),
     Unchanged,
+    /// Only a failure of it was wanted, and it has none.
+    Withheld(Fingerprint),
     Report(Box<Report>, Fingerprint),
 }
 
@@ -75,11 +85,21 @@ pub fn judge(attempt: &Attempt, circumstances: &Circumstances, facts: Facts) -> 
     if circumstances.reported == Some(&fingerprint) || assessment.is_ignored_repeat(attempt) {
         return Judgement::Unchanged;
     }
+    let has_worked = assessment.outcome == Outcome::Answered && !assessment.came_again;
+    if !circumstances.is_wanted && (has_worked || assessment.extent == Extent::Nothing) {
+        return Judgement::Withheld(fingerprint);
+    }
+    let mut is_from_this_node = false;
     let (facts, unknown) = (facts.at(assessment.decided_at), facts.unknown());
     let mut from = |facts| {
-        let evidence = if circumstances.start.setup.hooks { Evidence::Hooks } else { Evidence::Tracepoints };
+        // A SYN-ACK alone is followed only from its drop on.
+        let sees_hooks = circumstances.start.setup.hooks && assessment.extent != Extent::Reply;
+        let evidence = if sees_hooks { Evidence::Hooks } else { Evidence::Tracepoints };
         let case = Case::new(attempt, &assessment, circumstances.start, facts, evidence);
         fingerprint.is_unconfirmed = case.count == Some(Count::NotCovered);
+        is_from_this_node = !circumstances.is_wanted
+            && assessment.extent == Extent::Node
+            && (case.transmission.is_client_local || pods::client_device(&case).is_some());
         report(&case, format_smolstr!("{}-{}", case.start.run, circumstances.id.0))
     };
     // Recent facts can show that all is well, but a failure is explained only by facts that are known to have held.
@@ -90,7 +110,11 @@ pub fn judge(attempt: &Attempt, circumstances: &Circumstances, facts: Facts) -> 
         report.cause.is_none() && !is_rule_outdated || facts.is_waiting() || circumstances.is_last_chance
     };
     let report = hopeful.filter(is_enough).unwrap_or_else(|| from(facts.confirmed().anew(unknown)));
-    Judgement::Report(report.into(), fingerprint)
+    // What this node or its pods send straight to a pod has come through no NodePort.
+    match !circumstances.is_wanted && (report.cause.is_none() || is_from_this_node) {
+        true => Judgement::Withheld(fingerprint),
+        false => Judgement::Report(report.into(), fingerprint),
+    }
 }
 
 /// The report that a trace would give of a predicted transmission.
@@ -112,10 +136,15 @@ pub fn judge_prediction(
 
 fn report(case: &Case, id: SmolStr) -> Report {
     let (attempt, transmission) = (case.attempt, case.transmission);
-    let mut diagnosis =
-        if case.assessment.is_lossy { Diagnosis::default() } else { ranking::choose(case, &causes::ALL_FINDERS) };
-    let excuse = as_designed::excuse(case, &mut diagnosis);
-    let listener = case.taker();
+    let mut diagnosis = if case.assessment.is_lossy {
+        Diagnosis::default()
+    } else {
+        ranking::choose(case, causes::finders(case.assessment.extent))
+    };
+    let is_whole = case.assessment.extent == Extent::Node;
+    let excuse = is_whole.then(|| as_designed::excuse(case, &mut diagnosis)).flatten();
+    let notes = if is_whole { notes::find(case, &diagnosis) } else { Vec::new() };
+    let listener = is_whole.then(|| case.taker()).flatten();
     let reply_time = transmission.reply.on_node().next_back().filter(|_| transmission.is_replied);
     Report {
         id,
@@ -123,8 +152,8 @@ fn report(case: &Case, id: SmolStr) -> Report {
         node: case.start.node.clone(),
         protocol: "tcp",
         syns: attempt.syns,
-        sequence: Some(attempt.sequence),
-        client: attempt.tuple.source,
+        sequence: attempt.failed_connect().is_none().then_some(attempt.sequence),
+        client: case.client(),
         destination: attempt.tuple.destination,
         dnat: transmission.dnat,
         snat: transmission.snat,
@@ -133,23 +162,32 @@ fn report(case: &Case, id: SmolStr) -> Report {
             None if case.is_taken_on_node() => HandledBy::Listener,
             None => HandledBy::None,
         },
-        outcome: match (case.assessment.outcome, diagnosis.cause.as_ref().map(|cause| (cause.code, cause.direction))) {
-            // TCP discards these SYNs where no tracepoint shows it.
-            (Outcome::Unanswered, Some((CauseCode::NoRoute, Direction::Reply) | (CauseCode::SynQueueFull, _))) => {
-                Outcome::Dropped
-            }
-            (outcome, _) => outcome,
-        },
+        outcome: outcome(case, diagnosis.cause.as_ref()),
         reply_microseconds: reply_time.map(|reply| reply.time.since(transmission.started).as_micros() as u64),
         service: case.intent.as_ref().map(|intent| intent.service.clone()),
         pod: case.pod(),
+        client_pod: pods::client(case),
         listener: listener.and_then(|socket| case.facts.owner(socket).known()).cloned(),
         rule: rule(case, diagnosis.cause.as_ref()),
-        notes: excuse.into_iter().chain(notes::find(case, &diagnosis)).collect(),
+        notes: excuse.into_iter().chain(notes).collect(),
         cause: diagnosis.cause,
         path: path::steps(transmission, case.start.clock),
         hops: Vec::new(),
         ipvs: ipvs::for_report(case),
+    }
+}
+
+/// Some causes tell of an end that no probe shows.
+fn outcome(case: &Case, cause: Option<&Cause>) -> Outcome {
+    use CauseCode::*;
+    match (case.assessment.outcome, cause.map(|cause| (cause.code, cause.direction))) {
+        // TCP discards these SYNs without a trace.
+        (Outcome::Unanswered, Some((NoRoute, Direction::Reply) | (SynQueueFull, _))) => Outcome::Dropped,
+        // The pod's refusal is on its way before the SYN is freed, and so before it is followed.
+        (_, Some((FirewallReject | RedirectedInPod, _))) if case.assessment.extent == Extent::ClientPod => {
+            Outcome::Refused
+        }
+        (outcome, _) => outcome,
     }
 }
 

@@ -136,6 +136,7 @@ fn join(chain: &[&Part]) -> Report {
         // A node that only sends a SYN on knows less of its Service than the one that translates it.
         service: reports().filter(|it| it.dnat.is_some()).chain(reports()).find_map(|it| it.service.clone()),
         pod: reports().rev().find_map(|report| report.pod.clone()),
+        client_pod: first.client_pod.clone(),
         listener: last.listener.clone(),
         cause: None,
         rule: reports().filter_map(|report| report.rule.as_ref()).find(|rule| rule.is_translation).cloned(),

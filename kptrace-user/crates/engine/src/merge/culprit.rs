@@ -29,7 +29,10 @@ pub fn of(cause: &Cause, blamed: &Part, whole: &Report, nodes: &Nodes) -> Culpri
     let next = blamed.next_node(nodes).first().map(|id| &nodes[*id]);
     let untraced =
         || Culprit::Untraced(Peer { node: server.node.clone().or(next.map(|it| it.name.clone())), ..server.clone() });
+    let client = || Culprit::Pod(Peer::new(own.client_pod.as_ref(), own.client.ip));
     match cause.code {
+        NeighbourTableFull => node(),
+        _ if own.has_failed_in_client() => client(),
         NoEndpoints | NoLocalEndpoints | StaleRule if blames_kube_proxy(cause) => node(),
         NoEndpoints | NoLocalEndpoints | StaleRule | SourceRange | WrongServicePort => service(),
         RulesMissing | PortTaken | ForeignDnat | StaleConntrack | Untracked | AddressNotServed => node(),
@@ -42,7 +45,6 @@ pub fn of(cause: &Cause, blamed: &Part, whole: &Report, nodes: &Nodes) -> Culpri
             Culprit::Pod(server)
         }
         ReplyLost | ReplyRejected => Culprit::Way { from: Some(own.node.clone()), to: None, is_both_ways: false },
-        _ if dropped_in == Some(Scope::ClientPod) => Culprit::Pod(Peer::new(None, own.client.ip)),
         _ if dropped_in == Some(Scope::Pod) => Culprit::Pod(server),
         NetworkPolicy | AcceptQueueFull | LoopbackBind | WrongFamilyBind | RedirectedInPod | SynQueueFull
         | PortReuse

@@ -1,7 +1,7 @@
 //! The packet events that a trace would show of one branch.
 
 use model::{
-    event::{CodeLocation, Conntrack, Device, Drop, Packet, PacketEvent, Place},
+    event::{CodeLocation, Conntrack, Device, Drop, Packet, PacketEvent, Place, Selected},
     net::{Hook, Mark, Tuple},
 };
 use rules::evaluate::{self, Branch, Effect, Outcome, Progress, Tracking};
@@ -53,7 +53,7 @@ impl<'a> Events<'a> {
             input: None,
             output: None,
             mark: Mark(0),
-            selected: true,
+            selected: Selected::Yes,
             listener: None,
             server: None,
             mss: None,
@@ -157,7 +157,11 @@ impl<'a> Events<'a> {
     }
 
     fn add_drop(&mut self, reason: &str) {
-        self.add(Place::Dropped(Drop { reason: Some(reason.into()), location: CodeLocation(0) }));
+        self.add(Place::Dropped(Drop {
+            reason: Some(reason.into()),
+            location: CodeLocation(0),
+            destination_mac: None,
+        }));
     }
 
     fn add(&mut self, place: Place) {

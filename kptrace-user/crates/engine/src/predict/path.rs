@@ -39,8 +39,12 @@ impl<'a> Assumptions<'a> {
         let (start, rules) = (&self.outside.start, self.matched_rules(branch));
         let tuple =
             Tuple { source: self.address(self.packet.source), destination: self.address(self.packet.destination) };
-        let sent =
-            TransmissionEvents { started: start.clock.moment, events: events::of(self, branch), hits: Vec::new() };
+        let sent = TransmissionEvents {
+            started: start.clock.moment,
+            events: events::of(self, branch),
+            hits: Vec::new(),
+            failed_connect: None,
+        };
         let attempt = Attempt::new(0, tuple, sent);
         let mut report = with_facts(self.outside, |facts| {
             let mut transmission =

@@ -12,6 +12,7 @@ use std::{
 };
 
 use model::{
+    event::Selected,
     facts::{Facts, Gaps, Need, Store},
     input::{Input, Start},
     report::{Loss, NoteCode, Record, Report, Status, StatusEvent},
@@ -50,6 +51,8 @@ pub struct Engine {
     store: Store,
     losses: Losses,
     silence_due: Option<Moment>,
+    /// Whether there has been an attempt to report.
+    has_heard: bool,
     is_stopping: bool,
     attempts: u64,
     failures: u64,
@@ -72,6 +75,14 @@ struct Progress {
     report: Option<Arc<Report>>,
     /// False while an attempt that was evicted only repeats what it was closed with.
     has_news: bool,
+    /// Whether it has been judged, and is not to be reported as it is.
+    is_withheld: bool,
+}
+
+impl Progress {
+    fn is_judged(&self) -> bool {
+        self.report.is_some() || self.is_withheld
+    }
 }
 
 impl Engine {
@@ -86,6 +97,7 @@ impl Engine {
             store: Store::new(start.namespace),
             losses: Losses::default(),
             silence_due: Some(start.clock.moment + SILENCE),
+            has_heard: false,
             is_stopping: false,
             attempts: 0,
             failures: 0,
@@ -100,7 +112,9 @@ impl Engine {
     pub fn feed(&mut self, input: Input) {
         match input {
             Input::Packet(mut event) => {
-                event.selected &= !self.is_stopping;
+                if self.is_stopping {
+                    event.selected = Selected::No;
+                }
                 let time = event.time;
                 if let Some(id) = self.assembler.add_event(event) {
                     self.touch(id, time);
@@ -111,6 +125,12 @@ impl Engine {
                 if let Some(id) = self.assembler.add_hit(hit) {
                     self.touch(id, time);
                 }
+            }
+            Input::Connect(_) if self.is_stopping => {}
+            Input::Connect(failed) => {
+                let time = failed.time;
+                let id = self.assembler.add_failed_connect(failed);
+                self.touch(id, time);
             }
             Input::Fact(fact) => {
                 self.store.insert(fact);
@@ -132,7 +152,7 @@ impl Engine {
             Input::Tick(now) => self.tick(now),
             Input::Stop => {
                 self.is_stopping = true;
-                self.silence_due = (self.open.is_empty() && self.attempts == 0).then_some(self.now);
+                self.silence_due = (!self.has_heard).then_some(self.now);
             }
         }
     }
@@ -163,7 +183,7 @@ impl Engine {
     /// Whether all that was seen has been reported.
     pub fn is_settled(&self) -> bool {
         self.silence_due.is_none()
-            && self.open.values().all(|progress| progress.report.is_some() && progress.waiting_since.is_none())
+            && self.open.values().all(|progress| progress.is_judged() && progress.waiting_since.is_none())
     }
 
     /// Reports and closes what is still open.
@@ -178,7 +198,9 @@ impl Engine {
     }
 
     fn touch(&mut self, id: AttemptId, time: Moment) {
-        self.silence_due = None;
+        if self.assembler.get(id).is_selected {
+            (self.has_heard, self.silence_due) = (true, None);
+        }
         let progress = self.open.entry(id).or_default();
         progress.last_seen = progress.last_seen.max(time);
         progress.due = Some(progress.last_seen + SETTLE);
@@ -243,7 +265,8 @@ impl Engine {
             now: self.now,
             is_last_chance,
             losses: &self.losses,
-            reported: progress.fingerprint.as_ref(),
+            reported: progress.fingerprint.as_ref().filter(|_| !(progress.is_withheld && attempt.is_selected)),
+            is_wanted: attempt.is_selected || progress.report.is_some() || attempt.evicted.is_some(),
         };
         let judgement = diagnose::judge(attempt, &circumstances, Facts::new(&self.store, &gaps, attempt.started()));
         progress.missing = gaps.into_needs();
@@ -267,7 +290,12 @@ impl Engine {
         match judgement {
             Judgement::NotBefore(moment) => progress.due = Some(moment),
             Judgement::Unchanged => {}
+            Judgement::Withheld(fingerprint) => {
+                (progress.fingerprint, progress.is_withheld) =
+                    (progress.missing.is_empty().then_some(fingerprint), true);
+            }
             Judgement::Report(report, fingerprint) => {
+                (self.has_heard, self.silence_due, progress.is_withheld) = (true, None, false);
                 // Without all its facts it is judged again when they come.
                 progress.fingerprint = progress.missing.is_empty().then_some(fingerprint);
                 if progress.report.as_ref().is_some_and(|earlier| earlier.tells_same_story(&report)) {
@@ -289,7 +317,7 @@ impl Engine {
 
     /// Returns what the attempt has come to.
     fn give_last_report(&mut self, id: AttemptId) -> Option<Reported> {
-        if self.open.get(&id).is_some_and(|it| it.report.is_none() || it.due.is_some() && it.missing.is_empty()) {
+        if self.open.get(&id).is_some_and(|it| !it.is_judged() || it.due.is_some() && it.missing.is_empty()) {
             self.judge(id, true);
         }
         let (progress, attempt) = (self.open.remove(&id)?, self.assembler.get(id));
@@ -315,7 +343,9 @@ impl Engine {
         if self.assembler.observations() <= MAX_OBSERVATIONS {
             return;
         }
-        let rank = |it: &Progress| (it.due.is_some(), it.report.as_ref().is_none_or(|report| report.cause.is_some()));
+        let rank = |it: &Progress| {
+            (it.due.is_some(), it.report.as_ref().map_or(!it.is_withheld, |report| report.cause.is_some()))
+        };
         let mut queue: Vec<_> = self.open.iter().map(|(id, progress)| (rank(progress), *id)).collect();
         queue.sort_unstable();
         for (_, id) in queue {
@@ -331,7 +361,7 @@ impl Engine {
     fn evict(&mut self, id: AttemptId) {
         let (progress, attempt) = (&self.open[&id], self.assembler.get(id));
         let expires = progress.last_seen + quiet_time(attempt);
-        let mut closed_early = u64::from(progress.report.is_none() && attempt.evicted.is_none());
+        let mut closed_early = u64::from(!progress.is_judged() && attempt.evicted.is_none());
         if let Some(result) = self.give_last_report(id) {
             closed_early += self.assembler.remember(id, result, self.now, expires);
         }

@@ -61,7 +61,11 @@ fn endless_retransmissions_are_counted_and_not_kept() {
 fn the_drop_of_a_packet_sockets_copy_is_no_drop() {
     for (buffer_offset, is_dropped) in [(0, true), (1, false)] {
         let (mut assembler, events) = healthy();
-        let place = Place::Dropped(Drop { reason: Some("NOT_SPECIFIED".into()), location: CodeLocation(1) });
+        let place = Place::Dropped(Drop {
+            reason: Some("NOT_SPECIFIED".into()),
+            location: CodeLocation(1),
+            destination_mac: None,
+        });
         assembler.add_event(events[0].clone());
         let id = assembler
             .add_event(PacketEvent { place, buffer: events[0].buffer + buffer_offset, ..events[0].clone() })

@@ -79,7 +79,7 @@ fn link(header: rt_link::Ifinfomsg, attributes: rt_link::IterableLinkAttrs) -> O
             _ => vxlan_port(),
         },
         tunnel_source: vxlan_source(Family::Ipv4, IFLA_VXLAN_LOCAL).or(vxlan_source(Family::Ipv6, IFLA_VXLAN_LOCAL6)),
-        mac: mac.map(|bytes| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":").into()),
+        mac: mac.map(self::mac),
         peer_namespace: attributes
             .get_link_netnsid()
             .ok()
@@ -87,6 +87,10 @@ fn link(header: rt_link::Ifinfomsg, attributes: rt_link::IterableLinkAttrs) -> O
         xdp_program: attributes.get_xdp().and_then(|xdp| xdp.get_prog_id()).ok().map(program_name),
         kind,
     })
+}
+
+pub fn mac(bytes: &[u8]) -> SmolStr {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":").into()
 }
 
 /// The ports of the node's own tunnels, then the usual ones, for a tunnel that is made later.

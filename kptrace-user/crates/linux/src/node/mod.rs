@@ -9,6 +9,7 @@ pub mod modules;
 pub mod namespaces;
 pub mod nfqueue;
 pub mod processes;
+pub mod reachability;
 pub mod routes;
 pub mod socket_tables;
 pub mod sockets;

@@ -49,7 +49,7 @@ pub fn read_in<T: Send>(namespace: Namespace, read: impl FnOnce() -> io::Result<
 }
 
 /// A namespace belongs to a thread, so a short-lived one leaves the rest of kptrace where it is.
-fn enter<T: Send>(namespace: &File, read: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+pub(super) fn enter<T: Send>(namespace: &File, read: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     let inside = || {
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
         read()
@@ -83,9 +83,7 @@ fn wired(socket: &mut Socket, links: &[Link], path: String, file: &File) -> io::
             .into_iter()
             .map(|(_, address)| address.addr())
             .collect(),
-        is_uplink: link.addresses.iter().any(|address| {
-            address.prefix_len() < address.max_prefix_len() && !model::net::is_link_local(address.addr())
-        }),
+        is_uplink: !link.leads_to_pod(),
         path,
     };
     Ok(Some(WiredPod { device: link.index, wiring }))

@@ -1,11 +1,16 @@
-//! Turns the probes' raw events into packet events.
+//! Turns the probes' raw records into the engine's inputs.
 
 use std::collections::HashMap;
 
 use bytes::Bytes;
-use kptrace_ebpf::event::{self, Event, Flow, conntrack, kind, point, tunnel};
+use kptrace_ebpf::event::{self, Event, Flow, conntrack, kind, lack, point, selected, tunnel};
 use model::{
-    event::{Conntrack, Device, Drop, IcmpError, OuterHeader, Packet, PacketEvent, Place, Tunnel, TunnelKind},
+    event::{
+        Conntrack, Device, Drop, FailedConnect, IcmpError, Lack, OuterHeader, Packet, PacketEvent, Place, Selected,
+        Tunnel, TunnelKind,
+    },
+    facts::node::Process,
+    input::Input,
     net::{Address, Family, Hook, Mark, Namespace, SocketId, Tuple},
     text,
     time::Moment,
@@ -13,8 +18,29 @@ use model::{
 use smol_str::SmolStr;
 
 use super::addresses;
+use crate::node::links;
 
-pub fn event(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<PacketEvent> {
+/// Each with the moment at which it happened.
+pub fn input(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<(Moment, Input)> {
+    match bytes.len() == size_of::<event::FailedConnect>() {
+        true => failed_connect(bytes).map(|failed| (failed.time, Input::Connect(failed))),
+        false => event(bytes, drop_reasons).map(|event| (event.time, Input::Packet(event))),
+    }
+}
+
+fn failed_connect(bytes: &[u8]) -> Option<FailedConnect> {
+    let failed: event::FailedConnect = bytemuck::try_pod_read_unaligned(bytes).ok()?;
+    Some(FailedConnect {
+        time: Moment(failed.time),
+        namespace: Namespace(failed.namespace),
+        tuple: tuple(&failed.flow)?,
+        mark: Mark(failed.mark),
+        lack: if failed.lack == lack::ROUTE { Lack::Route } else { Lack::SourcePort },
+        process: Process { pid: failed.pid, process: text::from_c(&failed.process).into() },
+    })
+}
+
+fn event(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<PacketEvent> {
     let event: Event = bytemuck::try_pod_read_unaligned(bytes).ok()?;
     let hook = Hook::ALL.get(usize::from(event.hook)).copied();
     let headers = event.headers.get(..event.headers_length as usize)?;
@@ -44,10 +70,7 @@ pub fn event(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<Packe
             point::HOOK_ENTERED => Place::Entered(hook?),
             point::HOOK_PASSED => Place::Passed(hook?),
             point::SENT => Place::Sent,
-            point::DROPPED => Place::Dropped(Drop {
-                reason: drop_reasons.get(&event.drop_reason).filter(|_| event.drop_reason != 0).cloned(),
-                location: addresses::code_location(event.drop_location),
-            }),
+            point::DROPPED => Place::Dropped(drop(&event, drop_reasons)),
             _ => return None,
         },
         namespace: (event.namespace != 0).then_some(Namespace(event.namespace)),
@@ -70,7 +93,11 @@ pub fn event(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<Packe
         input: device(&event.input),
         output: device(&event.output),
         mark: Mark(event.mark),
-        selected: event.selected == 1,
+        selected: match event.selected {
+            selected::YES => Selected::Yes,
+            selected::IF_FAILING => Selected::IfFailing,
+            _ => Selected::No,
+        },
         listener: (event.listener != 0).then_some(SocketId(event.listener)),
         server: self::tuple(&event.origin).filter(|_| packet == Packet::SynAck).and_then(|origin| {
             Some(Address { ip: origin.source.family().ip(&event.server)?, port: u16::from_be(event.server_port) })
@@ -78,6 +105,16 @@ pub fn event(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<Packe
         mss: headers.get(usize::from(event.packet.tcp_offset) + 20..).and_then(mss),
         headers: Bytes::copy_from_slice(headers),
     })
+}
+
+fn drop(event: &Event, drop_reasons: &HashMap<u32, SmolStr>) -> Drop {
+    let reason = drop_reasons.get(&event.drop_reason).filter(|_| event.drop_reason != 0).cloned();
+    let may_be_for_mac = matches!(reason.as_deref(), None | Some("OTHERHOST")) && event.destination_mac != [0; 6];
+    Drop {
+        reason,
+        location: addresses::code_location(event.drop_location),
+        destination_mac: may_be_for_mac.then(|| links::mac(&event.destination_mac)),
+    }
 }
 
 fn tuple(flow: &Flow) -> Option<Tuple> {

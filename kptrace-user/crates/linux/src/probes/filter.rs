@@ -5,7 +5,10 @@ use std::{collections::HashSet, net::IpAddr, ops::RangeInclusive};
 use anyhow::{Context, Result};
 use aya::maps::{Array, HashMap, LpmTrie, MapData, lpm_trie::Key};
 use ipnet::IpNet;
-use kptrace_ebpf::selection::{Network, PORT_WORDS, Target, list};
+use kptrace_ebpf::{
+    event::selected,
+    selection::{Network, PORT_WORDS, Target, list},
+};
 use model::net::Address;
 
 use super::maps::Maps;
@@ -36,6 +39,8 @@ pub struct Destinations {
     /// On any address.
     pub ports: Vec<RangeInclusive<u16>>,
     pub addresses: HashSet<Address>,
+    /// Those whose attempts are wanted only if they fail.
+    pub if_failing: HashSet<Address>,
 }
 
 /// aya wants its own marker trait on keys, which arrays of bytes have.
@@ -45,7 +50,7 @@ pub struct Filter {
     ports: Array<MapData, u64>,
     targets: HashMap<MapData, Bytes<{ size_of::<Target>() }>, u8>,
     words: Vec<u64>,
-    addresses: HashSet<Address>,
+    addresses: HashSet<(Address, u8)>,
 }
 
 impl Filter {
@@ -67,7 +72,11 @@ impl Filter {
     /// Changes only what differs, so that what stays selected is never missed.
     pub fn select(&mut self, destinations: &Destinations) -> Result<()> {
         let everywhere = || destinations.ports.iter().cloned().flatten();
-        let somewhere = everywhere().chain(destinations.addresses.iter().map(|address| address.port));
+        let if_failing =
+            destinations.if_failing.difference(&destinations.addresses).map(|it| (*it, selected::IF_FAILING));
+        let addresses: HashSet<_> =
+            destinations.addresses.iter().map(|it| (*it, selected::YES)).chain(if_failing).collect();
+        let somewhere = everywhere().chain(addresses.iter().map(|(address, _)| address.port));
         let words = [bitmap(everywhere()), bitmap(somewhere)].concat();
         for (index, (new, old)) in (0..).zip(words.iter().zip(&self.words)) {
             if new != old {
@@ -80,13 +89,13 @@ impl Filter {
             let (version, ip) = encode(address.ip);
             bytemuck::cast(Target { address: ip, port: address.port, version })
         };
-        for gone in self.addresses.difference(&destinations.addresses) {
+        for (gone, _) in self.addresses.difference(&addresses) {
             self.targets.remove(&key(gone))?;
         }
-        for new in destinations.addresses.difference(&self.addresses) {
-            self.targets.insert(key(new), 1, 0).context("too many addresses are selected")?;
+        for (new, selection) in addresses.difference(&self.addresses) {
+            self.targets.insert(key(new), selection, 0).context("too many addresses are selected")?;
         }
-        self.addresses.clone_from(&destinations.addresses);
+        self.addresses = addresses;
         Ok(())
     }
 }

@@ -3,11 +3,12 @@
 use std::{borrow::Cow, collections::HashMap, fs, io, path::Path};
 
 use anyhow::{Context, Result, anyhow, bail};
-use kptrace_ebpf::layout::{ABSENT, CONTEXT_SKB, CONTEXT_STATE, Layout};
+use bytemuck::Zeroable;
+use kptrace_ebpf::layout::{ABSENT, CONTEXT_SKB, CONTEXT_STATE, ConnectLayout, Layout};
 use rustix::thread::CapabilitySet;
 use smol_str::SmolStr;
 
-use super::{TRACEPOINTS, btf::Btf};
+use super::{TRACEPOINTS, btf::Btf, connect};
 
 pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 
@@ -21,6 +22,8 @@ pub struct Kernel {
     pub is_rule_trace_safe: bool,
     /// The BTF type of each of [`TRACEPOINTS`].
     pub tracepoint_types: [u32; 3],
+    /// The same for the probes of `connect()`, or 0 for one that this kernel cannot have.
+    pub connect_types: [u32; 3],
     pub cast: Option<Cast>,
 }
 
@@ -60,7 +63,9 @@ impl Kernel {
         for name in drop_reasons.values_mut() {
             *name = name.trim_start_matches("SKB_DROP_REASON_").into();
         }
-        let layout = layout(&btf, &defining("nf_conn", &btf, &conntrack))?;
+        let connect = connect::layout(&btf);
+        let connect_types = connect::TRACEPOINTS.map(|(_, name)| connect.and(btf.tracepoint_type(name)).unwrap_or(0));
+        let layout = layout(&btf, &defining("nf_conn", &btf, &conntrack), connect.unwrap_or_else(Zeroable::zeroed))?;
         // The fix, in 5.19 and in backports, gave the trace its own copy of the packet's id.
         let tracing = defining("nft_traceinfo", &btf, &nftables);
         let is_rule_trace_safe = tracing.offset("nft_traceinfo.skbid").is_some() || !is_older_than(&release, (5, 19));
@@ -69,6 +74,7 @@ impl Kernel {
             drop_reasons,
             is_rule_trace_safe,
             tracepoint_types,
+            connect_types,
             cast: cast(&btf),
             has_netfilter_programs: ["bpf_nf_ctx.state", "bpf_nf_ctx.skb"].map(|path| btf.offset(path))
                 == [Some(CONTEXT_STATE), Some(CONTEXT_SKB)],
@@ -127,7 +133,7 @@ pub fn require_privileges() -> Result<()> {
     bail!("tracing needs root (this process lacks {missing}). Run the same command with sudo")
 }
 
-fn layout(btf: &Btf, conntrack: &Btf) -> Result<Layout> {
+fn layout(btf: &Btf, conntrack: &Btf, connect: ConnectLayout) -> Result<Layout> {
     let required = |path: &str| {
         btf.offset(path).with_context(|| format!("this kernel's BTF has no field {path}, which kptrace reads"))
     };
@@ -137,6 +143,7 @@ fn layout(btf: &Btf, conntrack: &Btf) -> Result<Layout> {
         skb_head: required("sk_buff.head")?,
         skb_data: required("sk_buff.data")?,
         skb_tail: required("sk_buff.tail")?,
+        skb_mac_header: required("sk_buff.mac_header")?,
         skb_network_header: required("sk_buff.network_header")?,
         skb_protocol: required("sk_buff.protocol")?,
         skb_device: required("sk_buff.dev")?,
@@ -166,6 +173,7 @@ fn layout(btf: &Btf, conntrack: &Btf) -> Result<Layout> {
         state_hook: optional("nf_hook_state.hook"),
         state_input: optional("nf_hook_state.in"),
         state_output: optional("nf_hook_state.out"),
+        connect,
         ipsec_extension: btf
             .enum_names("skb_ext_id")
             .iter()

@@ -3,6 +3,7 @@
 
 mod addresses;
 mod btf;
+mod connect;
 mod decode;
 mod filter;
 pub mod kernel;
@@ -26,10 +27,11 @@ use kptrace_ebpf::{
     layout::{ABSENT, Layout},
     selection::Scope,
 };
-use model::{event::PacketEvent, net::Namespace, report::Loss, time::Moment};
+use model::{input::Input, net::Namespace, report::Loss, time::Moment};
 use smol_str::SmolStr;
 
 use self::{
+    connect::ConnectProbes,
     kernel::{Cast, Kernel},
     maps::Maps,
     netfilter::Brackets,
@@ -66,8 +68,9 @@ pub struct TunnelPorts {
 
 pub struct Probes {
     /// Packet events that have left the ring buffer and are still to be read.
-    backlog: VecDeque<PacketEvent>,
+    backlog: VecDeque<(Moment, Input)>,
     pub filter: Filter,
+    pub connects: ConnectProbes,
     events: RingBuf<MapData>,
     lost: Array<MapData, u64>,
     selected_at: Array<MapData, u64>,
@@ -84,7 +87,7 @@ impl Probes {
     pub fn attach(kernel: &Kernel, options: &Options) -> Result<Self> {
         let is_debugging = log::log_enabled!(log::Level::Debug);
         // All are verified before any is linked: unlinking a hook is not free of side effects.
-        let Loaded { mut maps, tracepoints: programs, hooks } = load(kernel, options, is_debugging)?;
+        let Loaded { mut maps, tracepoints: programs, connects, hooks } = load(kernel, options, is_debugging)?;
         let mut tracepoints = Vec::new();
         for ((_, name), program) in TRACEPOINTS.iter().zip(programs) {
             let link = syscall::link_tracepoint_program(program.as_fd());
@@ -98,6 +101,7 @@ impl Probes {
             selected_at: maps.take(".data.selected")?.try_into()?,
             closed_up_to: maps.take(".data.closed")?.try_into()?,
             filter: Filter::new(&mut maps, options.networks)?,
+            connects: ConnectProbes::attach(&mut maps, connects)?,
             events: maps.take("EVENTS")?.try_into()?,
             lost: maps.take("LOST")?.try_into()?,
             drop_reasons: kernel.drop_reasons.clone(),
@@ -117,11 +121,11 @@ impl Probes {
         self.brackets.take().map_or_else(Vec::new, |brackets| brackets.0)
     }
 
-    /// The next packet event, if one is waiting.
-    pub fn read(&mut self) -> Option<PacketEvent> {
-        while let Some(event) = self.backlog.pop_front().or_else(|| self.read_ring()) {
-            if self.brackets.is_some() || !event.place.is_in_hook() {
-                return Some(event);
+    /// The next packet event or failed `connect()`, with its moment, if one is waiting.
+    pub fn read(&mut self) -> Option<(Moment, Input)> {
+        while let Some((time, input)) = self.backlog.pop_front().or_else(|| self.read_ring()) {
+            if self.brackets.is_some() || !matches!(&input, Input::Packet(event) if event.place.is_in_hook()) {
+                return Some((time, input));
             }
         }
         self.backlog.shrink_to_fit();
@@ -137,9 +141,9 @@ impl Probes {
         }
     }
 
-    fn read_ring(&mut self) -> Option<PacketEvent> {
+    fn read_ring(&mut self) -> Option<(Moment, Input)> {
         while let Some(event) = self.events.next() {
-            if let Some(event) = decode::event(&event, &self.drop_reasons) {
+            if let Some(event) = decode::input(&event, &self.drop_reasons) {
                 return Some(event);
             }
         }
@@ -181,6 +185,8 @@ struct Loaded {
     maps: Maps,
     /// In the order of [`TRACEPOINTS`].
     tracepoints: Vec<OwnedFd>,
+    /// In the order of [`connect::TRACEPOINTS`].
+    connects: Vec<std::io::Result<OwnedFd>>,
     /// The programs for before and after a hook, if they were asked for.
     hooks: Option<Result<(OwnedFd, OwnedFd)>>,
 }
@@ -201,8 +207,9 @@ fn load_with(cast: Option<Cast>, kernel: &Kernel, options: &Options, is_debuggin
     let layout = Layout { words_type: cast.map_or(ABSENT, |cast| cast.words_type), ..kernel.layout };
     let maps = create_maps(&mut object, &layout, options, is_debugging)?;
     programs::link_casts(&mut object, cast.map(|cast| cast.function));
-    let kinds = kernel.tracepoint_types.map(ProgramKind::Tracepoint);
-    let mut wanted: Vec<_> = TRACEPOINTS.iter().map(|(name, _)| *name).zip(kinds).collect();
+    let kinds = kernel.tracepoint_types.into_iter().chain(kernel.connect_types).map(ProgramKind::Tracepoint);
+    let mut wanted: Vec<_> =
+        TRACEPOINTS.iter().chain(&connect::TRACEPOINTS).map(|(name, _)| *name).zip(kinds).collect();
     if options.hooks {
         wanted.extend(["kpt_hook_enter", "kpt_hook_pass"].map(|name| (name, ProgramKind::Netfilter)));
     }
@@ -211,10 +218,11 @@ fn load_with(cast: Option<Cast>, kernel: &Kernel, options: &Options, is_debuggin
     let tracepoints = named
         .map(|((_, name), program)| program.map_err(|error| refusal(kernel, name, &error)))
         .collect::<Result<_>>()?;
+    let connects = loaded.by_ref().take(connect::TRACEPOINTS.len()).collect();
     let hooks = loaded.next().zip(loaded.next()).map(|(enter, pass)| {
         enter.and_then(|enter| Ok((enter, pass?))).context("the kernel refused a netfilter program")
     });
-    Ok(Loaded { maps, tracepoints, hooks })
+    Ok(Loaded { maps, tracepoints, connects, hooks })
 }
 
 fn create_maps(object: &mut Object, layout: &Layout, options: &Options, is_debugging: bool) -> Result<Maps> {

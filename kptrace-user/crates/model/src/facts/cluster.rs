@@ -162,5 +162,7 @@ pub struct Pod {
     pub ports: Vec<u16>,
     /// The ports to which the kubelet connects, for its startup, readiness and liveness probes.
     pub probed_ports: Vec<u16>,
+    /// None for a Pod that has ended, or that uses its node's.
+    pub addresses: Vec<IpAddr>,
     pub is_terminating: bool,
 }

@@ -43,6 +43,10 @@ impl History {
         }
     }
 
+    pub fn last_answer(&self) -> Option<&Answer> {
+        self.0.last()?.answer.as_ref()
+    }
+
     pub fn last_read_at(&self) -> Option<Moment> {
         self.0.last().map(|version| version.until)
     }

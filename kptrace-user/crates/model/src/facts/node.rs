@@ -36,6 +36,12 @@ impl Link {
         self.kind.as_deref() == Some(kind)
     }
 
+    /// A node that is itself a container has a veth too, but with its own address.
+    pub fn leads_to_pod(&self) -> bool {
+        let is_subnet = |it: &IpNet| it.prefix_len() < it.max_prefix_len() && !crate::net::is_link_local(it.addr());
+        self.peer_namespace.is_some() && !self.addresses.iter().any(is_subnet)
+    }
+
     pub fn is_tunnel(&self) -> bool {
         matches!(self.kind.as_deref(), Some("vxlan" | "geneve" | "ipip" | "ip6tnl" | "wireguard"))
     }

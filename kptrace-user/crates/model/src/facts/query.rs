@@ -61,7 +61,7 @@ macro_rules! topics {
         }
 
         impl Topic {
-            pub(super) fn max_age(&self) -> Duration {
+            fn max_age(&self) -> Duration {
                 Duration::from_secs(match self {
                     $(Self::$name(_) => $seconds,)*
                 })
@@ -160,6 +160,8 @@ topics! {
     /// The Pods that a Service's selector matches.
     selected_pods: SelectedPods(ObjectName) -> Vec<Pod>, 5 s;
     pod: Pod(ObjectName) -> Pod, 5 s;
+    /// The Pod of this node that has an address behind a device. A device's index is not used again, so a name lasts.
+    pod_at: PodAt((u32, IpAddr)) -> Option<ObjectName>, 3600 s;
     nodes: Nodes(()) -> Vec<Node>, 60 s, "the Nodes";
 }
 
@@ -172,6 +174,7 @@ impl Topic {
                 | Self::PortsAt(_)
                 | Self::SelectedPods(_)
                 | Self::Pod(_)
+                | Self::PodAt(_)
                 | Self::Nodes(_)
         )
     }
@@ -189,6 +192,16 @@ impl Topic {
 
     pub(super) fn is_same_in_every_namespace(&self) -> bool {
         self.is_about_cluster() || self.never_changes() || matches!(self, Self::Wiring(_) | Self::KubeProxy(_))
+    }
+
+    /// How long `last` serves attempts that went well.
+    pub(super) fn max_age_of(&self, last: Option<&Answer>) -> Duration {
+        match (self, last) {
+            (_, Some(Answer::PodAt(name))) if name.is_some() => self.max_age(),
+            // The kubelet tells a Pod's address only after its containers have started.
+            (Self::PodAt(_), _) => Duration::from_secs(10),
+            _ => self.max_age(),
+        }
     }
 
     pub(super) fn never_changes(&self) -> bool {

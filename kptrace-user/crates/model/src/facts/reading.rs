@@ -127,10 +127,10 @@ impl<'a> Facts<'a> {
     }
 
     fn look_up(&self, query: Query) -> Reading<&'a Answer> {
-        let usual_age = query.topic.max_age();
+        let held = self.store.answers.get(&query);
+        let usual_age = query.topic.max_age_of(held.and_then(|held| held.history.last_answer()));
         let max_age =
             if self.waits_for_later_reading && !query.topic.never_changes() { Duration::ZERO } else { usual_age };
-        let held = self.store.answers.get(&query);
         let Some((held, choice)) = held.and_then(|held| Some((held, held.history.at(self.moment, max_age)?))) else {
             return self.ask_for(Need { query, not_before: self.moment - max_age });
         };

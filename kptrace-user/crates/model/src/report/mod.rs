@@ -53,6 +53,8 @@ pub struct Report {
     pub reply_microseconds: Option<u64>,
     pub service: Option<Service>,
     pub pod: Option<Pod>,
+    /// The client, if it is a pod of the node that first saw the attempt.
+    pub client_pod: Option<Pod>,
     pub listener: Option<Process>,
     pub cause: Option<Cause>,
     pub rule: Option<Rule>,
@@ -86,7 +88,7 @@ impl Report {
         (self.outcome, self.dnat, cause(self)) == (other.outcome, other.dnat, cause(other))
             && (self.blamed_node(), &self.hops) == (other.blamed_node(), &other.hops)
             && (&self.service, &self.pod, &self.listener) == (&other.service, &other.pod, &other.listener)
-            && (&self.rule, &self.ipvs) == (&other.rule, &other.ipvs)
+            && (&self.rule, &self.ipvs, &self.client_pod) == (&other.rule, &other.ipvs, &other.client_pod)
             && self.notes == other.notes
     }
 
@@ -100,6 +102,12 @@ impl Report {
         let is_first =
             self.hops.iter().find(|hop| hop.dnat.is_some()).is_none_or(|hop| hop.node == *self.blamed_node());
         self.cause.is_some() && is_first
+    }
+
+    /// Whether it ended inside a client's pod.
+    pub fn has_failed_in_client(&self) -> bool {
+        let is_dropped_there = |step: &Step| step.scope == Scope::ClientPod && step.verdict == StepVerdict::Dropped;
+        self.path.iter().any(is_dropped_there) || self.path.is_empty() && self.client_pod.is_some()
     }
 
     /// "master1 → master2".

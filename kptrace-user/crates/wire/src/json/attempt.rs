@@ -34,6 +34,9 @@ pub struct Report {
     reply_microseconds: Option<u64>,
     service: Option<Service>,
     pod: Option<Pod>,
+    /// The client, if it is a pod of the node that first saw the attempt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    client_pod: Option<Pod>,
     listener: Option<Process>,
     cause: Option<Cause>,
     rule: Option<Rule>,
@@ -64,6 +67,7 @@ impl From<&report::Report> for Report {
             outcome: Frozen::from_model(&report.outcome),
             service: Frozen::from_model(&report.service),
             pod: Frozen::from_model(&report.pod),
+            client_pod: Frozen::from_model(&report.client_pod),
             listener: Frozen::from_model(&report.listener),
             cause: Frozen::from_model(&report.cause),
             rule: Frozen::from_model(&report.rule),

@@ -36,6 +36,8 @@ pub struct Packed {
     reply_microseconds: Option<u64>,
     service: Option<Service>,
     pod: Option<Pod>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    client_pod: Option<Pod>,
     listener: Option<Process>,
     cause: Option<Cause>,
     rule: Option<PackedRule>,
@@ -76,6 +78,7 @@ impl Packed {
             reply_microseconds: report.reply_microseconds,
             service: Frozen::from_model(&report.service),
             pod: Frozen::from_model(&report.pod),
+            client_pod: Frozen::from_model(&report.client_pod),
             listener: Frozen::from_model(&report.listener),
             cause: Frozen::from_model(&report.cause),
             rule,
@@ -117,6 +120,7 @@ impl Packed {
             reply_microseconds: self.reply_microseconds,
             service: self.service.into_model(),
             pod: self.pod.into_model(),
+            client_pod: self.client_pod.into_model(),
             listener: self.listener.into_model(),
             cause: self.cause.into_model().map(|cause| report::Cause { node: None, ..cause }),
             rule: self.rule.map(|it| report::Rule {

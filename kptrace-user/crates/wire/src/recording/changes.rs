@@ -12,7 +12,7 @@ use serde_json::Value;
 use smol_str::SmolStr;
 
 use super::{
-    events::{Conntrack, Device, Packet, Place, TracedPacket, Tunnel, Verdict},
+    events::{Conntrack, Device, Packet, Place, Selected, TracedPacket, Tunnel, Verdict},
     facts::TableId,
 };
 use crate::{
@@ -89,7 +89,7 @@ changes!(PacketChanges of PacketEvent {
     input: Option<Device>,
     output: Option<Device>,
     mark: Mark,
-    selected: bool,
+    selected: Selected,
     listener: Option<SocketId>,
     server: Option<Address>,
     mss: Option<u16>,

@@ -1,11 +1,43 @@
-//! The parts of a `seen` or `hit` line.
+//! The parts of a `seen`, `hit` or `connect` line.
 
 use std::net::IpAddr;
 
 use model::event;
+use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use crate::net::{Hook, TunnelKind, Tuple};
+use crate::{
+    Frozen,
+    net::{Hook, Mark, Moment, Namespace, Process, TunnelKind, Tuple},
+};
+
+/// A boolean, or a word for what is selected only in some cases.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Selected {
+    IfFailing,
+    #[serde(untagged)]
+    Always(bool),
+}
+
+impl Frozen for Selected {
+    type Model = event::Selected;
+
+    fn from_model(selected: &event::Selected) -> Self {
+        match selected {
+            event::Selected::IfFailing => Self::IfFailing,
+            selected => Self::Always(*selected == event::Selected::Yes),
+        }
+    }
+
+    fn into_model(self) -> event::Selected {
+        match self {
+            Self::IfFailing => event::Selected::IfFailing,
+            Self::Always(true) => event::Selected::Yes,
+            Self::Always(false) => event::Selected::No,
+        }
+    }
+}
 
 frozen! {
     enum Place = event::Place { Received, Entered(Hook), Passed(Hook), Sent, Dropped(Drop), }
@@ -13,7 +45,20 @@ frozen! {
     struct Drop = event::Drop {
         reason: Option<SmolStr>,
         location: CodeLocation,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        destination_mac: Option<SmolStr>,
     }
+
+    struct FailedConnect = event::FailedConnect {
+        time: Moment,
+        namespace: Namespace,
+        tuple: Tuple,
+        mark: Mark,
+        lack: Lack,
+        process: Process,
+    }
+
+    enum Lack = event::Lack { Route, SourcePort, }
 
     newtype CodeLocation(u64) = event::CodeLocation;
 

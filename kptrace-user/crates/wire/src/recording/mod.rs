@@ -18,6 +18,7 @@ use smol_str::SmolStr;
 pub(crate) use self::changes::Base64;
 use self::{
     changes::{HitChanges, PacketChanges},
+    events::FailedConnect,
     facts::Fact,
 };
 use crate::{
@@ -60,6 +61,7 @@ frozen! {
 enum Line {
     Seen(PacketChanges),
     Hit(HitChanges),
+    Connect(FailedConnect),
     Fact(Fact),
     Lost {
         loss: Loss,

@@ -108,6 +108,7 @@ impl Sums {
                 self.hit.add(changes);
                 return self.hit();
             }
+            Line::Connect(failed) => Input::Connect(failed.into_model()),
             Line::Fact(fact) => Input::Fact(fact.into_model(self.node)),
             Line::Skipped { runs, from, to } => Input::Skipped { runs, from: from.into_model(), to: to.into_model() },
             Line::Lost { loss, from, to } => {

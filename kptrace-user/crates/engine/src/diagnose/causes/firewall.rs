@@ -16,7 +16,7 @@ use crate::diagnose::{allow, counted, decision::Decision, inference, ipvs, near_
 
 pub const FINDERS: &[Finder] = &[Finder::describes(Stage::Netfilter, find)];
 
-fn find(case: &Case) -> Option<Cause> {
+pub fn find(case: &Case) -> Option<Cause> {
     let dropped = case.netfilter_drop()?;
     let answer = case.transmission.reply_packet().filter(|_| dropped.direction() == Direction::Request);
     let has_reject_rule =
@@ -160,7 +160,7 @@ fn traffic(case: &Case, dropped: PacketDrop) -> String {
     }
 }
 
-fn pod_fix(case: &Case, dropped: PacketDrop) -> Fix {
+pub fn pod_fix(case: &Case, dropped: PacketDrop) -> Fix {
     let wiring = dropped.seen.namespace.and_then(|namespace| case.facts.wiring(namespace).known()?.as_ref());
     let look = wiring.map(|wiring| {
         format!(" See them with nsenter --net={} iptables-save -c, or nft list ruleset.", text::word(&wiring.path))

@@ -15,6 +15,7 @@ fn find(case: &Case) -> Option<Cause> {
     let covers =
         |it: &&XfrmPolicy| it.source.contains(&tuple.source.ip) && it.destination.contains(&tuple.destination.ip);
     let policies = case.lenient_with_old_recordings().facts.xfrm_policies(()).known()?.iter().filter(covers);
+    let first = policies.clone().map(|policy| policy.priority).min();
     let policy =
         policies.min_by_key(|policy| (!policy.blocks, policy.priority)).filter(|policy| is_named || policy.blocks)?;
     let XfrmPolicy { source, destination, direction, index, .. } = policy;
@@ -26,7 +27,11 @@ fn find(case: &Case) -> Option<Cause> {
     let fix = Fix::new(format!(
         "Exempt the cluster's networks in the VPN or CNI that made the policy, or remove it if it is left over. To see it: ip xfrm policy get index {index} dir {direction}"
     ));
-    let cause =
-        Cause::new(CauseCode::IpsecPolicy, Certainty::observed_if(is_named && policy.blocks), summary).at(dropped);
+    let cause = Cause::new(
+        CauseCode::IpsecPolicy,
+        Certainty::observed_if(is_named && policy.blocks && first == Some(policy.priority)),
+        summary,
+    )
+    .at(dropped);
     Some(cause.also(words::drop_evidence(case, dropped)).fix(fix))
 }

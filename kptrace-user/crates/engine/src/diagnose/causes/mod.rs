@@ -2,8 +2,10 @@
 
 mod accept_queue_full;
 mod address_not_served;
+mod asymmetric_route;
 mod bad_checksum;
 mod conntrack_full;
+mod failed_connect;
 mod firewall;
 mod foreign_dnat;
 mod forwarding_disabled;
@@ -13,6 +15,7 @@ mod in_pod;
 mod ipsec_policy;
 mod kernel_drop;
 mod martian_source;
+mod neighbour_table_full;
 mod neighbour_unreachable;
 mod network_policy;
 mod no_endpoints;
@@ -29,6 +32,7 @@ mod reply_misrouted;
 mod reply_not_translated;
 mod reset;
 mod reverse_path_filter;
+mod routing_loop;
 mod rules_missing;
 mod snat_exhausted;
 mod source_range;
@@ -47,6 +51,7 @@ use std::sync::LazyLock;
 use model::report::{Cause, CauseCode, Certainty, Direction, Fix};
 
 use super::{
+    assessment::Extent,
     case::Case,
     decision::Basis,
     ranking::{self, Finder, Stage},
@@ -54,6 +59,17 @@ use super::{
 use crate::attempt::PacketDrop;
 
 pub use forwarding_disabled::forwarding_switch;
+
+/// Each list is in the order of its finders' ranks.
+pub fn finders(extent: Extent) -> &'static [&'static Finder] {
+    match extent {
+        Extent::Node => &ALL_FINDERS,
+        Extent::Connect => &[&failed_connect::FINDER],
+        Extent::ClientPod => &[&in_pod::IN_CLIENT],
+        Extent::Reply => &[&asymmetric_route::FINDER],
+        Extent::Nothing => &[],
+    }
+}
 
 pub static ALL_FINDERS: LazyLock<Vec<&Finder>> = LazyLock::new(|| {
     let by_file = [
@@ -70,6 +86,7 @@ pub static ALL_FINDERS: LazyLock<Vec<&Finder>> = LazyLock::new(|| {
         ipsec_policy::FINDERS,
         kernel_drop::FINDERS,
         martian_source::FINDERS,
+        neighbour_table_full::FINDERS,
         neighbour_unreachable::FINDERS,
         network_policy::FINDERS,
         no_endpoints::FINDERS,
@@ -86,6 +103,7 @@ pub static ALL_FINDERS: LazyLock<Vec<&Finder>> = LazyLock::new(|| {
         reply_not_translated::FINDERS,
         reset::FINDERS,
         reverse_path_filter::FINDERS,
+        routing_loop::FINDERS,
         rules_missing::FINDERS,
         snat_exhausted::FINDERS,
         source_range::FINDERS,

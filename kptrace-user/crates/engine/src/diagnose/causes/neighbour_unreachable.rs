@@ -23,7 +23,7 @@ const CHECK_THE_POD: &str = "Check that the pod still runs and has this address,
 pub const FINDERS: &[Finder] =
     &[Finder::stops(Stage::NextHop, for_request), Finder::stops(Stage::ReplyNextHop, for_reply)];
 
-fn for_request(case: &Case) -> Option<Cause> {
+pub fn for_request(case: &Case) -> Option<Cause> {
     let is_request = !case.transmission.has_syn_ack();
     is_request.then(|| toward_the_target(case).or_else(|| toward_an_endpoint(case)))?
 }
@@ -45,10 +45,10 @@ pub fn for_unsent_reply(case: &Case) -> Option<Cause> {
 }
 
 fn toward_the_target(case: &Case) -> Option<Cause> {
-    let dropped = case
-        .non_netfilter_drop()
-        .filter(|dropped| dropped.reason().starts_with("NEIGH_") || dropped.drop.reason.is_none());
-    let is_named = dropped.is_some_and(|dropped| dropped.reason().starts_with("NEIGH_"));
+    // The other reasons that start so are about the table, or about a device that went down.
+    let has_waited = |dropped: &PacketDrop| matches!(dropped.reason(), "NEIGH_FAILED" | "NEIGH_QUEUEFULL");
+    let dropped = case.non_netfilter_drop().filter(|dropped| has_waited(dropped) || dropped.drop.reason.is_none());
+    let is_named = dropped.as_ref().is_some_and(has_waited);
     // The packet waits for ARP for three seconds, and no probe fires until they are over.
     let last = match dropped {
         Some(dropped) => dropped.seen,
@@ -83,7 +83,7 @@ fn toward_the_target(case: &Case) -> Option<Cause> {
     let device = link.map(|link| format!(" on {}", link.name)).unwrap_or_default();
     let (who, advice) = if route.is_none() {
         (format!("The next hop towards {}", question.to), "Check that the next hop is up and on that link.".to_owned())
-    } else if hop == case.target().ip {
+    } else if hop == case.target().ip && !case.is_in_pod {
         (case.target_name(), CHECK_THE_POD.to_owned())
     } else {
         (format!("The next hop {hop}"), check_the_gateway(hop))

@@ -18,6 +18,15 @@ fn find(case: &Case) -> Option<Cause> {
     if !(is_turned_away || is_refused && case.listener(namespace, destination).is_none()) {
         return None;
     }
+    if let Some(listener) = case.listener(namespace, destination) {
+        let owner = case.owner_name(listener.socket);
+        let summary = format!("No socket took the SYN for {destination}, though {owner} listens there now.");
+        let fix = Fix::new(
+            "If the process had only just started, try again. Otherwise look for a socket that is bound to one device.",
+        );
+        let cause = Cause::new(CauseCode::NoListener, Certainty::Inferred, summary);
+        return Some(cause.because("The SYN reached the node's TCP untranslated.").fix(fix));
+    }
     let port = destination.port;
     let elsewhere = listeners.iter().filter(|listener| listener.address.port == port && !listener.takes(destination));
     let mut evidence: Vec<_> = elsewhere

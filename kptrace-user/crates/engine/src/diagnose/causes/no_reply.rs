@@ -1,4 +1,4 @@
-use crate::diagnose::unseen;
+use crate::diagnose::{pods, unseen};
 use model::{
     event::{PacketEvent, Place, TunnelKind, Verdict},
     report::{Outcome, Scope},
@@ -91,7 +91,7 @@ fn left(case: &Case, last: &PacketEvent) -> (String, Fix) {
         None => (format!("by {}", name(first)), "look at the routers and filters between the two".into()),
     };
     let summary = format!("The SYN for {target} left this node {way}, and nothing came back.");
-    if node == *case.node_name() {
+    if node == *case.node_name() || pods::target_device(case).is_some() || is_on_pods_bridge(case) {
         let advice = "The pod is on this node, and did not get the SYN. Check that it still runs with this address, and that the route and the neighbour entry for it lead to its device.";
         return (summary, Fix::new(advice));
     }
@@ -99,4 +99,11 @@ fn left(case: &Case, last: &PacketEvent) -> (String, Fix) {
         summary,
         Fix::new(format!("Run this on {node}. If it sees no SYN, {between}.")).command(case.watch_command(), None),
     )
+}
+
+/// A bridge with no port for the frame sends it nowhere.
+fn is_on_pods_bridge(case: &Case) -> bool {
+    let Some(last) = case.transmission.request.outputs().last() else { return false };
+    let mut ports = case.links().into_iter().flatten().filter(|link| link.master == Some(last.index)).peekable();
+    ports.peek().is_some() && ports.all(|port| port.leads_to_pod())
 }

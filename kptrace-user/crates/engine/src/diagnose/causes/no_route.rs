@@ -43,12 +43,37 @@ pub fn refused_by_routing(case: &Case) -> Option<Cause> {
     }
     // The kernel gives the same reason for a missing route, a blackhole and a routing rule.
     case.facts.routing(question.to).known()?;
-    let (to, missing) = (question.to, Fix::new(add_route_advice(case, &question)));
-    let (what, rule, fix) = match routing::choose_route(case, &question) {
-        Some(Choice::RuleRefuses(rule, refusal)) => {
-            (format!("a routing rule for {to} says {}", refusal.name()), Some(rule), bypass(rule, &question))
+    let refusal = match (refusal(case, &question), routing::choose_route(case, &question)) {
+        (Some(refusal), _) => refusal,
+        (None, Some(Choice::Route(_, route))) if is_named => return Some(despite_route(case, dropped, route)),
+        (None, None) if is_named => {
+            let words = format!("the kernel found no route to {}", question.to);
+            Refusal { words, chosen_by: None, fix: Fix::new(add_route_advice(case, &question)) }
         }
-        Some(Choice::Route(rule, route)) if matches!(route.kind, RouteKind::Refuse(_)) => {
+        _ => return None,
+    };
+    let bound = if dropped.direction() == Direction::Request { case.target_name() } else { "the client".into() };
+    let summary = format!("The {} is bound for {bound}, but {}.", dropped.packet_name(), refusal.words);
+    let cause = Cause::new(CauseCode::NoRoute, Certainty::Observed, summary).at(dropped);
+    Some(cause.also(words::drop_evidence(case, dropped)).also(refusal.chosen_by).fix(refusal.fix))
+}
+
+/// Why the routes give a packet no way.
+pub struct Refusal {
+    pub words: String,
+    /// In words, the routing rule, unless it is the usual one.
+    pub chosen_by: Option<String>,
+    pub fix: Fix,
+}
+
+/// `None` if there is a route, or if that is not known.
+pub fn refusal(case: &Case, question: &Question) -> Option<Refusal> {
+    let (to, missing) = (question.to, Fix::new(add_route_advice(case, question)));
+    let (words, rule, fix) = match routing::choose_route(case, question)? {
+        Choice::RuleRefuses(rule, refusal) => {
+            (format!("a routing rule for {to} says {}", refusal.name()), Some(rule), bypass(rule, question))
+        }
+        Choice::Route(rule, route) if matches!(route.kind, RouteKind::Refuse(_)) => {
             let words = routing::route_words(case, route);
             let fix = match route.table {
                 MAIN_TABLE if route.network.prefix_len() > 0 => routing::delete_route(
@@ -57,17 +82,13 @@ pub fn refused_by_routing(case: &Case) -> Option<Cause> {
                     format!("Remove that route if it is a mistake. Else: {}", missing.summary),
                 ),
                 MAIN_TABLE => missing,
-                _ => bypass(rule, &question),
+                _ => bypass(rule, question),
             };
             (format!("the route for {to} is {words}"), Some(rule).filter(|rule| rule.priority != MAIN_RULE), fix)
         }
-        Some(Choice::Nothing) => (format!("this node has no route to {to}"), None, missing),
-        Some(Choice::Route(_, route)) if is_named => return Some(despite_route(case, dropped, route)),
-        None if is_named => (format!("the kernel found no route to {to}"), None, missing),
-        _ => return None,
+        Choice::Nothing => (format!("{} has no route to {to}", case.host()), None, missing),
+        Choice::Route(..) => return None,
     };
-    let bound = if dropped.direction() == Direction::Request { case.target_name() } else { "the client".into() };
-    let summary = format!("The {} is bound for {bound}, but {what}.", dropped.packet_name());
     let chosen_by = rule.map(|rule| match rule.mark {
         Some((value, mask)) => format!(
             "Routing rule {} chose it, because the packet's mark {} matches its fwmark {value}/{mask}.",
@@ -75,13 +96,7 @@ pub fn refused_by_routing(case: &Case) -> Option<Cause> {
         ),
         None => format!("Routing rule {} chose it.", rule.priority),
     });
-    Some(
-        Cause::new(CauseCode::NoRoute, Certainty::Observed, summary)
-            .at(dropped)
-            .also(words::drop_evidence(case, dropped))
-            .also(chosen_by)
-            .fix(fix),
-    )
+    Some(Refusal { words, chosen_by, fix })
 }
 
 fn despite_route(case: &Case, dropped: PacketDrop, route: &Route) -> Cause {
@@ -115,17 +130,7 @@ pub fn for_reply(case: &Case) -> Option<Cause> {
         .tuple;
     let (case, to) = (&case.lenient_with_old_recordings(), tuple.source.ip);
     case.is_local(tuple.destination.ip)?.then_some(())?;
-    let what =
-        match routing::choose_route(case, &Question { from: tuple.destination.ip, to, mark: Mark(0), input: "lo" })? {
-            Choice::Nothing => format!("this node has no route to {to}"),
-            Choice::Route(_, route) if matches!(route.kind, RouteKind::Refuse(_)) => {
-                format!("the route for {to} is {}", routing::route_words(case, route))
-            }
-            Choice::RuleRefuses(rule, refusal) => {
-                format!("routing rule {} says {} for {to}", rule.priority, refusal.name())
-            }
-            Choice::Route(..) => return None,
-        };
+    let what = refusal(case, &Question { from: tuple.destination.ip, to, mark: Mark(0), input: "lo" })?.words;
     let cause = Cause::new(
         CauseCode::NoRoute,
         Certainty::Inferred,
@@ -192,7 +197,7 @@ fn took_default_route(case: &Case) -> Option<Cause> {
 }
 
 fn add_route_advice(case: &Case, question: &Question) -> String {
-    if question.to == case.target().ip && case.intent.is_some() {
+    if question.to == case.target().ip && case.intent.is_some() && !case.is_in_pod {
         "Restart the CNI's agent on this node, which keeps the routes to pods, and compare ip route with a working node's.".into()
     } else {
         format!("Add a route to {}.", question.to)

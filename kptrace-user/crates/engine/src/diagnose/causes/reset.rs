@@ -3,6 +3,7 @@
 use model::{event::Packet, facts::node::Listener, report::Scope};
 
 use super::*;
+use crate::diagnose::pods;
 
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Server, find)];
 
@@ -16,17 +17,26 @@ fn find(case: &Case) -> Option<Cause> {
     is_from_target(case).then(|| redirected(case).or_else(|| terminating(case)).or_else(|| bound_elsewhere(case)))?
 }
 
-fn redirected(case: &Case) -> Option<Cause> {
+pub fn redirected(case: &Case) -> Option<Cause> {
     let pod = case.in_pod()?;
     let (to, rule) = (pod.transmission.dnat?, pod.translation.as_ref());
     let listeners = pod.facts.listeners(()).known().filter(|all| !all.iter().any(|listener| listener.takes(to)));
+    let lead = match pod.transmission.is_client_local {
+        true => format!("The SYN never left the client, {}.", pods::client_name(case)),
+        false => format!("The SYN reached {}.", case.target_name()),
+    };
     let summary = format!(
-        "The SYN reached {}. Inside the pod, {} redirects it to port {}, where no socket took it.",
-        case.target_name(),
+        "{lead} Inside the pod, {} redirects it to port {}, where no socket took it.",
         rule.map_or("a rule".into(), |rule| rule.name()),
         to.port
     );
-    let server = listeners.into_iter().flatten().find(|listener| listener.takes(case.target()));
+    // Without a reason, the drop may be that of a copy, or of a SYN that a socket has answered.
+    let is_turned_away = pod.packet_drop().is_some_and(|dropped| dropped.reason() == "NO_SOCKET");
+    if pod.transmission.is_client_local && !is_turned_away && listeners.is_none() {
+        return None;
+    }
+    let server =
+        listeners.into_iter().flatten().find(|it| it.takes(case.target()) && !pod.transmission.is_client_local);
     let server = server
         .map(|it| format!("{} listens on {}, so the targetPort is right.", case.owner_name(it.socket), it.address));
     let proxy = rule.and_then(|rule| rule.owner).map_or("the proxy".into(), |mesh| format!("{}'s proxy", mesh.name));
@@ -34,7 +44,7 @@ fn redirected(case: &Case) -> Option<Cause> {
         "Find why {proxy} in this pod does not listen on port {}: look at its sidecar's state and log.",
         to.port
     ));
-    let cause = Cause::new(CauseCode::RedirectedInPod, Certainty::Observed, summary);
+    let cause = Cause::new(CauseCode::RedirectedInPod, Certainty::observed_if(listeners.is_some()), summary);
     Some(cause.because(format!("The pod's TCP got the SYN as one for {to}, and reset it.")).also(server).fix(fix))
 }
 

@@ -34,6 +34,16 @@ pub fn find(case: &Case) -> Option<Cause> {
     if !(is_named || all.max(own) == Some(STRICT) && leads_away && case.link(input.index)?.master.is_none()) {
         return None;
     }
+    if route.is_some_and(|route| route.device == Some(input.index)) {
+        let summary = format!(
+            "The reverse path filter dropped the {} from {source}, though the route back leads by {} now.",
+            dropped.packet_name(),
+            input.name
+        );
+        let fix = Fix::new("The route may have been away for a moment. Follow it with ip monitor route.");
+        let cause = Cause::new(CauseCode::ReversePathFilter, Certainty::Inferred, summary).at(dropped);
+        return Some(cause.also(words::drop_evidence(case, dropped)).fix(fix));
+    }
     let summary = format!(
         "The {} came in by {}, but the route back to {source} does not lead there, so the reverse path filter drops it.",
         dropped.packet_name(),

@@ -27,7 +27,9 @@ fn find(case: &Case) -> Option<Cause> {
         "If it fails only now and then, two SYNs raced for one port: add --random-fully to the SNAT rule. If it keeps \
          failing, no port is free: give the rule more ports or addresses. conntrack -S counts these drops as insert_failed.",
     );
-    let cause = Cause::new(CauseCode::SnatExhausted, Certainty::observed_if(case.sees_hooks()), summary).at(dropped);
+    // A bridge's or a device's chains come later still.
+    let is_sure = case.sees_hooks() && case.suspects.names().is_empty();
+    let cause = Cause::new(CauseCode::SnatExhausted, Certainty::observed_if(is_sure), summary).at(dropped);
     Some(
         cause
             .because(format!(

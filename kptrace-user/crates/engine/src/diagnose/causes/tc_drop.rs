@@ -1,7 +1,4 @@
-use model::{
-    facts::node::{Classifier, Link},
-    text,
-};
+use model::{facts::node::Classifier, text};
 use rules::owner::{self, Program};
 
 use super::*;
@@ -9,7 +6,7 @@ use crate::diagnose::words;
 
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::TrafficControl, find)];
 
-fn find(case: &Case) -> Option<Cause> {
+pub fn find(case: &Case) -> Option<Cause> {
     let dropped = case.packet_drop()?;
     let is_named = dropped.reason().starts_with("TC_");
     let is_ingress = match dropped.seen.reason {
@@ -52,7 +49,7 @@ fn find(case: &Case) -> Option<Cause> {
         }
         // Little but a policy agent puts an eBPF program on a pod's own device.
         [only @ Classifier { program: Some(program), .. }]
-            if whose(only).is_none() && link().is_some_and(leads_to_pod) =>
+            if whose(only).is_none() && link().is_some_and(|link| link.leads_to_pod() && !case.is_in_pod) =>
         {
             Some((format!("what seems to be the CNI's program {program}"), Certainty::Inferred))
         }
@@ -78,11 +75,6 @@ fn find(case: &Case) -> Option<Cause> {
         .also(words::drop_evidence(case, dropped))
         .also(several);
     Some(cause.also(is_ingress.then(|| "tcpdump sees a packet before tc does, and netfilter after.".into())).fix(fix))
-}
-
-/// A node that is itself a container has a veth too, but with its own address.
-fn leads_to_pod(link: &Link) -> bool {
-    link.peer_namespace.is_some() && link.addresses.iter().all(|address| model::net::is_link_local(address.addr()))
 }
 
 fn name(classifier: &Classifier) -> String {

@@ -7,7 +7,10 @@ use model::{
 };
 
 use super::*;
-use crate::diagnose::routing::{self, Choice, Question};
+use crate::diagnose::{
+    pods,
+    routing::{self, Choice, Question},
+};
 
 pub const FINDERS: &[Finder] =
     &[Finder::stops(Stage::Routing, misrouted), Finder::stops(Stage::NextHop, duplicate_address)];
@@ -24,14 +27,7 @@ fn holders<'a>(case: &Case<'a>) -> Option<Vec<(&'a WiredPod, &'a Link)>> {
     {
         return None;
     }
-    let pods = case
-        .lenient_with_old_recordings()
-        .facts
-        .unconfirmed()
-        .wired_pods(())
-        .known()?
-        .iter()
-        .filter(|pod| pod.wiring.addresses.contains(&case.target().ip));
+    let pods = pods::with_address(case, case.target().ip)?;
     Some(pods.filter_map(|pod| Some((pod, case.link(pod.device).filter(|link| link.is_up)?))).collect())
 }
 

@@ -89,6 +89,7 @@ pub fn answered(number: u32, second: i64, pod: u32) -> Report {
             name: format!("shop/web-{pod}").parse().unwrap(),
             node: Some(format!("master{}", pod + 1).into()),
         }),
+        client_pod: None,
         listener: None,
         cause: None,
         rule: None,

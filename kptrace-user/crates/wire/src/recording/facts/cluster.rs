@@ -80,6 +80,8 @@ frozen! {
         #[serde(default)]
         probed_ports: Vec<u16>,
         #[serde(default)]
+        addresses: Vec<IpAddr>,
+        #[serde(default)]
         is_terminating: bool,
     }
 }

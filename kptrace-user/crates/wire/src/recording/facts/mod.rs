@@ -107,6 +107,7 @@ frozen! {
         PortUses(u16),
         SelectedPods(ObjectName),
         Pod(ObjectName),
+        PodAt((u32, IpAddr)),
     }
 
     enum Answer = facts::Answer {
@@ -149,5 +150,6 @@ frozen! {
         PortUses(Shared<Vec<PortUse>>),
         SelectedPods(Shared<Vec<Pod>>),
         Pod(Shared<Pod>),
+        PodAt(Shared<Option<ObjectName>>),
     }
 }
