@@ -16,9 +16,11 @@ use crate::convert;
 /// One listing answers every question for this long, however many there are.
 const FRESH_FOR: Duration = Duration::from_secs(1);
 
-/// The last listing, and when it ended. It has no Pods if it failed.
+/// When it ended, and its Pods. It has none if it failed.
+type Listing = (Moment, Vec<Pod>);
+
 #[derive(Clone, Default)]
-pub struct NodePods(Arc<Mutex<Option<(Moment, Vec<Pod>)>>>);
+pub struct NodePods(Arc<Mutex<Option<Listing>>>);
 
 impl NodePods {
     pub async fn name_at(&self, client: Client, node: &str, ip: IpAddr) -> Option<ObjectName> {

@@ -9,7 +9,7 @@ use strum::IntoEnumIterator;
 use super::{Run, words};
 
 /// A scenario or a recording, how sure its cause must be, and words that it must have.
-const CAUSES: [(CauseCode, &str, Certainty, &str); 46] = [
+const CAUSES: [(CauseCode, &str, Certainty, &str); 50] = [
     (AcceptQueueFull, "accept-queue-full-in-pod", Observed, "backlog"),
     (AddressNotServed, "address-not-served-by-flag", Observed, "nodePortAddresses"),
     (BadChecksum, "bad-checksum", Observed, "checksum"),
@@ -33,18 +33,22 @@ const CAUSES: [(CauseCode, &str, Certainty, &str); 46] = [
     (NoLocalEndpoints, "no-local-endpoints", Observed, "externalTrafficPolicy"),
     (NoReply, "no-reply", Observed, "nothing came back"),
     (NoRoute, "no-route-by-mark", Observed, "fwmark"),
+    (NoSourcePort, "no-source-port/iptables-nft/default.kpt", Inferred, "ip_local_port_range"),
     (NotMasqueraded, "not-masqueraded/iptables-nft/default.kpt", Inferred, "clusterCIDR"),
     (PortReuse, "port-reuse/iptables-nft/default.kpt", Observed, "still has a connection"),
     (PortTaken, "port-taken", Observed, "got it instead"),
     (ProxyNotVisible, "proxy-not-visible", Inferred, "Cilium"),
+    (QueueDrop, "queue-drop/iptables-nft/default.kpt", Observed, "tc -s qdisc"),
     (RedirectedInPod, "redirected-in-pod/iptables-nft/default.kpt", Observed, "Istio"),
     (ReplyLost, "reply-lost", Observed, "SYN again"),
     (ReplyMisrouted, "reply-misrouted", Inferred, "routed out by"),
     (ReplyNotTranslated, "reply-not-translated", Observed, "bridge-nf-call-iptables is 0"),
     (ReplyRejected, "reply-rejected/iptables-nft/default.kpt", Inferred, "reset"),
     (ReversePathFilter, "reverse-path-filter", Observed, "rp_filter"),
+    (RoutingLoop, "routing-loop/iptables-nft/default.kpt", Observed, "TTL"),
     (RulesMissing, "rules-missing", Observed, "PREROUTING"),
     (SnatExhausted, "snat-exhausted", Observed, "source port"),
+    (SocketFilter, "socket-filter/iptables-nft/default.kpt", Observed, "filter"),
     (SourceRange, "source-range", Observed, "loadBalancerSourceRanges"),
     (StaleConntrack, "stale-conntrack", Observed, "older conntrack entry"),
     (StaleRule, "stale-rule-pod-replaced", Observed, "out of date"),
@@ -67,10 +71,24 @@ fn each_fault_gets_its_cause() {
     }
 }
 
+/// The table is the whole machine's, so its scenario runs only in a virtual one, which keeps no recording.
+#[test]
+fn a_neighbour_that_cannot_be_made_is_put_down_to_a_full_table() {
+    let mut run = Run::of("queue-drop/iptables-nft/default.kpt");
+    for event in run.events() {
+        if let model::event::Place::Dropped(drop) = &mut event.place {
+            drop.reason = Some("NEIGH_CREATEFAIL".into());
+        }
+    }
+    let cause = run.cause();
+    assert_eq!((cause.code, cause.certainty), (NeighbourTableFull, Inferred));
+    assert!(words(&cause).contains("gc_thresh3"));
+}
+
 #[test]
 fn every_cause_has_a_row() {
     // Only the merge of several nodes gives `lost-in-transit`, and its tests are there.
-    let codes = CauseCode::iter().filter(|code| !matches!(code, LostInTransit | Other(_)));
+    let codes = CauseCode::iter().filter(|code| !matches!(code, LostInTransit | NeighbourTableFull | Other(_)));
     assert_eq!(codes.collect::<Vec<_>>(), CAUSES.map(|(code, ..)| code));
 }
 
