@@ -24,9 +24,13 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
-  # Pods say why a Service has no endpoints; Nodes say which one this is.
+  # Pods say why a Service has no endpoints, and are followed when they are selected by name.
   - apiGroups: [""]
-    resources: [pods, nodes]
+    resources: [pods]
+    verbs: [get, list, watch]
+  # Nodes say which one this is.
+  - apiGroups: [""]
+    resources: [nodes]
     verbs: [get, list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -69,10 +73,26 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch]
   # Nodes also show which of them has no agent.
   - apiGroups: [""]
-    resources: [pods, nodes]
+    resources: [nodes]
     verbs: [get, list]
+  # The rest is for the client alone: to find a workload's pods, and to say what a NetworkPolicy lacks.
+  - apiGroups: [apps]
+    resources: [deployments, statefulsets, daemonsets, replicasets]
+    verbs: [get, list]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, list]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list]
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -90,6 +110,9 @@ spec:
   template:
     metadata:
       labels: *labels
+      annotations:
+        # The runtimes' default profiles hide the node's processes. The field appArmorProfile needs Kubernetes 1.30.
+        container.apparmor.security.beta.kubernetes.io/agent: unconfined
     spec:
       serviceAccountName: kptrace
       # The node is the network namespace that kptrace runs in.
@@ -125,14 +148,12 @@ spec:
                 - PERFMON # and lets them read kernel memory.
                 - NET_ADMIN # Attaches to netfilter, and reads and traces rules.
                 - NET_RAW # Reads legacy iptables.
-                - SYS_ADMIN # Enters a pod's network namespace to list its sockets.
+                - SYS_ADMIN # Enters a pod's network namespace to list its sockets, or to connect from there.
                 - SYS_PTRACE # Finds that namespace, and a socket's process,
                 - DAC_READ_SEARCH # whichever user runs it.
                 - SYSLOG # Names the kernel function that dropped a packet.
+                - SYS_RESOURCE # Raises the limit on locked memory, for the probes before Linux 5.11.
             seccompProfile:
               type: RuntimeDefault
-            # The runtimes' default profiles hide the node's processes.
-            appArmorProfile:
-              type: Unconfined
             seLinuxOptions:
               type: spc_t

@@ -12,6 +12,8 @@ pub const PORT_WORDS: u32 = 1024;
 
 pub const MAX_TARGETS: u32 = 65_536;
 pub const MAX_NETWORKS: u32 = 1024;
+/// Of [`list::EITHER_END`].
+pub const MAX_ENDS: u32 = 65_536;
 pub const MAX_NAMESPACES: u32 = 1024;
 
 /// Fixed when the programs are loaded.
@@ -20,7 +22,7 @@ pub const MAX_NAMESPACES: u32 = 1024;
 pub struct Scope {
     /// The inode of the node's network namespace.
     pub namespace: u32,
-    /// The [`list`]s that have entries. An empty list does not restrict anything.
+    /// The [`list`]s that are in use. The others do not restrict anything.
     pub lists: u32,
     /// UDP ports that carry VXLAN; unused places are 0.
     pub vxlan_ports: [u16; 4],
@@ -55,4 +57,6 @@ pub mod list {
     pub const FROM: u16 = 1;
     pub const NOT_FROM: u16 = 2;
     pub const TO: u16 = 4;
+    /// A SYN must come from one of these, or go to one.
+    pub const EITHER_END: u16 = 8;
 }

@@ -15,6 +15,14 @@ pub fn lint(sh: &Shell) -> Result<()> {
     ebpf::clippy(sh)
 }
 
+/// Nothing is linked, so the C of TLS's cryptography, which needs Apple's headers, is not compiled.
+pub fn macos(sh: &Shell) -> Result<()> {
+    const TARGET: &str = "aarch64-apple-darwin";
+    install::rust_target(sh, TARGET)?;
+    let no_compiler = [("TARGET_CC", "true"), ("TARGET_AR", "true")];
+    Ok(cmd!(sh, "cargo clippy --package kptrace --target {TARGET} -- -D warnings").envs(no_compiler).run()?)
+}
+
 /// Runs every stage even after one has failed, so that one run shows all that is wrong.
 pub fn test(sh: &Shell, filter: Option<&str>) -> Result<()> {
     lab::ensure_root("the lab's tests")?;

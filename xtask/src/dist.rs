@@ -17,7 +17,7 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("fish", "share/fish/vendor_completions.d/kptrace.fish"),
 ];
 
-pub fn run(sh: &Shell, architecture: Architecture) -> Result<()> {
+pub fn run(sh: &Shell, architecture: Architecture, url: Option<&str>) -> Result<()> {
     install::debian(sh, &[("dpkg-deb", "dpkg")])?;
     let binary = product::static_binary(sh, architecture)?;
     let size = fs::metadata(&binary)?.len();
@@ -36,11 +36,38 @@ pub fn run(sh: &Shell, architecture: Architecture) -> Result<()> {
     cmd!(sh, "dpkg-deb --root-owner-group -Zxz --build {root} {directory}").run()?;
 
     let _inside = sh.push_dir(&directory);
+    sh.write_file("kptrace.yaml", krew_manifest(sh, url)?)?;
     let files = sh.read_dir(".")?;
     let packages = files.iter().filter_map(|path| path.file_name()).filter(|name| *name != "SHA256SUMS");
     sh.write_file("SHA256SUMS", cmd!(sh, "sha256sum {packages...}").read()? + "\n")?;
     println!("The binary has {size} bytes. Its packages are in {}", directory.display());
     Ok(())
+}
+
+/// For each tarball in the current directory. Without a URL, krew takes the tarball with `--archive`.
+fn krew_manifest(sh: &Shell, url: Option<&str>) -> Result<String> {
+    let mut manifest = format!(
+        "apiVersion: krew.googlecontainertools.github.com/v1alpha2\nkind: Plugin\nmetadata:\n  name: kptrace\nspec:\n  \
+         version: v{VERSION}\n  shortDescription: Say why a pod cannot reach a Service\n  description: |\n    \
+         Traces connections through the kernels of the nodes with eBPF, and names\n    \
+         the rule, the cause and the fix. Start with: kubectl kptrace why\n  platforms:\n"
+    );
+    for architecture in [Architecture::X86_64, Architecture::Aarch64] {
+        let name = format!("kptrace-{VERSION}-{}", architecture.rust_name());
+        let tarball = format!("{name}.tar.gz");
+        if sh.path_exists(&tarball) {
+            let (digest, place) =
+                (cmd!(sh, "sha256sum {tarball}").quiet().read()?, url.map(|url| url.trim_end_matches('/')));
+            manifest += &format!(
+                "    - selector:\n        matchLabels: {{os: linux, arch: {}}}\n      uri: {}{tarball}\n      sha256: {digest:.64}\n      \
+                 files:\n        - {{from: {name}/bin/kptrace, to: .}}\n        - {{from: {name}/share/doc/kptrace/LICENSE-*, to: .}}\n      \
+                 bin: kptrace\n",
+                architecture.debian_name(),
+                place.map(|url| format!("{url}/")).unwrap_or_default()
+            );
+        }
+    }
+    Ok(manifest)
 }
 
 /// As under `/usr`.

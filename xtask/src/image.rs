@@ -30,13 +30,29 @@ pub fn build(sh: &Shell, output: Option<PathBuf>) -> Result<()> {
         Some(path) => path::absolute(path)?,
         None => sh.create_dir(product::target_directory()?.join("packages"))?.join("kptrace-image.tar"),
     };
+    pack(sh, NAME, &output, |root| fill(sh, root, &binary))
+}
+
+/// The lab has no registry, so this stands in for a stock image: Debian's busybox, and any libraries that kptrace needs.
+pub fn build_stock(sh: &Shell, output: &Path) -> Result<()> {
+    let binary = product::binary(sh, Profile::Release)?;
+    pack(sh, "docker.io/library/busybox:1.37", &path::absolute(output)?, |root| {
+        libraries(sh, [&binary])?.iter().try_for_each(|file| copy(file, root, file))?;
+        copy(Path::new("/bin/busybox"), root, Path::new("/bin/busybox"))?;
+        Ok(["sh", "head", "chmod", "mv", "sleep"]
+            .iter()
+            .try_for_each(|name| symlink("busybox", root.join("bin").join(name)))?)
+    })
+}
+
+fn pack(sh: &Shell, name: &str, output: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let work = sh.create_temp_dir()?;
     let (root, layout) = (work.path().join("root"), work.path().join("layout"));
-    fill(sh, &root, &binary)?;
-    lay_out(sh, &root, &layout)?;
+    fill(&root)?;
+    lay_out(sh, name, &root, &layout)?;
     let members = ["blobs", "index.json", "manifest.json", "oci-layout"];
     cmd!(sh, "tar --create --file {output} --directory {layout} {REPRODUCIBLY...} {members...}").quiet().run()?;
-    println!("{NAME} is {}", output.display());
+    println!("{name} is {}", output.display());
     Ok(())
 }
 
@@ -44,13 +60,7 @@ fn fill(sh: &Shell, root: &Path, binary: &Path) -> Result<()> {
     let extensions = format!("/usr/lib/{}-linux-gnu/xtables", env::consts::ARCH);
     let mut files: BTreeSet<PathBuf> = sh.read_dir(extensions)?.into_iter().collect();
     files.extend(TOOLS.map(|tool| Path::new("/usr/sbin").join(tool)));
-    // A static binary makes ldd fail, and the others are listed all the same.
-    let listing = cmd!(sh, "ldd {binary}").args(&files).quiet().ignore_status().ignore_stderr().read()?;
-    ensure!(!listing.contains("not found"), "a library is missing:\n{listing}");
-    let indented = listing.lines().filter(|line| line.starts_with('\t'));
-    files.extend(
-        indented.filter_map(|line| line.split_whitespace().find(|word| word.starts_with('/'))).map(PathBuf::from),
-    );
+    files.extend(libraries(sh, files.iter().chain([&binary.into()]))?);
     files.insert("/etc/protocols".into());
     files.iter().try_for_each(|file| copy(file, root, file))?;
     copy(binary, root, Path::new("/usr/bin/kptrace"))?;
@@ -72,6 +82,17 @@ fn fill(sh: &Shell, root: &Path, binary: &Path) -> Result<()> {
     }
     credit(sh, root, &files)?;
     Ok(cmd!(sh, "chmod -R u=rwX,go=rX {root}").quiet().run()?)
+}
+
+fn libraries<'a>(sh: &Shell, programs: impl IntoIterator<Item = &'a PathBuf>) -> Result<Vec<PathBuf>> {
+    // A static binary makes ldd fail, and the others are listed all the same.
+    let listing = cmd!(sh, "ldd").args(programs).quiet().ignore_status().ignore_stderr().read()?;
+    ensure!(!listing.contains("not found"), "a library is missing:\n{listing}");
+    let indented = listing.lines().filter(|line| line.starts_with('\t'));
+    Ok(indented
+        .filter_map(|line| line.split_whitespace().find(|word| word.starts_with('/')))
+        .map(PathBuf::from)
+        .collect())
 }
 
 /// Adds each package's copyright, and its entry where scanners of images look for one.
@@ -108,7 +129,7 @@ fn copy(file: &Path, root: &Path, name: &Path) -> Result<()> {
 }
 
 /// An OCI image layout, with the manifest that `docker load` looks for as well.
-fn lay_out(sh: &Shell, root: &Path, layout: &Path) -> Result<()> {
+fn lay_out(sh: &Shell, name: &str, root: &Path, layout: &Path) -> Result<()> {
     let (blobs, scratch) = (sh.create_dir(layout.join("blobs/sha256"))?, layout.join("scratch"));
     let store = |kind: &str| {
         let digest = cmd!(sh, "sha256sum").arg(&scratch).quiet().read()?;
@@ -130,18 +151,19 @@ fn lay_out(sh: &Shell, root: &Path, layout: &Path) -> Result<()> {
     sh.write_file(&scratch, format!(r#"{{{kind},"config":{{{config}}},"layers":[{{{layer}}}]}}"#))?;
     let (manifest, _) = store("manifest.v1+json")?;
 
-    let names = format!(r#""io.containerd.image.name":"{NAME}","org.opencontainers.image.ref.name":"{NAME}""#);
+    let names = format!(r#""io.containerd.image.name":"{name}","org.opencontainers.image.ref.name":"{name}""#);
     let index = format!(
         r#"{{"schemaVersion":2,"manifests":[{{{manifest},"platform":{{{platform}}},"annotations":{{{names}}}}}]}}"#
     );
     sh.write_file(layout.join("index.json"), index)?;
     sh.write_file(layout.join("oci-layout"), r#"{"imageLayoutVersion":"1.0.0"}"#)?;
     let parts = format!(r#""Config":"blobs/sha256/{config_digest}","Layers":["blobs/sha256/{layer_digest}"]"#);
-    Ok(sh.write_file(layout.join("manifest.json"), format!(r#"[{{{parts},"RepoTags":["{NAME}"]}}]"#))?)
+    Ok(sh.write_file(layout.join("manifest.json"), format!(r#"[{{{parts},"RepoTags":["{name}"]}}]"#))?)
 }
 
 /// What the lab's kubelets run pods with. The packages are unpacked, since installing them starts a daemon.
 pub fn install_runtime(sh: &Shell) -> Result<()> {
     install::debian(sh, &[(&format!("/usr/lib/{}-linux-gnu/libseccomp.so.2", env::consts::ARCH), "libseccomp2")])?;
+    install::debian(sh, &[("/usr/share/doc/busybox-static", "busybox-static")])?;
     install::unpacked(sh, &crate::cache::container_runtime()?, &["containerd", "runc", "containernetworking-plugins"])
 }

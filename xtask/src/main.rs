@@ -38,6 +38,8 @@ mod flags {
             }
             /// Check formatting and run clippy, on the kernel programs too.
             cmd lint {}
+            /// Check that the client compiles for macOS.
+            cmd macos {}
             /// Rebuild the committed eBPF object.
             cmd ebpf {
                 /// Only check that the committed object matches the source.
@@ -72,10 +74,16 @@ mod flags {
                 /// By default target/packages/kptrace-image.tar.
                 optional --output file: PathBuf
             }
-            /// Build one static binary, and pack it as a tarball and a .deb.
+            /// Build the lab's stand-in for a stock image, in which short-lived agents run.
+            cmd stock-image {
+                required --output file: PathBuf
+            }
+            /// Build one static binary, and pack it as a tarball and a .deb, with a manifest for krew.
             cmd dist {
                 /// x86_64 or aarch64; by default this machine's.
                 optional architecture: Architecture
+                /// Where the tarballs will be published, for krew's manifest.
+                optional --url url: String
             }
         }
     }
@@ -105,6 +113,7 @@ fn run(command: XtaskCmd) -> Result<()> {
         XtaskCmd::Picture(_) => lab::draw_picture(sh),
         XtaskCmd::Test(test) => checks::test(sh, test.filter.as_deref()),
         XtaskCmd::Lint(_) => checks::lint(sh),
+        XtaskCmd::Macos(_) => checks::macos(sh),
         XtaskCmd::Ebpf(ebpf) if ebpf.check => ebpf::check(sh),
         XtaskCmd::Ebpf(_) => ebpf::update(sh),
         XtaskCmd::Lab(lab) => lab::up(sh, lab.mode.as_deref(), lab.scenario.as_deref(), lab.kubelets),
@@ -112,6 +121,9 @@ fn run(command: XtaskCmd) -> Result<()> {
         XtaskCmd::Vm(vm) => vm::run(sh, &vm.kernel, vm.filter.as_deref()),
         XtaskCmd::Bench(bench) => lab::bench(sh, bench.filter.as_deref()),
         XtaskCmd::Image(image) => image::build(sh, image.output),
-        XtaskCmd::Dist(dist) => dist::run(sh, dist.architecture.map_or_else(product::Architecture::own, Ok)?),
+        XtaskCmd::StockImage(image) => image::build_stock(sh, &image.output),
+        XtaskCmd::Dist(dist) => {
+            dist::run(sh, dist.architecture.map_or_else(product::Architecture::own, Ok)?, dist.url.as_deref())
+        }
     }
 }

@@ -8,7 +8,7 @@ use aya_ebpf::{
 use kptrace_ebpf::{
     Address,
     event::{Flow, selected, tunnel},
-    selection::{FOLLOWED_SYNS, MAX_NETWORKS, MAX_TARGETS, Network, PORT_WORDS, Scope, Target, list},
+    selection::{FOLLOWED_SYNS, MAX_ENDS, MAX_NETWORKS, MAX_TARGETS, Network, PORT_WORDS, Scope, Target, list},
 };
 
 use crate::kernel::frozen;
@@ -26,7 +26,7 @@ static PORTS: Array<u64> = Array::with_max_entries(2 * PORT_WORDS, 0);
 static TARGETS: HashMap<Target, u8> = HashMap::with_max_entries(MAX_TARGETS, BPF_F_NO_PREALLOC);
 
 #[map]
-static NETWORKS: LpmTrie<Network, u8> = LpmTrie::with_max_entries(MAX_NETWORKS, BPF_F_NO_PREALLOC);
+static NETWORKS: LpmTrie<Network, u8> = LpmTrie::with_max_entries(MAX_NETWORKS + MAX_ENDS, BPF_F_NO_PREALLOC);
 
 /// From a number that a packet may carry to the sequence number of its SYN. That number survives
 /// NAT, clones, namespaces and tunnels, which the packet's address and tuple do not.
@@ -84,11 +84,13 @@ pub fn selection_of(flow: &Flow) -> u8 {
     let is_wanted = selection != selected::NO
         && is_listed(list::FROM, flow.version, &flow.source).unwrap_or(true)
         && !is_listed(list::NOT_FROM, flow.version, &flow.source).unwrap_or(false)
-        && is_listed(list::TO, flow.version, &flow.destination).unwrap_or(true);
+        && is_listed(list::TO, flow.version, &flow.destination).unwrap_or(true)
+        && (is_listed(list::EITHER_END, flow.version, &flow.source).unwrap_or(true)
+            || is_listed(list::EITHER_END, flow.version, &flow.destination).unwrap_or(true));
     if is_wanted { selection } else { selected::NO }
 }
 
-/// `None` if the list is empty.
+/// `None` if the list is not in use.
 #[inline(always)]
 fn is_listed(list: u16, version: u32, address: &Address) -> Option<bool> {
     (frozen(&SCOPE.lists) & u32::from(list) != 0).then(|| {

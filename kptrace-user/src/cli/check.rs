@@ -2,23 +2,28 @@
 
 use std::{
     env,
-    io::{self, BufWriter, Write},
+    io::{self, Write},
     ops::RangeInclusive,
     process::ExitCode,
     time::Duration,
 };
 
-use host::logging;
+use anyhow::{Result, ensure};
+use host::{evidence::Evidence, logging};
 use kubernetes::Sources;
-use linux::evidence::Evidence;
 use model::{check::State, facts::ObjectName};
-use output::{ignore_closed_pipe, job_control};
+use output::{ignore_closed_pipe, job_control, story::Look};
+use remote::Agents;
+use wire::{
+    Frozen,
+    json::{check::Summary, write_record},
+    protocol::Request,
+};
 
-use super::{Listing, nodes::Nodes, ports::look, values};
-use crate::commands::{
-    agent::request,
-    check::{self, Checkup, Options, cluster, plugin},
-    watch::Selection,
+use super::{
+    Listing, here,
+    nodes::{Nodes, with_evidence},
+    values,
 };
 
 #[derive(clap::Args)]
@@ -28,59 +33,52 @@ use crate::commands::{
 pub struct Check {
     /// A NodePort, or a range; repeatable
     #[arg(short, long, value_name = "N", value_parser = values::ports, value_delimiter = ',')]
-    port: Vec<RangeInclusive<u16>>,
+    pub port: Vec<RangeInclusive<u16>>,
     /// A Service's NodePorts, or its ClusterIP if it has none; repeatable
     #[arg(short, long, value_name = "NS/NAME", value_delimiter = ',')]
-    service: Vec<ObjectName>,
+    pub service: Vec<ObjectName>,
     /// Judge only a connection from this node, which skips PREROUTING and FORWARD
     #[arg(long, conflicts_with = "all_nodes")]
-    local_only: bool,
+    pub local_only: bool,
     // The kernel gives up on a neighbour after three seconds, and only then names that cause.
     /// How long a connection may take
     #[arg(short, long, value_name = "TIME", value_parser = values::duration, default_value = "4s")]
-    timeout: Duration,
+    pub timeout: Duration,
     /// How to show the result
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
-    output: Listing,
+    pub output: Listing,
     #[command(flatten)]
     nodes: Nodes,
     #[command(flatten)]
-    sources: Sources,
+    pub sources: Sources,
     #[command(flatten)]
-    evidence: Evidence,
+    pub evidence: Evidence,
 }
 
 impl Check {
     pub async fn run(self) -> ExitCode {
-        let Self { port: ports, service: services, local_only, timeout, output, nodes, sources, evidence } = self;
         job_control::never_stop_for_the_terminal();
-        let impossible = |error: anyhow::Error| Checkup::impossible(format!("{error:#}"));
-        match nodes.reach(Vec::new(), &sources) {
-            Ok(None) => {}
-            Ok(Some(_)) if local_only => {
-                return conclude(&Checkup::impossible("--local-only is for a node".into()), output);
-            }
-            Ok(Some(reach)) => {
-                let request = request::new(Selection { ports, services, ..Selection::default() }, &evidence);
-                return match cluster::run(&reach, request, timeout).await {
-                    Ok(grid) => write(grid.state, |out| match output {
-                        Listing::Json => cluster::json::write(&grid, out),
-                        Listing::Text => out.write_all(cluster::text::text(&grid, look()).as_bytes()),
-                    }),
-                    Err(error) => conclude(&impossible(error), output),
-                };
-            }
-            Err(error) => return conclude(&impossible(error), output),
+        let output = self.output;
+        match self.check().await {
+            Ok((state, written)) => conclude(state, &written),
+            Err(error) => impossible(&format!("{error:#}"), output),
         }
-        let checkup =
-            check::run(Options { ports, services, timeout, is_local_only: local_only, sources, evidence }).await;
-        conclude(&checkup.unwrap_or_else(impossible), output)
     }
-}
 
-/// Whether the command line, which may not parse, asks for `check`. No flag before a command takes a value.
-pub fn is_asked_for() -> bool {
-    env::args_os().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-")).is_some_and(|word| word == "check")
+    async fn check(self) -> Result<(State, Vec<u8>)> {
+        let Some(reach) = self.nodes.reach(Vec::new(), &self.sources)? else { return here::check(self).await };
+        ensure!(!self.local_only, "--local-only is for a node");
+        let request =
+            with_evidence(Request { ports: self.port, services: self.service, ..Request::new() }, &self.evidence);
+        let on_nodes =
+            async |agents: &mut Agents| client::check::run(agents.roster(&[]).await?, request, self.timeout).await;
+        let (grid, mut out) = (reach.with_agents(on_nodes).await?, Vec::new());
+        match self.output {
+            Listing::Json => client::check::json::write(&grid, &mut out)?,
+            Listing::Text => out.extend(client::check::text::text(&grid, Look::for_rows()).bytes()),
+        }
+        Ok((grid.state, out))
+    }
 }
 
 /// A monitoring system reads only stdout, and would take clap's own status for "critical".
@@ -89,19 +87,26 @@ pub fn refuse_usage(error: &clap::Error) -> ExitCode {
     let words = error.render().to_string();
     let reason = words.lines().next().unwrap_or_default().trim_start_matches("error: ");
     let is_json = env::args_os().any(|word| ["json", "-ojson", "--output=json"].iter().any(|it| word == *it));
-    conclude(&Checkup::impossible(format!("bad usage: {reason}")), if is_json { Listing::Json } else { Listing::Text })
+    impossible(&format!("bad usage: {reason}"), if is_json { Listing::Json } else { Listing::Text })
 }
 
-fn conclude(checkup: &Checkup, output: Listing) -> ExitCode {
-    write(checkup.state, |out| match output {
-        Listing::Json => check::json::write(checkup, out),
-        Listing::Text => out.write_all(plugin::text(checkup, look()).as_bytes()),
-    })
+fn impossible(summary: &str, output: Listing) -> ExitCode {
+    let mut out = Vec::new();
+    match output {
+        Listing::Json => {
+            let status = Frozen::from_model(&State::Unknown);
+            // Writing to memory cannot fail.
+            let _ = write_record(&Summary { status, summary, node: &host::name(), limits: &[] }, &mut out);
+        }
+        Listing::Text => out.extend(client::check::plugin::impossible(summary).bytes()),
+    }
+    conclude(State::Unknown, &out)
 }
 
-fn write(state: State, result: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> ExitCode {
-    let mut out = BufWriter::new(io::stdout().lock());
-    let written = ignore_closed_pipe(result(&mut out).and_then(|()| out.flush()));
+/// Writes the result, and gives the exit status.
+pub fn conclude(state: State, result: &[u8]) -> ExitCode {
+    let mut out = io::stdout().lock();
+    let written = ignore_closed_pipe(out.write_all(result).and_then(|()| out.flush()));
     let state =
         written.inspect_err(|error| logging::say(&format!("error: {error:#}"))).map_or(State::Unknown, |()| state);
     state.exit_status().into()

@@ -15,11 +15,11 @@ use output::{
     ignore_closed_pipe,
     story::{self, Look},
 };
-use remote::{Reach, Trouble, command::Printed};
+use remote::{Trouble, command::Printed};
 use smol_str::SmolStr;
 use wire::protocol::Request;
 
-use super::nodes::Nodes;
+use super::nodes::{Nodes, Reach};
 
 // The flags of a command that looks at one node, and those that say which.
 #[derive(Args)]
@@ -33,7 +33,7 @@ pub struct OnNodes<T: Args> {
 
 #[derive(Args)]
 pub struct Place {
-    /// Look at this node, through the API server and kptrace's DaemonSet; repeatable
+    /// Look at this node, through the API server; repeatable
     #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "Cluster")]
     #[arg(conflicts_with_all = ["all_nodes", "file", "no_api"])]
     node: Vec<SmolStr>,
@@ -65,7 +65,10 @@ impl Errand {
     /// The exit status is the highest of the nodes', and 1 for one that could not be asked.
     pub async fn run(self) -> Result<ExitCode> {
         let request = Request { columns: story::terminal_columns(), ..Request::new() };
-        let mut answers = remote::command::run(&self.reach, &request, &self.words).await?;
+        let on_nodes = async |agents: &mut remote::Agents| {
+            Ok(remote::command::run(&agents.roster(&self.reach.nodes).await?, &request, &self.words).await)
+        };
+        let mut answers = self.reach.with_agents(on_nodes).await?;
         let status = |printed: &Result<Printed, Trouble>| printed.as_ref().map_or(1, |printed| printed.status);
         // The odd one out comes first, such as the one node that WOULD DROP.
         let start = |printed: &Result<Printed, Trouble>| {

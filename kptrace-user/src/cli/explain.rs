@@ -7,18 +7,14 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
+use client::explain::{Cluster, Explanation, Saved, file, saved};
 use engine::predict::{Doubt, Outside, Prediction, Syn};
 use kubernetes::{Snapshot, Sources};
-use linux::{netlink::Socket, node::links};
 use model::net::Family;
 use output::{ignore_closed_pipe, story::Look};
 
-use super::values;
-use crate::commands::explain::{
-    Explanation, Saved, file,
-    sources::{self, Cluster},
-};
+use super::{here, values};
 
 const WITHOUT_SERVICES: &str = "Services are known only from kube-proxy's rules, so one whose rules are missing looks like none. --kubeconfig or --services tells more.";
 
@@ -61,8 +57,7 @@ impl Explain {
         // A dump may be any node's, so it is not set beside whatever cluster this machine knows.
         let no_api = self.sources.no_api || !self.rules.is_empty();
         let (server, file) = Sources { no_api, ..self.sources.clone() }.find().await?;
-        let addresses = if no_api { Vec::new() } else { links::addresses(&mut Socket::new())? };
-        let addresses: Vec<IpAddr> = addresses.iter().map(|(_, address)| address.addr()).collect();
+        let addresses = if no_api { Vec::new() } else { here::addresses()? };
         let snapshot = Snapshot::of(server.and_then(Result::ok), file, &addresses).await;
         let cluster = Cluster::new(&snapshot);
         let gap = match (snapshot.gap(), &snapshot.catalog) {
@@ -84,14 +79,9 @@ impl Explain {
             Some(Saved::Dump(dump)) => {
                 let has_ipv4 = dump.tables.iter().any(|table| table.may_see(Family::Ipv4));
                 let family = asked.unwrap_or(if has_ipv4 { Family::Ipv4 } else { Family::Ipv6 });
-                self.explain(&sources::saved(dump, cluster), family, gap, look, out)?
+                self.explain(&saved(dump, cluster), family, gap, look, out)?
             }
-            None => {
-                linux::node::container::warn_if_inside();
-                let node = sources::live_for_port(cluster, Some(self.port))
-                    .context("without --rules FILE, explain reads the node that it runs on")?;
-                self.explain(&node, asked.unwrap_or(Family::Ipv4), gap, look, out)?
-            }
+            None => self.explain(&here::rules(cluster, self.port)?, asked.unwrap_or(Family::Ipv4), gap, look, out)?,
         };
         ignore_closed_pipe(written.and_then(|()| out.flush())).map(|()| ExitCode::SUCCESS)
     }

@@ -5,19 +5,22 @@ mod doctor;
 mod elsewhere;
 mod explain;
 mod generate;
+#[cfg_attr(not(target_os = "linux"), path = "not_linux.rs")]
+mod here;
 mod nodes;
 mod ports;
 mod replay;
 mod signals;
 mod values;
 mod watch;
+mod why;
 
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use host::logging;
-use linux::trace::unhook;
+use wire::protocol::locate;
 
 use self::elsewhere::{Errand, OnNodes, Place};
 
@@ -34,6 +37,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Say why a pod cannot reach a Service, or with no names, what is at fault in the cluster
+    Why(why::Why),
     /// Trace connection attempts live, and explain each that fails
     Watch(watch::Watch),
     /// Show recordings again; needs no root and no cluster
@@ -44,7 +49,7 @@ enum Command {
     Ports(OnNodes<ports::Ports>),
     /// Test whether the NodePorts work, for monitoring
     Check(check::Check),
-    /// Print the DaemonSet that --node and --all-nodes need
+    /// Print the DaemonSet that keeps an agent ready on each node
     Manifest(nodes::Manifest),
     /// Serve a client that has started this through the API server
     #[command(hide = true)]
@@ -57,13 +62,16 @@ enum Command {
     #[command(hide = true)]
     ManualPages { directory: PathBuf },
     /// Keep the netfilter hooks of a watch until no NFQUEUE would lose a packet by their removal
-    #[command(hide = true, name = unhook::HELPER_COMMAND)]
+    #[command(hide = true, name = here::UNHOOK)]
     Unhook,
+    /// Tell a client where a name leads from a pod of this node
+    #[command(hide = true, name = locate::COMMAND)]
+    Locate { question: String },
 }
 
 /// The outputs of a command that looks once and ends.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Listing {
+pub enum Listing {
     /// For people
     Text,
     /// One object a line
@@ -76,11 +84,12 @@ pub fn run() -> ExitCode {
     let arguments = plugin.clone().into_iter().chain(std::env::args_os().skip(plugin.iter().len()));
     let (cli, matches) = match parse(arguments) {
         Ok(parsed) => parsed,
-        Err(error) if error.use_stderr() && check::is_asked_for() => return check::refuse_usage(&error),
+        Err(error) if error.use_stderr() && is_asked_for("check") => return check::refuse_usage(&error),
+        Err(error) if error.use_stderr() && is_asked_for("why") => return why::refuse_usage(&error),
         Err(error) => error.exit(),
     };
     let failure = match cli.command {
-        Command::Check(_) => model::check::State::Unknown.exit_status().into(),
+        Command::Check(_) | Command::Why(_) => model::check::State::Unknown.exit_status().into(),
         _ => ExitCode::FAILURE,
     };
     logging::init(cli.verbose);
@@ -88,6 +97,14 @@ pub fn run() -> ExitCode {
         logging::say(&format!("error: {error:#}"));
         failure
     })
+}
+
+/// Whether the command line, which may not parse, asks for this command. No flag before a command takes a value.
+fn is_asked_for(command: &str) -> bool {
+    std::env::args_os()
+        .skip(1)
+        .find(|word| !word.as_encoded_bytes().starts_with(b"-"))
+        .is_some_and(|word| word == command)
 }
 
 fn parse(
@@ -109,19 +126,21 @@ fn execute(command: Command, matches: &ArgMatches) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match command {
         Command::Check(check) => Ok(runtime.block_on(check.run())),
-        Command::Doctor(OnNodes { command, place }) => runtime.block_on(look(place, matches, command.run())),
+        Command::Why(why) => Ok(runtime.block_on(why.run())),
+        Command::Locate { question } => here::locate(&question),
+        Command::Doctor(OnNodes { command, place }) => runtime.block_on(look(place, matches, here::doctor(command))),
         Command::Completions { shell } => generate::completions(shell),
         Command::ManualPages { directory } => generate::manual_pages(&directory),
-        Command::Unhook => Ok(unhook::wait_and_close().map(|()| ExitCode::SUCCESS)?),
+        Command::Unhook => here::unhook(),
         Command::Manifest(manifest) => manifest.run().map(|()| ExitCode::SUCCESS),
-        Command::Agent(agent) => match agent.prepare_command()? {
+        Command::Agent(agent) => match here::prepare_command(&agent)? {
             Some(words) => {
                 let (cli, matches) = parse(words).unwrap_or_else(|error| error.exit());
                 execute(cli.command, &matches)
             }
-            None => runtime.block_on(agent.run()).map(|()| ExitCode::SUCCESS),
+            None => runtime.block_on(here::agent(agent)).map(|()| ExitCode::SUCCESS),
         },
-        Command::Ports(OnNodes { command, place }) => runtime.block_on(look(place, matches, command.run())),
+        Command::Ports(OnNodes { command, place }) => runtime.block_on(look(place, matches, here::ports(command))),
         Command::Explain(OnNodes { command, place }) => runtime.block_on(look(place, matches, command.run())),
         Command::Replay(replay) => runtime.block_on(replay.run()),
         Command::Watch(watch) => runtime.block_on(watch.run()).map(|()| ExitCode::SUCCESS),

@@ -6,35 +6,65 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Result, ensure};
-use kubernetes::Sources;
+use anyhow::{Result, anyhow, ensure};
+use host::evidence::Evidence;
+use kubernetes::{Sources, credentials::Credentials};
 use output::ignore_closed_pipe;
-use remote::{Reach, manifest};
+use remote::{AgentFlags, Agents, manifest};
 use smol_str::SmolStr;
+use wire::protocol::Request;
 
 use super::signals::Signals;
-use crate::commands::agent;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cluster")]
 pub struct Nodes {
-    /// Use every node, through the API server and kptrace's DaemonSet
+    /// Use every node, through the API server
     #[arg(short = 'A', long, conflicts_with_all = ["file", "no_api"])]
     pub all_nodes: bool,
-    /// Where the DaemonSet is
-    #[arg(long, value_name = "NS", default_value = manifest::NAMESPACE, value_parser = manifest::namespace)]
-    agent_namespace: String,
+    #[command(flatten)]
+    agents: AgentFlags,
+}
+
+/// The way to a cluster's nodes.
+pub struct Reach {
+    pub credentials: Credentials,
+    pub flags: AgentFlags,
+    /// Empty for all.
+    pub nodes: Vec<SmolStr>,
 }
 
 impl Nodes {
     /// `None` if this machine is meant, which as a plugin of kubectl it never is.
-    pub fn reach(self, nodes: Vec<SmolStr>, sources: &Sources) -> Result<Option<Reach>> {
+    pub fn reach(&self, nodes: Vec<SmolStr>, sources: &Sources) -> Result<Option<Reach>> {
         if !self.all_nodes && nodes.is_empty() && !is_kubectl_plugin() {
+            ensure!(!self.agents.launch, "--launch is for a cluster; add --node or --all-nodes");
             return Ok(None);
         }
         ensure!(sources.file.is_none() && !sources.no_api, "--services and --no-api are for a node, not for a cluster");
-        Ok(Some(Reach { credentials: sources.credentials.clone(), namespace: self.agent_namespace, nodes }))
+        Ok(Some(Reach { credentials: sources.credentials.clone(), flags: self.agents.clone(), nodes }))
     }
+}
+
+impl Reach {
+    /// Deletes the pods that `work` has started, however it ends.
+    pub async fn with_agents<T>(&self, work: impl AsyncFnOnce(&mut Agents) -> Result<T>) -> Result<T> {
+        let mut agents = Agents::find(&self.credentials, self.flags.clone()).await?;
+        let mut signals = Signals::catch()?;
+        let result = tokio::select! {
+            result = work(&mut agents) => result,
+            () = signals.received() => Err(anyhow!("interrupted")),
+        };
+        agents.dismiss().await;
+        result
+    }
+}
+
+/// `request`, with what the agents may add to their nodes.
+pub fn with_evidence(request: Request, evidence: &Evidence) -> Request {
+    let (&Evidence { no_hooks, force_hooks, force_rule_trace, .. }, trace_rules) =
+        (evidence, evidence.wants_rule_trace());
+    Request { trace_rules, read_only: !trace_rules, no_hooks, force_hooks, force_rule_trace, ..request }
 }
 
 pub fn is_kubectl_plugin() -> bool {
@@ -62,28 +92,11 @@ impl Manifest {
 #[derive(clap::Args)]
 pub struct Agent {
     /// What a client wants traced. Without it, wait and do nothing, as the DaemonSet's pods do
-    request: Option<String>,
+    pub request: Option<String>,
     /// A command to run for the client, in place of tracing
     #[arg(last = true, requires = "request")]
-    command: Vec<String>,
-}
-
-impl Agent {
-    /// The command line that the client wants run, if it wants no trace.
-    pub fn prepare_command(&self) -> Result<Option<Vec<String>>> {
-        let Some(request) = self.request.as_ref().filter(|_| !self.command.is_empty()) else { return Ok(None) };
-        agent::prepare_command(request)?;
-        Ok(Some([&["kptrace".into()], &self.command[..]].concat()))
-    }
-
-    pub async fn run(self) -> Result<()> {
-        let mut signals = Signals::catch()?;
-        match self.request {
-            Some(request) => agent::run(&request, signals.received()).await,
-            None => {
-                signals.received().await;
-                Ok(())
-            }
-        }
-    }
+    pub command: Vec<String>,
+    /// Wait only until no agent has run for a minute
+    #[arg(long, conflicts_with = "request")]
+    pub until_idle: bool,
 }

@@ -8,14 +8,14 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, ensure};
+use client::names::{Name, Named};
+use host::evidence::Evidence;
 use ipnet::IpNet;
 use kptrace_ebpf::selection::MAX_NETWORKS;
 use kubernetes::Sources;
-use linux::{evidence::Evidence, probes::Networks};
-use model::{coverage::Coverage, facts::ObjectName, report::Status};
 use output::{Feed, Format, Gate, Metrics, Origin, job_control};
 use recording::{ClusterRecorder, Recorder};
-use remote::Fleet;
+use remote::{Agents, Fleet, Work, manifest};
 use smol_str::SmolStr;
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -23,10 +23,11 @@ use tokio::{
 };
 use wire::protocol::Request;
 
-use super::{nodes::Nodes, signals::Signals, values};
-use crate::commands::{
-    agent::request,
-    watch::{Options, Selection, Session, cluster},
+use super::{
+    here::Tracing,
+    nodes::{Nodes, with_evidence},
+    signals::Signals,
+    values,
 };
 
 /// After a signal, how long a reader of the output may take over the last records.
@@ -53,7 +54,7 @@ pub struct Watch {
     /// Serve Prometheus metrics at this address, such as 127.0.0.1:9469
     #[arg(long, value_name = "ADDR", value_parser = listening_address, help_heading = "Output")]
     metrics: Option<SocketAddr>,
-    /// Trace on this node, through the API server and kptrace's DaemonSet; repeatable
+    /// Trace on this node, through the API server; repeatable
     #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "Cluster")]
     #[arg(conflicts_with_all = ["all_nodes", "file", "no_api"])]
     node: Vec<SmolStr>,
@@ -72,8 +73,20 @@ struct SelectionFlags {
     #[arg(short, long, value_name = "N", value_parser = values::ports, value_delimiter = ',')]
     port: Vec<RangeInclusive<u16>>,
     /// A Service's NodePorts, addresses and endpoints; repeatable
-    #[arg(short, long, value_name = "NS/NAME", value_delimiter = ',')]
-    service: Vec<ObjectName>,
+    #[arg(short, long, value_name = "[NS/]NAME", value_delimiter = ',')]
+    service: Vec<Name>,
+    /// Every Service of this namespace, or where the other names are [default for a bare name: the context's]
+    #[arg(short, long, value_name = "NS", value_parser = manifest::namespace)]
+    namespace: Option<String>,
+    /// Only from this pod, or from a workload's as in deploy/front; alone, to any port; repeatable
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    from_pod: Vec<Name>,
+    /// Only to this pod or a workload's, directly or through a Service; repeatable
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    to_pod: Vec<Name>,
+    /// Only from or to the pods with these labels, such as app=web
+    #[arg(short = 'l', long, value_name = "LABELS")]
+    selector: Option<String>,
     /// Only from these clients
     #[arg(long, value_name = "CIDR", value_parser = values::network, value_delimiter = ',')]
     from: Vec<IpNet>,
@@ -86,18 +99,15 @@ struct SelectionFlags {
 }
 
 impl SelectionFlags {
-    fn into_selection(self) -> Result<Selection> {
-        let Self { port, service, from, not_from, to } = self;
+    async fn into_request(self, sources: &Sources) -> Result<Request> {
+        let Self { port: ports, service, namespace, from_pod, to_pod, selector, from, not_from, to } = self;
         ensure!(
             from.len() + not_from.len() + to.len() <= MAX_NETWORKS as usize,
             "at most {MAX_NETWORKS} networks can be selected"
         );
-        Ok(Selection {
-            ports: port,
-            services: service,
-            networks: Networks { from, not_from, to },
-            ..Selection::default()
-        })
+        let namespace = namespace.map(Into::into);
+        let named = Named { namespace, services: service, from_pods: from_pod, to_pods: to_pod, labels: selector };
+        Ok(Request { ports, from, not_from, to, ..named.select(sources).await? })
     }
 }
 
@@ -114,12 +124,20 @@ fn listening_address(text: &str) -> Result<SocketAddr, String> {
 
 impl Watch {
     pub async fn run(self) -> Result<()> {
+        let mut agents = None;
+        let watched = self.watch(&mut agents).await;
+        if let Some(agents) = agents {
+            agents.dismiss().await;
+        }
+        watched
+    }
+
+    async fn watch(self, agents: &mut Option<Agents>) -> Result<()> {
         job_control::never_stop_for_the_terminal();
         let format = Format::choose(self.output)?;
         let reach = self.nodes.reach(self.node, &self.sources)?;
         let may_trace_rules = !self.evidence.forbids_rule_trace();
-        let options =
-            Options { selection: self.selection.into_selection()?, sources: self.sources, evidence: self.evidence };
+        let request = self.selection.into_request(&self.sources).await?;
         // Opening a pipe waits for its reader, which Ctrl-C must be able to end.
         let write = self.write.as_deref();
         let recorder = write.filter(|_| reach.is_none()).map(Recorder::create).transpose()?;
@@ -129,10 +147,15 @@ impl Watch {
         // A limit on the size of files then gives an error, as a full disk does, and not sudden death.
         let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
         let starting = async {
-            let Some(reach) = &reach else { return Ok(Source::Node(Session::start(options).await?.into())) };
+            let Some(reach) = &reach else {
+                return Tracing::start(&request, self.sources, self.evidence).await.map(Source::Node);
+            };
             let wants_everything = format == Format::Pcapng || cluster_recorder.is_some();
-            let request = Request { wants_everything, ..request::new(options.selection, &options.evidence) };
-            Fleet::start(reach, request, cluster_recorder).await.map(|fleet| Source::Cluster(fleet.into()))
+            let request = Request { wants_everything, ..with_evidence(request, &self.evidence) };
+            let agents = agents.insert(Agents::find(&reach.credentials, reach.flags.clone()).await?);
+            let fleet =
+                Fleet::start(agents.roster(&reach.nodes).await?, request, Work::Watch(cluster_recorder)).await?;
+            Ok(Source::Cluster(fleet.into()))
         };
         let source = tokio::select! {
             source = starting => source?,
@@ -143,9 +166,9 @@ impl Watch {
         feed.metrics = metrics;
         let signalled = signals.received();
         let traced = match source {
-            Source::Node(session) => trace(*session, recorder, &mut feed, signalled, self.duration).await,
+            Source::Node(tracing) => tracing.run(recorder, &mut feed, signalled, self.duration).await,
             Source::Cluster(fleet) => {
-                cluster::watch(*fleet, &mut feed, signalled, self.duration, format != Format::Tui).await
+                client::watch::watch(*fleet, &mut feed, signalled, self.duration, format != Format::Tui).await
             }
         };
         let impatience = async {
@@ -161,34 +184,6 @@ impl Watch {
 }
 
 enum Source {
-    Node(Box<Session>),
+    Node(Tracing),
     Cluster(Box<Fleet>),
-}
-
-async fn trace(
-    session: Session,
-    mut recorder: Option<Recorder>,
-    feed: &mut Feed,
-    signalled: impl Future<Output = ()>,
-    duration: Option<Duration>,
-) -> Result<()> {
-    let (notices, node) = (feed.notices(), session.start.node.clone());
-    let tell = |event| _ = notices.send(Status { time: jiff::Timestamp::now(), node: node.clone(), event });
-    if let Some(recorder) = &mut recorder {
-        let addresses = session.selected.borrow().asked.addresses.iter().copied().collect();
-        recorder.begin(&session.start, Some(Coverage { addresses, ..session.coverage.clone() }));
-    }
-    let stop = async {
-        tokio::select! {
-            () = signalled => {}
-            () = sleep(duration.unwrap_or_default()), if duration.is_some() => {}
-        }
-    };
-    let record = |input: &_| recorder.iter_mut().filter_map(|recorder| recorder.record(input)).for_each(tell);
-    let traced = session.run(feed, stop, record).await;
-    let recorded = recorder.map_or(Ok(()), Recorder::finish).map_err(|last_word| {
-        tell(last_word);
-        anyhow!("the recording is not whole")
-    });
-    traced.and(recorded)
 }

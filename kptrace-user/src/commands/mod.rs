@@ -1,4 +1,4 @@
-//! The work of each command. `cli` has their flags.
+//! The work of each command on a node. `cli` has their flags, and the crate `client` what needs no Linux.
 
 pub mod agent;
 pub mod check;
@@ -6,3 +6,4 @@ pub mod doctor;
 pub mod explain;
 pub mod ports;
 pub mod watch;
+pub mod why;

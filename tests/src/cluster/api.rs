@@ -9,7 +9,7 @@ use crate::{host::Host, wait};
 pub(super) const PORT: u16 = 8001;
 
 /// The namespaces that exist without anyone making them, and so the ones that the lab uses.
-const NAMESPACES: [&str; 2] = ["default", "kube-system"];
+const NAMESPACES: [&str; 3] = ["default", "kube-system", "shop"];
 const LABEL: &str = "kptrace-lab";
 
 #[derive(Clone, Copy)]

@@ -123,7 +123,8 @@ impl ControlPlane {
         let tokens = format!("{admin},admin,1,system:masters\n{nobody},nobody,2\n{tracer},tracer,3,tracers\n");
         fs::write(host.file("tokens.csv"), tokens)?;
         fs::write(host.file("kubeconfig"), Self::kubeconfig(User::Admin))?;
-        host.sh("openssl ecparam -name prime256v1 -genkey -noout -out ~/accounts.key")?;
+        host.sh("cd; openssl ecparam -name prime256v1 -genkey -noout -out accounts.key
+             openssl req -x509 -key accounts.key -subj /CN=clients -out clients.crt")?;
 
         let etcd = host.spawn(host::command("etcd")?.arg(format!("--data-dir={FILES}/etcd")))?;
         let mut server = spawn_server(&host, flag)?;
@@ -170,6 +171,7 @@ fn spawn_server(host: &Host, flag: &str) -> Result<Process> {
         &format!("--advertise-address={}", CONTROL_PLANE.v4),
         &format!("--cert-dir={FILES}"),
         &format!("--token-auth-file={FILES}/tokens.csv"),
+        &format!("--client-ca-file={FILES}/clients.crt"),
         "--authorization-mode=RBAC",
         "--service-account-issuer=https://kubernetes.default.svc",
         &format!("--service-account-key-file={FILES}/accounts.key"),

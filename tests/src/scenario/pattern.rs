@@ -43,6 +43,14 @@ pub fn text(value: &Value) -> String {
     }
 }
 
+/// However the text is wrapped.
+pub fn require_words(text: &str, words: &[&str]) -> Result<()> {
+    let flowing = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    let missing: Vec<_> = words.iter().filter(|words| !flowing.contains(**words)).collect();
+    ensure!(missing.is_empty(), "{missing:?} not in:\n{text}");
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;

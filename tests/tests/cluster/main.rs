@@ -8,6 +8,7 @@ mod machine;
 mod operator;
 mod simulated;
 mod soak;
+mod why;
 
 use std::process::ExitCode;
 
@@ -23,6 +24,7 @@ fn main() -> ExitCode {
         trial("cluster::with_real_kubelets".into(), kubelets::test),
         trial("cluster::culprits_in_iptables_mode".into(), culprits::in_iptables_mode),
         trial("cluster::culprits_in_nftables_mode".into(), culprits::in_nftables_mode),
+        trial("cluster::why_with_nothing_installed".into(), why::test),
         trial("cluster::joins_in_nftables_mode".into(), || joins::are_whole_and_counted_once(Mode::Nftables)),
         trial("cluster::an_abandoned_agent_ends".into(), abandoned::test),
         trial("cluster::recordings_made_by_hand_are_joined".into(), by_hand::test),

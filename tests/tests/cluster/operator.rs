@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+pub use kptrace_lab::scenario::pattern::require_words;
 use kptrace_lab::{
     cluster::{
         ControlPlane, Mode, User,
@@ -75,11 +76,4 @@ pub fn attempt_from(port: u16, expected: &Value) -> impl Fn(&Output) -> Result<(
             attempts.iter().find(|it| it["client"]["port"] == port).context("there is no attempt")?,
         )
     }
-}
-
-pub fn require_words(text: &str, words: &[&str]) -> Result<()> {
-    let flowing = text.split_whitespace().collect::<Vec<_>>().join(" ");
-    let missing: Vec<_> = words.iter().filter(|words| !flowing.contains(**words)).collect();
-    ensure!(missing.is_empty(), "{missing:?} not in:\n{text}");
-    Ok(())
 }

@@ -32,6 +32,22 @@ pub fn vm_tests() -> Vec<Trial> {
     first.into_iter().chain(tests()).collect()
 }
 
+/// Lockdown lasts until the machine ends.
+pub fn last_vm_test() -> [Trial; 1] {
+    [runner::trial("kernels::lockdown_is_named".into(), lockdown_is_named)]
+}
+
+/// The file that tells of lockdown is mounted only for a moment, since an agent's container lacks it.
+fn lockdown_is_named() -> Result<()> {
+    ensure!(Kernel::running()?.is_some(), "lockdown is for the whole machine");
+    let host = Host::new("master1")?;
+    host.sh("mkdir ~/security; mount -t securityfs none ~/security; echo confidentiality > ~/security/lockdown; umount ~/security")?;
+    let mut watch = host.spawn(watch::kptrace()?.args(["watch", "--no-api"]))?;
+    let (status, said) = (watch.wait()?, watch.stderr_text());
+    ensure!(status.code() == Some(1) && said.contains("kernel lockdown is in") && !said.contains("bug"), "{said}");
+    Ok(())
+}
+
 pub fn silent_master() -> Result<Lab> {
     let mut lab =
         Lab::with(&Options { mode: Mode::IptablesNft, kube_proxy: [(Node::Master1, Settings::SAVED)].into() })?;

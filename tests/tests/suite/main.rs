@@ -15,10 +15,12 @@ mod guards;
 mod interference;
 mod ipvs;
 mod kernels;
+mod kubeconfig;
 mod nfqueue;
 mod ports;
 mod recording;
 mod selection;
+mod selection_by_name;
 mod silence;
 mod stopping;
 mod stream;
@@ -28,6 +30,7 @@ mod text_output;
 mod trace_table;
 mod tui;
 mod untrusted_text;
+mod why;
 
 use std::process::ExitCode;
 
@@ -67,7 +70,10 @@ fn main() -> Result<ExitCode> {
         guards::tests(),
         interference::tests(),
         kernels::tests(),
+        kubeconfig::tests(),
         selection::tests(),
+        selection_by_name::tests(),
+        why::tests(),
         silence::tests(),
         stopping::tests(),
         text_output::tests(),
@@ -87,6 +93,7 @@ fn run_in_vm() -> Result<ExitCode> {
     trials.extend(systemd::tests());
     // A whole run takes long, so a failure is told at once.
     trials.extend(scenario::trials(|it| it.check_diagnosis().inspect_err(|error| println!("\n{error:#}")))?);
+    trials.extend(kernels::last_vm_test());
     trials.retain(|trial| filter.split(',').any(|word| trial.name().contains(word)));
     anyhow::ensure!(!trials.is_empty(), "no test's name contains `{filter}`");
     Ok(runner::run(arguments, trials))

@@ -56,15 +56,7 @@ impl Parts {
     fn install(sh: &Shell) -> Result<Self> {
         lab::ensure_root("the virtual machine's lab")?;
         install::lab_tools(sh)?;
-        install::debian(
-            sh,
-            &[
-                ("depmod", "kmod"),
-                ("/usr/share/doc/busybox-static", "busybox-static"),
-                ("ipvsadm", "ipvsadm"),
-                ("/lib/systemd/systemd", "systemd"),
-            ],
-        )?;
+        install::debian(sh, &[("depmod", "kmod"), ("ipvsadm", "ipvsadm"), ("/lib/systemd/systemd", "systemd")])?;
         Ok(Self {
             kptrace: product::binary(sh, Profile::Debug)?,
             qemu: images::qemu(sh)?,

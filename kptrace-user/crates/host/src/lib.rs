@@ -3,9 +3,15 @@
 //!
 //! This crate is internal to kptrace, and may change in any release.
 
+pub mod evidence;
 pub mod logging;
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    fs::File,
+    io::Read,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket},
+    path::Path,
+};
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
@@ -25,6 +31,14 @@ pub fn clock() -> Clock {
 /// The name by which Kubernetes would know this machine, unless told otherwise.
 pub fn name() -> SmolStr {
     rustix::system::uname().nodename().to_string_lossy().to_lowercase().into()
+}
+
+/// Whether this is root, on a Linux machine that has this address. Connecting a UDP socket sends nothing.
+pub fn is_root_at(ip: IpAddr) -> bool {
+    let any: IpAddr = if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let source =
+        UdpSocket::bind((any, 0)).and_then(|socket| socket.connect((ip, 9)).and_then(|()| socket.local_addr()));
+    cfg!(target_os = "linux") && rustix::process::geteuid().is_root() && source.is_ok_and(|source| source.ip() == ip)
 }
 
 /// A file that someone saved, in UTF-8 or as its byte order mark says. `-` is standard input.

@@ -1,26 +1,62 @@
-//! Reads Pods and Nodes when asked.
+//! Asks the API server for Pods and Nodes, and puts its errors into words.
 
-use std::net::IpAddr;
+use std::{error::Error, fmt::Debug, io, net::IpAddr, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1 as core;
 use kube::{Api, Client, api::ListParams};
-use model::facts::cluster;
-use model::facts::{ObjectName, cluster::Pod};
+use model::facts::{
+    ObjectName,
+    cluster::{self, Pod},
+};
+use serde::de::DeserializeOwned;
 use smol_str::SmolStr;
+use tokio::time::timeout;
 
-use super::convert;
+use super::{connection, convert};
 
+const PAGE_PATIENCE: Duration = Duration::from_secs(15);
 const MAX_PODS: u32 = 50;
 pub(crate) const PAGE: u32 = 500;
 
-/// The innermost cause, which is the one in plain words.
-pub fn describe(mut error: &(dyn std::error::Error + 'static)) -> String {
+/// The innermost cause, which is the one in plain words, in one line.
+pub fn describe(mut error: &(dyn Error + 'static)) -> String {
     loop {
-        match (error.downcast_ref(), error.source()) {
-            (Some(kube::Error::Api(status)), _) => return status.message.clone(),
-            (_, Some(source)) => error = source,
-            (_, None) => return error.to_string(),
+        // An `io::Error` does not give what it wraps as its source.
+        let wrapped = error.downcast_ref().and_then(io::Error::get_ref).map(|inner| inner as &dyn Error);
+        match (error.downcast_ref(), error.downcast_ref(), wrapped.or(error.source())) {
+            (Some(kube::Error::Api(status)), ..) if status.code == 401 => {
+                return "it does not accept these credentials (Unauthorized)".into();
+            }
+            (Some(kube::Error::Api(status)), ..) => return first_line(&status.message),
+            (_, Some(tls), _) => return connection::describe_tls(tls),
+            (.., Some(source)) => error = source,
+            (.., None) => return first_line(&error.to_string()),
+        }
+    }
+}
+
+fn first_line(text: &str) -> String {
+    text.lines().next().unwrap_or_default().into()
+}
+
+pub fn is_forbidden(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 403)
+}
+
+/// Keeps only what `keep` makes of each object, since Pods and Nodes are large.
+pub async fn list<K, T>(api: Api<K>, mut page: ListParams, keep: impl Fn(K) -> Option<T>) -> Result<Vec<T>>
+where
+    K: Clone + DeserializeOwned + Debug,
+{
+    let mut kept = Vec::new();
+    page.limit = Some(PAGE / 5);
+    loop {
+        let list = timeout(PAGE_PATIENCE, api.list(&page)).await.ok().context("it does not answer")??;
+        kept.extend(list.items.into_iter().filter_map(&keep));
+        page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
+        if page.continue_token.is_none() {
+            return Ok(kept);
         }
     }
 }
@@ -52,16 +88,7 @@ pub async fn nodes(client: Client) -> Result<Vec<cluster::Node>> {
         addresses: listed(node),
         pod_networks: node.spec.iter().flat_map(|spec| &spec.pod_cidrs).flatten().flat_map(|it| it.parse()).collect(),
     };
-    let (nodes, mut page, mut all) =
-        (Api::<core::Node>::all(client), ListParams::default().limit(PAGE / 5), Vec::new());
-    loop {
-        let list = nodes.list(&page).await?;
-        all.extend(list.iter().map(convert));
-        match list.metadata.continue_.filter(|token| !token.is_empty()) {
-            Some(token) => page = page.continue_token(&token),
-            None => return Ok(all),
-        }
-    }
+    list(Api::all(client), ListParams::default(), |node| Some(convert(&node))).await
 }
 
 pub async fn node_addresses(client: &Client, name: &str) -> Result<Vec<IpAddr>> {

@@ -1,6 +1,10 @@
 //! The Services and their endpoints, in the little memory that a diagnosis needs of them.
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    time::Duration,
+};
 
 use ipnet::IpNet;
 use model::{
@@ -80,6 +84,18 @@ impl Catalog {
         let is_local = |service: &Service| service.is_external_policy_local || service.is_internal_policy_local;
         let has_local_policy = self.services.get(name).is_some_and(is_local);
         self.endpoints_of(name).map(|all| all.as_kube_proxy_uses(port, has_local_policy)).unwrap_or_default()
+    }
+
+    /// Those that list one of these addresses as an endpoint, in any state.
+    pub fn services_with(&self, addresses: &BTreeSet<IpAddr>) -> BTreeSet<ObjectName> {
+        let has_one = |(name, service): &(&ObjectName, &Service)| {
+            service
+                .ports
+                .iter()
+                .flat_map(|port| self.listed_endpoints(name, port))
+                .any(|it| addresses.contains(&it.address.ip))
+        };
+        self.services.iter().filter(has_one).map(|(name, _)| name.clone()).collect()
     }
 
     fn endpoints_of(&self, service: &ObjectName) -> Option<&Endpoints> {

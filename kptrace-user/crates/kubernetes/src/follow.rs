@@ -94,21 +94,29 @@ where
 
 /// `has_begun` is set once the server has sent a first page.
 pub async fn list(client: &Client, has_begun: &Cell<bool>) -> Result<Listing> {
+    list_in(None, client, has_begun).await
+}
+
+/// Of one namespace, or of all.
+pub(crate) async fn list_in(namespace: Option<&str>, client: &Client, has_begun: &Cell<bool>) -> Result<Listing> {
     let catalog = RefCell::new(Catalog::default());
     let endpoints = async {
-        match list_kind::<EndpointSlice>(client, &catalog, has_begun).await {
+        match list_kind::<EndpointSlice>(namespace, client, &catalog, has_begun).await {
             Ok(version) => Ok(Ok((EndpointKind::Slices, version))),
             // Before 1.21 there are only Endpoints, and some credentials may read one kind and not the other.
-            Err(error) if is_refusal(&error) => match list_kind::<core::Endpoints>(client, &catalog, has_begun).await {
-                Ok(version) => Ok(Ok((EndpointKind::Endpoints, version))),
-                Err(older) if is_refusal(&older) => Ok(Err(describe(&error))),
-                Err(older) => Err(older),
-            },
+            Err(error) if is_refusal(&error) => {
+                match list_kind::<core::Endpoints>(namespace, client, &catalog, has_begun).await {
+                    Ok(version) => Ok(Ok((EndpointKind::Endpoints, version))),
+                    Err(older) if is_refusal(&older) => Ok(Err(describe(&error))),
+                    Err(older) => Err(older),
+                }
+            }
             Err(error) => Err(error),
         }
     };
-    let (services, endpoints) = tokio::try_join!(list_kind::<core::Service>(client, &catalog, has_begun), endpoints)
-        .map_err(|error| anyhow!(describe(&error)))?;
+    let (services, endpoints) =
+        tokio::try_join!(list_kind::<core::Service>(namespace, client, &catalog, has_begun), endpoints)
+            .map_err(|error| anyhow!(describe(&error)))?;
     let mut catalog = catalog.into_inner();
     if endpoints.is_ok() {
         catalog.endpoints.get_or_insert_default();
@@ -119,11 +127,12 @@ pub async fn list(client: &Client, has_begun: &Cell<bool>) -> Result<Listing> {
 
 /// Returns the listing's resource version.
 async fn list_kind<K: Followed>(
+    namespace: Option<&str>,
     client: &Client,
     catalog: &RefCell<Catalog>,
     has_begun: &Cell<bool>,
 ) -> kube::Result<String> {
-    let (api, mut page) = (Request::new(K::url_path(&(), None)), ListParams::default().limit(PAGE));
+    let (api, mut page) = (Request::new(K::url_path(&(), namespace)), ListParams::default().limit(PAGE));
     loop {
         let list: Page =
             within(PAGE_LIMIT, client.request(api.list(&page).map_err(kube::Error::BuildRequest)?)).await?;

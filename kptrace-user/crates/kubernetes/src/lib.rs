@@ -4,14 +4,19 @@
 
 pub mod api;
 mod catalog;
+mod connection;
 mod convert;
 pub mod credentials;
 mod endpoints;
-mod file;
+pub mod file;
 pub mod follow;
 mod knowledge;
 mod listed;
+pub mod lookup;
 mod node_pods;
+pub mod pods;
+pub mod policy;
+mod proxy;
 pub mod relay;
 mod snapshot;
 mod sources;

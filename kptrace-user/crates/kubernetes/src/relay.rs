@@ -10,7 +10,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, future::BoxFuture, stream::BoxStream};
+use futures::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream::BoxStream};
 use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
@@ -36,11 +36,19 @@ pub type Carrier = Box<dyn Fn(String) -> BoxFuture<'static, Result<Answer, Strin
 /// A process has one client, as it has one stdin.
 static CARRIER: OnceLock<Carrier> = OnceLock::new();
 static FIRST_TRY: OnceCell<()> = OnceCell::const_new();
+static IS_ONLY_WAY: AtomicBool = AtomicBool::new(false);
 static IS_CUT_OFF: AtomicBool = AtomicBool::new(false);
 
 /// From now on, a server that this process cannot reach is asked through `carrier`.
-pub fn install(carrier: Carrier) {
+pub fn install(carrier: Carrier, is_only_way: bool) {
     CARRIER.get_or_init(|| carrier);
+    IS_ONLY_WAY.store(is_only_way, Relaxed);
+}
+
+/// The server, for an agent that has no credentials of its own.
+pub(crate) fn instead() -> Option<Server> {
+    let carrier = CARRIER.get().filter(|_| IS_ONLY_WAY.load(Relaxed))?;
+    Some(Server { client: client(carrier), url: "(through the client)".into() })
 }
 
 pub(crate) async fn with_fallback(server: Server) -> Server {
@@ -48,15 +56,23 @@ pub(crate) async fn with_fallback(server: Server) -> Server {
     let Server { client: direct, url } = server;
     FIRST_TRY.get_or_init(async || _ = ask_directly(&direct, &url, "/version", FIRST_PATIENCE).await).await;
     let words = if IS_CUT_OFF.load(Relaxed) { format!("{url} (through the client)") } else { url.clone() };
+    let ask = move |path: String| {
+        let (direct, url) = (direct.clone(), url.clone());
+        async move { ask(carrier, &direct, &url, &path).await }.boxed()
+    };
+    Server { client: client(ask), url: words }
+}
+
+fn client(ask: impl Fn(String) -> BoxFuture<'static, Result<Answer, String>> + Send + 'static) -> Client {
     let service = tower::service_fn(move |request: Request<Body>| {
-        let (direct, url, path) = (direct.clone(), url.clone(), request.uri().to_string());
+        let asking = ask(request.uri().to_string());
         async move {
-            let Answer { status, body } = ask(carrier, &direct, &url, &path).await?;
+            let Answer { status, body } = asking.await?;
             let body = StreamBody::new(body.map_ok(|bytes| Frame::data(Bytes::from(bytes))));
             Response::builder().status(status).body(body).map_err(|error| error.to_string())
         }
     });
-    Server { client: Client::new(service, "default"), url: words }
+    Client::new(service, "default")
 }
 
 async fn ask(carrier: &Carrier, direct: &Client, url: &str, path: &str) -> Result<Answer, String> {

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result, anyhow};
 use kube::Client;
 
-use super::{Catalog, credentials::Credentials, file, relay};
+use super::{Catalog, api::describe, connection, credentials::Credentials, file, proxy, relay};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Kubernetes")]
@@ -20,6 +20,7 @@ pub struct Sources {
     pub no_api: bool,
 }
 
+#[derive(Clone)]
 pub struct Server {
     pub client: Client,
     pub url: String,
@@ -28,12 +29,25 @@ pub struct Server {
 impl Server {
     /// It does not connect, except in an agent.
     pub async fn find(credentials: &Credentials) -> Result<Self> {
-        let config = credentials.find().await?;
+        if let Some(server) = relay::instead() {
+            return Ok(server);
+        }
+        let (config, proxy) = credentials.find().await?;
+        let proxy = proxy::choose(&config.cluster_url, proxy.as_deref())?;
         // The address goes into reports and recordings, so a user and password must not go with it.
         let userinfo = config.cluster_url.authority().and_then(|authority| authority.as_str().rsplit_once('@'));
         let secret = userinfo.map_or(String::new(), |(userinfo, _)| format!("{userinfo}@"));
-        let url = config.cluster_url.to_string().replacen(&secret, "", 1).trim_end_matches('/').into();
-        Ok(relay::with_fallback(Self { client: Client::try_from(config)?, url }).await)
+        let mut url: String = config.cluster_url.to_string().replacen(&secret, "", 1).trim_end_matches('/').into();
+        url.extend(
+            proxy.iter().flat_map(|it| it.uri().authority()).map(|proxy| format!(" (through the proxy {proxy})")),
+        );
+        let client = connection::client(config, proxy.as_ref()).context("cannot use the kubeconfig")?;
+        Ok(relay::with_fallback(Self { client, url }).await)
+    }
+
+    /// Says in one line why a request failed.
+    pub fn complaint(&self, error: &anyhow::Error) -> anyhow::Error {
+        anyhow!("cannot use the API server {}: {}", self.url, describe(error.as_ref()))
     }
 }
 

@@ -4,7 +4,6 @@
 
 #[cfg(test)]
 mod evaluator_tests;
-pub mod evidence;
 pub mod facts;
 pub mod netlink;
 pub mod node;

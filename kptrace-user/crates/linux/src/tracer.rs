@@ -3,6 +3,7 @@
 use std::{ops::RangeInclusive, os::fd::RawFd, time::Duration};
 
 use anyhow::{Context, Result};
+use host::evidence::Evidence;
 use model::{
     event::RuleHit,
     input::Input,
@@ -12,7 +13,6 @@ use model::{
 };
 
 use crate::{
-    evidence::Evidence,
     node::{container, namespaces, reachability::Unreachable},
     probes::{self, Destinations, Networks, Probes, TunnelPorts, kernel::Kernel},
     rulebook::nft,

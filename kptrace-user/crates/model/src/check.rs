@@ -1,7 +1,8 @@
 //! What `check` finds, and what a client and its agents exchange for `check --all-nodes`.
 
-use std::{fmt, net::IpAddr};
+use std::{fmt, net::IpAddr, time::Duration};
 
+use jiff::Timestamp;
 use smol_str::SmolStr;
 
 use crate::{
@@ -122,7 +123,7 @@ impl fmt::Display for Endpoint {
 }
 
 /// One connection that an agent has made.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Probe {
     pub source_port: u16,
     pub destination: Address,
@@ -136,9 +137,36 @@ pub struct Probe {
     pub has_departed: bool,
     /// Whether it was for a port that failed, and whose Service's endpoints changed during the check.
     pub has_service_changed: bool,
+    /// The address of the pod in whose network it was made.
+    pub from_pod: Option<IpAddr>,
+    /// By its node's clock.
+    pub started_at: Option<Timestamp>,
+    /// How long it took to connect.
+    pub handshake: Option<Duration>,
+    /// The socket that accepted it, if that is in the client's own network namespace.
+    pub accepted_at: Option<Address>,
 }
 
 impl Probe {
+    /// One that has connected.
+    pub fn new(destination: Address) -> Self {
+        let (source_port, failure, is_undecided, is_unrouted, has_departed, has_service_changed) = Default::default();
+        let (from_pod, started_at, handshake, accepted_at) = Default::default();
+        Self {
+            source_port,
+            destination,
+            failure,
+            is_undecided,
+            is_unrouted,
+            has_departed,
+            has_service_changed,
+            from_pod,
+            started_at,
+            handshake,
+            accepted_at,
+        }
+    }
+
     /// A report of an earlier SYN's fate says nothing of the one that got through.
     pub fn agrees_with(&self, report: &Report) -> bool {
         self.failure.is_some() || report.outcome == Outcome::Answered

@@ -6,6 +6,7 @@ use crate::{
     event::{FailedConnect, PacketEvent, RuleHit},
     facts::Fact,
     net::Namespace,
+    pod_selection::SelectedPods,
     report::{EvidenceChange, Loss, Setup},
     time::{Clock, Moment},
 };
@@ -41,6 +42,8 @@ pub enum Input {
         to: Moment,
     },
     Evidence(EvidenceChange),
+    /// From now on, a new attempt is reported only if each of these has it.
+    Pods(Vec<SelectedPods>),
     ApiBack,
     ApiLost(String),
     /// The wall clock has stepped.

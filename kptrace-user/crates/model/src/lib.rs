@@ -10,6 +10,7 @@ pub mod event;
 pub mod facts;
 pub mod input;
 pub mod net;
+pub mod pod_selection;
 pub mod report;
 pub mod said;
 #[cfg(any(test, feature = "testing"))]

@@ -58,6 +58,24 @@ pub fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     }
 }
 
+/// ". Did you mean shop/db?", or nothing. `name` gives the part of a candidate that is compared.
+pub fn near<T: ToString>(wanted: &str, all: impl IntoIterator<Item = T>, name: impl Fn(&T) -> &str) -> String {
+    const LEAST_LIKENESS: f64 = 0.8;
+    const SHOWN: usize = 3;
+    let likeness = |other: &str| {
+        let has_it = other.contains(wanted) || wanted.contains(other);
+        strsim::jaro_winkler(wanted, other)
+            .max(if has_it { LEAST_LIKENESS } else { 0.0 })
+            .max(if strsim::osa_distance(wanted, other) == 1 { LEAST_LIKENESS } else { 0.0 })
+    };
+    let mut alike: Vec<_> =
+        all.into_iter().map(|it| (likeness(name(&it)), it.to_string())).filter(|it| it.0 >= LEAST_LIKENESS).collect();
+    alike.sort_by(|one, other| other.0.total_cmp(&one.0).then_with(|| one.1.cmp(&other.1)));
+    alike.dedup();
+    let names: Vec<_> = alike.into_iter().take(SHOWN).map(|(_, name)| name).collect();
+    if names.is_empty() { String::new() } else { format!(". Did you mean {}?", names.join(" or ")) }
+}
+
 /// "app=web,tier=front", as kubectl takes it.
 pub fn selector(labels: &std::collections::BTreeMap<String, String>) -> String {
     labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
@@ -95,6 +113,15 @@ mod tests {
         assert_eq!(list(["a"]), "a");
         assert_eq!(list(["a", "b", "c"]), "a, b and c");
         assert_eq!(list(1..=9), "1, 2, 3, 4, 5 and 4 more");
+    }
+
+    #[test]
+    fn the_nearest_names_come_first() {
+        let near = |wanted| near(wanted, ["front-7d9c-x2", "db", "dbs", "cache"], |name| name);
+        assert_eq!(near("front"), ". Did you mean front-7d9c-x2?");
+        assert_eq!(near("bd"), ". Did you mean db?");
+        assert_eq!(near("dbs"), ". Did you mean dbs or db?");
+        assert_eq!(near("web"), "");
     }
 
     proptest! {

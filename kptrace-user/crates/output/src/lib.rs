@@ -5,7 +5,7 @@
 mod community_id;
 mod feed;
 pub mod job_control;
-mod json;
+pub mod json;
 mod metrics;
 mod pcapng;
 mod siem;

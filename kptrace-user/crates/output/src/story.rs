@@ -10,11 +10,15 @@ use anstyle::{AnsiColor, Style};
 use jiff::{Timestamp, tz::TimeZone};
 use model::{
     net::Mark,
-    report::{Certainty, Fix, HandledBy, Outcome, Report, Rule, Scope, Step, StepPacket, StepPlace, StepVerdict},
+    report::{
+        Cause, Certainty, Fix, HandledBy, Outcome, Report, Rule, Scope, Step, StepPacket, StepPlace, StepVerdict,
+    },
     text::printable,
 };
 
 const PLAIN_WIDTH: usize = 100;
+/// With less room than this beside a row's first columns, its words go below them.
+const MIN_ROOM: usize = 30;
 
 /// One step of the path.
 pub struct PathLine {
@@ -169,6 +173,18 @@ pub fn time_of_day(time: Timestamp) -> String {
     TimeZone::system().to_datetime(time).strftime("%H:%M:%S%.3f").to_string()
 }
 
+/// `words`, made safe and wrapped, after `start` and then below themselves.
+pub fn hanging(start: &str, words: &str, width: usize) -> String {
+    let column = start.chars().count();
+    let (first, indent) = match width.saturating_sub(column) < MIN_ROOM {
+        true => (format!("{}\n    ", start.trim_end()), 4),
+        false => (start.into(), column),
+    };
+    let options =
+        textwrap::Options::new(width - indent).break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation);
+    format!("{first}{}\n", textwrap::wrap(&printable(words), options).join(&format!("\n{:indent$}", "")))
+}
+
 static CLIENT_COLUMNS: OnceLock<usize> = OnceLock::new();
 
 /// For an agent, whose output goes to its client's terminal.
@@ -200,6 +216,12 @@ impl Look {
         }
     }
 
+    /// In a pipe each row stays on one line, for `grep` and for monitoring systems.
+    pub fn for_rows() -> Self {
+        let look = Self::for_stdout();
+        if terminal_columns().is_some() { look } else { Self { width: usize::from(u16::MAX), ..look } }
+    }
+
     pub fn paint(self, style: Style, text: &str) -> String {
         let style = if self.has_colour { style } else { Style::new() };
         format!("{style}{}{style:#}", printable(text))
@@ -224,35 +246,43 @@ impl Look {
 
     /// Everything after the headline.
     pub fn story(self, report: &Report) -> String {
-        let mut story = String::new();
+        self.path(report) + &self.explanation(report)
+    }
+
+    /// With an empty line after it, unless it has no step.
+    pub fn path(self, report: &Report) -> String {
+        let mut path = String::new();
         let lines: Vec<_> = path_lines(report).into_iter().filter(|line| !line.what.is_empty()).collect();
         let column = lines.iter().map(|line| line.place.chars().count()).max().unwrap_or(0).max(11) + 2;
         for line in lines {
             let style = if line.is_failure { AnsiColor::Red.on_default() } else { Style::new() };
-            story += &self.paragraph(&line.place, column, &line.what, style);
+            path += &self.paragraph(&line.place, column, &line.what, style);
         }
-        story.extend((!story.is_empty()).then_some('\n'));
-        story + &self.explanation(report)
+        path.extend((!path.is_empty()).then_some('\n'));
+        path
     }
 
     /// The cause, its evidence, the notes and the fix.
     pub fn explanation(self, report: &Report) -> String {
-        let mut words = String::new();
-        if let Some(cause) = &report.cause {
-            let doubt = if cause.certainty == Certainty::Inferred { ", inferred" } else { "" };
-            words +=
-                &self.paragraph("Why", 6, &format!("{} [{}{doubt}]", cause.summary, cause.code), Style::new().bold());
-            for (index, evidence) in cause.evidence.iter().enumerate() {
-                words += &self.labelled(if index == 0 { "Seen" } else { "" }, evidence);
-            }
-            if let Some(text) = report.rule.as_ref().filter(|rule| !rule.policy).and_then(|rule| rule.text.as_ref()) {
-                let _ = writeln!(words, "  Rule  {}", printable(text));
-            }
-        }
+        let mut words: String = report.cause.iter().map(|cause| self.cause(cause, report.rule.as_ref())).collect();
         for note in &report.notes {
             words += &self.labelled("Note", &note.summary);
         }
         words.extend(report.cause.as_ref().map(|cause| self.fix(&cause.fix)));
+        words
+    }
+
+    /// With its evidence, and without its fix.
+    pub fn cause(self, cause: &Cause, rule: Option<&Rule>) -> String {
+        let doubt = if cause.certainty == Certainty::Inferred { ", inferred" } else { "" };
+        let mut words =
+            self.paragraph("Why", 6, &format!("{} [{}{doubt}]", cause.summary, cause.code), Style::new().bold());
+        for (index, evidence) in cause.evidence.iter().enumerate() {
+            words += &self.labelled(if index == 0 { "Seen" } else { "" }, evidence);
+        }
+        if let Some(text) = rule.filter(|rule| !rule.policy).and_then(|rule| rule.text.as_ref()) {
+            let _ = writeln!(words, "  Rule  {}", printable(text));
+        }
         words
     }
 

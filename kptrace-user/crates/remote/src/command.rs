@@ -2,18 +2,15 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
 use futures::{StreamExt, stream};
-use kubernetes::Server;
 use model::report::NodeProblem;
 use smol_str::SmolStr;
 use tokio::{sync::mpsc, time::timeout};
 use wire::protocol::Request;
 
 use super::{
-    Reach, Trouble,
+    Post, Roster, Trouble,
     link::{Event, Link},
-    roster::{self, Post},
 };
 
 /// Each lists the cluster's Services, so the API server does not get them all at once.
@@ -32,28 +29,17 @@ pub struct Printed {
 }
 
 /// By node. `words` start with the command's name.
-pub async fn run(
-    reach: &Reach,
-    request: &Request,
-    words: &[String],
-) -> Result<Vec<(SmolStr, Result<Printed, Trouble>)>> {
-    let server = Server::find(&reach.credentials).await?;
-    let posts = roster::take(&server, &reach.namespace, &reach.nodes).await?;
-    let on_node = async |Post { node, pod, .. }| {
-        let (events, heard) = mpsc::channel(MAX_MESSAGES);
-        let (client, namespace) = (server.client.clone(), reach.namespace.clone());
-        let request = Request { node: node.clone(), ..request.clone() };
-        let printed = match pod {
-            Ok(pod) => {
-                print(Link { index: 0, client, namespace, pod, request, keeps_text: false, events }, words, heard).await
-            }
-            Err(trouble) => Err(trouble),
-        };
-        (node, printed)
-    };
-    let mut printed: Vec<_> = stream::iter(posts).map(on_node).buffer_unordered(AT_ONCE).collect().await;
+pub async fn run(roster: &Roster, request: &Request, words: &[String]) -> Vec<(SmolStr, Result<Printed, Trouble>)> {
+    let on_node = async |post: &Post| (post.node.clone(), run_on(roster, post, request, words).await);
+    let mut printed: Vec<_> = stream::iter(&roster.posts).map(on_node).buffer_unordered(AT_ONCE).collect().await;
     printed.sort_by(|one, other| one.0.cmp(&other.0));
-    Ok(printed)
+    printed
+}
+
+pub async fn run_on(roster: &Roster, post: &Post, request: &Request, words: &[String]) -> Result<Printed, Trouble> {
+    let ((events, heard), client) = (mpsc::channel(MAX_MESSAGES), roster.client.clone());
+    let (host, request) = (post.host.clone()?, Request { node: post.node.clone(), ..request.clone() });
+    print(Link { index: 0, client, host, request, keeps_text: false, events }, words, heard).await
 }
 
 async fn print(link: Link, words: &[String], mut heard: mpsc::Receiver<(usize, Event)>) -> Result<Printed, Trouble> {

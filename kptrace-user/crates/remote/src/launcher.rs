@@ -1,12 +1,14 @@
 //! Starts agents: at first, on a node that joins, and again where one has ended.
 
 use std::{
+    collections::HashMap,
     hash::{BuildHasher, RandomState},
     time::Duration,
 };
 
 use anyhow::Result;
 use kubernetes::Client;
+use model::net::Address;
 use smol_str::{SmolStr, format_smolstr};
 use tokio::{
     runtime::{Builder, Handle},
@@ -18,7 +20,7 @@ use wire::protocol::{Order, Request};
 
 use super::{
     link::{Event, Link},
-    roster::{self, Post},
+    roster::{self, AgentHost, Post, Roster},
 };
 
 /// How often the agents' pods are listed again.
@@ -27,8 +29,9 @@ const RELIST: Duration = Duration::from_secs(5);
 pub struct Launcher {
     /// What each new agent is asked for.
     pub request: Request,
+    /// What is selected on single nodes.
+    pub addresses: HashMap<SmolStr, Vec<Address>>,
     client: Client,
-    namespace: String,
     keeps_text: bool,
     events: mpsc::Sender<(usize, Event)>,
     readers: Handle,
@@ -41,23 +44,40 @@ pub struct Launcher {
 impl Launcher {
     pub fn new(
         client: Client,
-        namespace: String,
         request: Request,
         keeps_text: bool,
         events: mpsc::Sender<(usize, Event)>,
     ) -> Result<Self> {
         let (readers, run) = (start_readers(events.clone())?, RandomState::new().hash_one(()) >> 40);
-        Ok(Self { request, client, namespace, keeps_text, events, readers, tasks: JoinSet::new(), run, launches: 0 })
+        Ok(Self {
+            request,
+            addresses: HashMap::new(),
+            client,
+            keeps_text,
+            events,
+            readers,
+            tasks: JoinSet::new(),
+            run,
+            launches: 0,
+        })
     }
 
-    pub fn launch(&mut self, index: usize, node: SmolStr, pod: String, orders: mpsc::Receiver<Order>, delay: Duration) {
+    pub fn launch(
+        &mut self,
+        index: usize,
+        node: SmolStr,
+        host: AgentHost,
+        orders: mpsc::Receiver<Order>,
+        delay: Duration,
+    ) {
         while self.tasks.try_join_next().is_some() {}
+        let addresses = self.addresses.get(&node).cloned().unwrap_or_default();
         // No two agents share the start of their attempts' ids, even on one node.
-        let request =
-            Request { node, run: format_smolstr!("{:06x}n{}", self.run, self.launches), ..self.request.clone() };
+        let run = format_smolstr!("{:06x}n{}", self.run, self.launches);
+        let request = Request { node, run, addresses, ..self.request.clone() };
         self.launches += 1;
-        let (client, namespace, events) = (self.client.clone(), self.namespace.clone(), self.events.clone());
-        let link = Link { index, client, namespace, pod, request, keeps_text: self.keeps_text, events };
+        let (client, events) = (self.client.clone(), self.events.clone());
+        let link = Link { index, client, host, request, keeps_text: self.keeps_text, events };
         let talking = async move {
             sleep(delay).await;
             link.run(orders).await;
@@ -69,14 +89,19 @@ impl Launcher {
         self.tasks.abort_all();
     }
 
-    /// The nodes that have a running pod, again and again. A listing that fails is left out.
-    pub fn relist(&mut self) -> mpsc::Receiver<Vec<Post>> {
-        let ((sender, listings), client, namespace) = (mpsc::channel(1), self.client.clone(), self.namespace.clone());
+    /// The agents' pods, again and again. A listing that fails is left out.
+    pub fn relist(&mut self, Roster { mut posts, client, daemon_set, .. }: Roster) -> mpsc::Receiver<Vec<Post>> {
+        let (sender, listings) = mpsc::channel(1);
+        posts.retain(|post| matches!(post.host, Ok(AgentHost::OnDemand(_))));
         let listing = async move {
             loop {
                 sleep(RELIST).await;
-                match roster::running(&client, &namespace).await {
-                    Ok(posts) => _ = sender.send(posts).await,
+                let listed = match &daemon_set {
+                    Some(namespace) => roster::pods(&client, namespace).await,
+                    None => Ok(Vec::new()),
+                };
+                match listed {
+                    Ok(listed) => _ = sender.send([listed, posts.clone()].concat()).await,
                     Err(error) => log::info!("cannot list the agents' pods again: {error:#}"),
                 }
             }

@@ -5,11 +5,14 @@
 //!
 //! This crate is internal to kptrace, and may change in any release.
 
+mod agents;
 pub mod command;
 mod launcher;
 mod link;
 pub mod manifest;
 mod member;
+mod on_demand;
+mod process;
 mod relay;
 mod roster;
 
@@ -18,8 +21,8 @@ use std::{collections::HashMap, time::Duration};
 use anyhow::{Result, bail};
 use engine::merge::{Merge, Timing};
 use jiff::Timestamp;
-use kubernetes::{Server, credentials::Credentials};
 use model::{
+    net::Address,
     report::{Loss, NodeProblem, Record, Status, StatusEvent},
     text,
     time::Moment,
@@ -32,9 +35,11 @@ use tokio::{
 };
 use wire::protocol::{Message, Order, Request};
 
-use self::{launcher::Launcher, link::Event, roster::Post};
+use self::{launcher::Launcher, link::Event};
 
+pub use agents::{AgentFlags, Agents};
 pub use member::{Member, Trouble};
+pub use roster::{AgentHost, Post, Roster};
 
 const TICK: Duration = Duration::from_millis(100);
 const PING: Duration = Duration::from_millis(500);
@@ -49,12 +54,13 @@ const QUEUE: usize = 256;
 const ECHOES: usize = 3;
 const MAX_WARNINGS: usize = 256;
 
-/// Where the agents are.
-pub struct Reach {
-    pub credentials: Credentials,
-    pub namespace: String,
-    /// Empty for all.
-    pub nodes: Vec<SmolStr>,
+pub enum Work {
+    /// It goes on while nodes come and go.
+    Watch(Option<ClusterRecorder>),
+    /// Each node lists its NodePorts, and traces those.
+    Check,
+    /// Each node traces the addresses that it is given.
+    Trace(HashMap<SmolStr, Vec<Address>>),
 }
 
 pub struct Fleet {
@@ -78,22 +84,27 @@ pub struct Fleet {
 
 impl Fleet {
     /// Returns once the first agent is tracing, and fails if none can.
-    pub async fn start(reach: &Reach, mut request: Request, mut recorder: Option<ClusterRecorder>) -> Result<Self> {
-        let server = Server::find(&reach.credentials).await?;
-        let posts = roster::take(&server, &reach.namespace, &reach.nodes).await?;
+    pub async fn start(roster: Roster, mut request: Request, work: Work) -> Result<Self> {
         host::allow_many_descriptors();
-        request.is_among_others = posts.len() > 1;
+        let (posts, is_watch) = (roster.posts.clone(), matches!(work, Work::Watch(_)));
+        request.is_check = matches!(work, Work::Check);
+        request.is_among_others = posts.len() > 1 && !matches!(work, Work::Trace(_));
+        let (mut recorder, addresses) = match work {
+            Work::Watch(recorder) => (recorder, HashMap::new()),
+            Work::Check => (None, HashMap::new()),
+            Work::Trace(addresses) => (None, addresses),
+        };
         recorder.iter_mut().for_each(|recorder| recorder.begin(posts.iter().map(|post| post.node.clone()).collect()));
         let (sender, events) = mpsc::channel(QUEUE);
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let merge = Merge::new(posts.iter().map(|post| (post.node.clone(), Timing::Measured)));
-        let is_watch = !request.is_check;
-        let mut launcher = Launcher::new(server.client, reach.namespace.clone(), request, recorder.is_some(), sender)?;
+        let mut launcher = Launcher::new(roster.client.clone(), request, recorder.is_some(), sender)?;
+        launcher.addresses = addresses;
         let (members, answers, next_ping, stopped_at, warnings, heard_at) = Default::default();
         let mut fleet = Self {
-            listings: is_watch.then(|| launcher.relist()),
-            takes_new_nodes: reach.nodes.is_empty(),
+            takes_new_nodes: roster.takes_new_nodes,
+            listings: is_watch.then(|| launcher.relist(roster)),
             members,
             merge,
             answers,
@@ -106,10 +117,10 @@ impl Fleet {
             stopped_at,
             warnings,
         };
-        for (index, Post { node, is_unready, addresses, pod }) in posts.into_iter().enumerate() {
+        for (index, Post { node, is_unready, addresses, host, .. }) in posts.into_iter().enumerate() {
             fleet.members.push(Member::new(node, is_unready, addresses));
-            match pod {
-                Ok(pod) => fleet.launch(index, pod, STAGGER * index as u32),
+            match host {
+                Ok(host) => fleet.launch(index, host, STAGGER * index as u32),
                 Err(trouble) => fleet.lose(index, trouble),
             }
         }
@@ -201,21 +212,21 @@ impl Fleet {
         (self.merge.records, is_whole)
     }
 
-    fn launch(&mut self, index: usize, pod: String, delay: Duration) {
+    fn launch(&mut self, index: usize, host: AgentHost, delay: Duration) {
         let member = &mut self.members[index];
-        let orders = member.begin(&pod, host::now() + delay);
-        self.launcher.launch(index, member.node.clone(), pod, orders, delay);
+        let orders = member.begin(&host, host::now() + delay);
+        self.launcher.launch(index, member.node.clone(), host, orders, delay);
     }
 
     /// Starts an agent on each node that has joined, or whose agent has ended.
     fn start_again(&mut self, posts: Vec<Post>) {
         let mut delay = Duration::ZERO;
-        for Post { node, pod, .. } in posts {
+        for Post { node, host, .. } in posts {
             let known = self.members.iter().position(|member| member.node == node);
-            let Some(pod) = pod.ok().filter(|_| !self.is_stopping()) else { continue };
+            let Some(host) = host.ok().filter(|_| !self.is_stopping()) else { continue };
             let Some(index) = known.or_else(|| self.takes_new_nodes.then(|| self.add_node(node))) else { continue };
-            if self.members[index].is_worth_starting(&pod, host::now()) {
-                self.launch(index, pod, delay);
+            if self.members[index].is_worth_starting(&host, host::now()) {
+                self.launch(index, host, delay);
                 delay += STAGGER;
             }
         }
@@ -281,8 +292,8 @@ impl Fleet {
                             format!("runs kptrace {version:.40} and not {own}, so its reports may differ"),
                         );
                     }
-                    Message::Offers(_) | Message::Connected(_) | Message::Described { .. } => {
-                        if self.answers.len() < QUEUE + 2 * self.members.len() {
+                    Message::Offers(_) | Message::Connecting(_) | Message::Connected(_) | Message::Described { .. } => {
+                        if self.answers.len() < QUEUE + 4 * self.members.len() {
                             self.answers.push((index, message));
                         }
                     }

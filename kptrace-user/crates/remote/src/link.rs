@@ -1,31 +1,28 @@
-//! One agent, from its start through the API server's exec to its end.
+//! One agent, from its start to its end.
 
-use std::time::Duration;
-
-use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Status};
 use kube::{Api, api::AttachParams};
-use kubernetes::{Client, api::describe};
+use kubernetes::Client;
 use model::report::NodeProblem;
 use tokio::{
     io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
     sync::mpsc,
-    time::timeout,
 };
 use wire::{
     line::append_json,
     protocol::{MAX_MESSAGE, Message, Order, PROTOCOL, Request},
 };
 
-use super::{Trouble, command::Printed, relay::Relay};
+use super::{
+    AgentHost, Trouble,
+    command::Printed,
+    process::{self, Exit, Output, Process},
+    relay::Relay,
+};
 
 const CONTAINER: &str = "agent";
 const BUFFER: usize = 32 << 10;
 const MAX_COMPLAINT: u64 = 4096;
 const MAX_OUTPUT: u64 = 16 << 20;
-/// Longer than the API server takes to give up on a kubelet.
-const EXEC_PATIENCE: Duration = Duration::from_secs(45);
-
-type Stdout = Box<dyn AsyncRead + Send + Unpin>;
 
 pub enum Event {
     /// With its text, if a recording needs that.
@@ -42,8 +39,7 @@ pub enum Event {
 pub struct Link {
     pub index: usize,
     pub client: Client,
-    pub namespace: String,
-    pub pod: String,
+    pub host: AgentHost,
     pub request: Request,
     pub keeps_text: bool,
     pub events: mpsc::Sender<(usize, Event)>,
@@ -64,13 +60,13 @@ impl Link {
         match self.exec(&[], orders, |stdout| self.read_messages(stdout)).await {
             Err(trouble) => trouble,
             Ok((_, Some(error), _)) => Trouble::new(NodeProblem::Failed, error),
-            Ok((has_greeted, None, status)) => ending(status, has_greeted),
+            Ok((has_greeted, None, exit)) => exit.trouble(has_greeted),
         }
     }
 
     /// Has the agent run a command in place of tracing.
     pub async fn print(self, command: &[String]) -> Result<Printed, Trouble> {
-        let read = async |stdout: Stdout| {
+        let read = async |stdout: Output| {
             let mut output = Vec::new();
             match stdout.take(MAX_OUTPUT).read_to_end(&mut output).await {
                 Ok(length) if (length as u64) < MAX_OUTPUT => Ok(String::from_utf8_lossy(&output).into_owned()),
@@ -78,45 +74,44 @@ impl Link {
                 Err(error) => Err(Trouble::new(NodeProblem::Down, error.to_string())),
             }
         };
-        let (output, error, status) = self.exec(command, mpsc::channel(1).1, read).await?;
-        match (status.as_ref().and_then(exit_status), error) {
-            (_, Some(error)) if error.starts_with("unexpected argument") => {
+        let (output, error, exit) = self.exec(command, mpsc::channel(1).1, read).await?;
+        match (exit.status(), error) {
+            (_, Some(error))
+                if error.starts_with("unexpected argument") || error.starts_with("unrecognized subcommand") =>
+            {
                 Err(Trouble::new(NodeProblem::Version, format!("its kptrace is too old for this command ({error})")))
             }
             (Some(status), error) => Ok(Printed { output, status, error, messages: Vec::new() }),
-            (None, _) => Err(ending(status, false)),
+            (None, _) => Err(exit.trouble(false)),
         }
     }
 
-    /// Gives what `read` makes of the agent's output, the error with which it ended, and the exec's status.
+    /// Gives what `read` makes of the agent's output, the error with which it ended, and how it ended.
     async fn exec<T, Reading: Future<Output = Result<T, Trouble>>>(
         &self,
         command: &[String],
         orders: mpsc::Receiver<Order>,
-        read: impl FnOnce(Stdout) -> Reading,
-    ) -> Result<(T, Option<String>, Option<Status>), Trouble> {
-        let mut words =
-            vec!["kptrace".into(), "agent".into(), serde_json::to_string(&self.request).unwrap_or_default()];
+        read: impl FnOnce(Output) -> Reading,
+    ) -> Result<(T, Option<String>, Exit), Trouble> {
+        let always_relays = !matches!(self.host, AgentHost::DaemonSet(_));
+        let request = serde_json::to_string(&Request { always_relays, ..self.request.clone() }).unwrap_or_default();
+        let mut words = vec!["kptrace".into(), "agent".into(), request];
         words.extend(command.first().map(|_| "--".into()).into_iter().chain(command.iter().cloned()));
-        let streams = AttachParams::default().container(CONTAINER).stdin(true);
-        let streams = streams.max_stdin_buf_size(BUFFER).max_stdout_buf_size(BUFFER);
-        let pods = Api::<Pod>::namespaced(self.client.clone(), &self.namespace);
-        let mut process = match timeout(EXEC_PATIENCE, pods.exec(&self.pod, words, &streams)).await {
-            Ok(process) => process.map_err(|error| refusal(&error))?,
-            Err(_) => return Err(Trouble::new(NodeProblem::Down, "its kubelet does not answer")),
-        };
-        let (Some(stdin), Some(stdout), Some(stderr), Some(status)) =
-            (process.stdin(), process.stdout(), process.stderr(), process.take_status())
-        else {
-            return Err(Trouble::new(NodeProblem::Failed, "the exec has no streams"));
+        let Process { stdin, stdout, stderr, exit } = match &self.host {
+            AgentHost::DaemonSet(pod) | AgentHost::OnDemand(pod) => {
+                let streams = AttachParams::default().container(CONTAINER).stdin(true);
+                let streams = streams.max_stdin_buf_size(BUFFER).max_stdout_buf_size(BUFFER);
+                process::exec(&Api::namespaced(self.client.clone(), &pod.namespace), &pod.name, words, &streams).await?
+            }
+            AgentHost::ThisMachine => process::spawn(&words)?,
         };
         let (relay, relayed) = Relay::new(self.client.clone());
-        let hearing = async { tokio::try_join!(read(Box::new(stdout)), self.read_complaints(stderr, relay)) };
+        let hearing = async { tokio::try_join!(read(stdout), self.read_complaints(stderr, relay)) };
         let (heard, error) = tokio::select! {
             heard = hearing => heard?,
             never = write_orders(stdin, orders, relayed) => never,
         };
-        Ok((heard, error, status.await))
+        Ok((heard, error, exit.await))
     }
 
     /// Returns whether the agent said hello.
@@ -128,10 +123,16 @@ impl Link {
             }
             let message = Message::parse(&line);
             match message.as_ref().ok().and_then(Option::as_ref) {
-                Some(Message::Hello { protocol, version }) if *protocol != PROTOCOL => {
+                Some(Message::Hello { protocol, version, .. }) if *protocol != PROTOCOL => {
                     let own = env!("CARGO_PKG_VERSION");
                     let reason = format!("it runs kptrace {version:.40}, which cannot work with this one, {own}");
                     return Err(Trouble::new(NodeProblem::Version, reason));
+                }
+                Some(Message::Hello { edition, .. }) if *edition < self.request.edition() => {
+                    return Err(Trouble::new(
+                        NodeProblem::Version,
+                        "its kptrace is too old for this; update the DaemonSet",
+                    ));
                 }
                 Some(Message::Hello { .. }) if !has_greeted => has_greeted = true,
                 _ if !has_greeted => {
@@ -199,39 +200,4 @@ async fn write_orders<T>(
         }
     }
     std::future::pending().await
-}
-
-fn refusal(error: &kube::Error) -> Trouble {
-    let problem = match error {
-        kube::Error::Api(status) if matches!(status.code, 401 | 403) => NodeProblem::Forbidden,
-        // The API server could not reach the kubelet.
-        kube::Error::Api(status) if status.code >= 500 => NodeProblem::Down,
-        kube::Error::Api(status) if status.code == 404 => NodeProblem::NoAgent,
-        _ => NodeProblem::Failed,
-    };
-    Trouble::new(problem, describe(error))
-}
-
-/// `None` if the process did not run to its end.
-fn exit_status(status: &Status) -> Option<u8> {
-    let mut causes = status.details.iter().flat_map(|details| details.causes.iter().flatten());
-    match causes.find(|cause| cause.reason.as_deref() == Some("ExitCode")) {
-        Some(cause) => cause.message.as_ref()?.parse().ok(),
-        None => (status.status.as_deref() == Some("Success")).then_some(0),
-    }
-}
-
-/// Since Kubernetes 1.30 the API server accepts the WebSocket first, and only then calls the kubelet.
-fn ending(status: Option<Status>, has_greeted: bool) -> Trouble {
-    let Some(status) = status else { return Trouble::new(NodeProblem::Down, "the connection to it has closed") };
-    let message = status.message.as_deref().unwrap_or("its agent has ended");
-    let problem = match status.reason.as_deref() {
-        None | Some("NonZeroExitCode") => NodeProblem::Failed,
-        _ if has_greeted || message.contains("dial") => NodeProblem::Down,
-        _ if message.contains("Forbidden") || message.contains("Unauthorized") => NodeProblem::Forbidden,
-        _ => NodeProblem::Failed,
-    };
-    // The URL in it repeats the whole request.
-    let cause = message.rsplit_once("\": ").filter(|_| problem == NodeProblem::Down);
-    Trouble::new(problem, cause.map_or(message, |(_, cause)| cause))
 }

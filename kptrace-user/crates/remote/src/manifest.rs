@@ -1,6 +1,7 @@
 //! What installs the agents, for someone who has the binary and not its source.
 
 use anyhow::{Result, ensure};
+use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::PodTemplateSpec};
 use model::text;
 
 pub const NAMESPACE: &str = "kptrace";
@@ -12,6 +13,12 @@ pub fn install_command(namespace: &str) -> String {
         if namespace == NAMESPACE { String::new() } else { format!(" --namespace {}", text::word(namespace)) };
     // With no pipe, which a monitoring system would take for the start of performance data.
     format!("kptrace manifest --image IMAGE{elsewhere} > kptrace.yaml && kubectl apply -f kptrace.yaml")
+}
+
+/// The DaemonSet's pod.
+pub(crate) fn pod_template() -> Result<PodTemplateSpec> {
+    let last = MANIFEST.rsplit("\n---\n").next().unwrap_or_default();
+    Ok(serde_saphyr::from_str::<DaemonSet>(last)?.spec.unwrap_or_default().template)
 }
 
 pub fn render(image: &str, namespace: &str) -> Result<String> {

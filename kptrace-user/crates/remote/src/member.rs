@@ -10,6 +10,8 @@ use smol_str::SmolStr;
 use tokio::sync::mpsc;
 use wire::protocol::{Message, Order};
 
+use super::AgentHost;
+
 /// How long an agent may take to start, and how far it may then fall behind, before it is called slow.
 const START_PATIENCE: Duration = Duration::from_secs(10);
 const LAG_PATIENCE: Duration = Duration::from_secs(5);
@@ -40,8 +42,8 @@ pub struct Member {
     /// When it will be called slow.
     due: Moment,
     orders: Option<mpsc::Sender<Order>>,
-    /// The pod in which its agent was last started, and when.
-    launched: Option<(String, Moment)>,
+    /// Where its agent was last started, and when.
+    launched: Option<(AgentHost, Moment)>,
     ended_at: Moment,
     respite: Duration,
 }
@@ -78,11 +80,11 @@ impl Member {
     }
 
     /// Readies it for a new agent, whose orders it returns. Its trouble stays until that agent answers.
-    pub(super) fn begin(&mut self, pod: &str, starts_at: Moment) -> mpsc::Receiver<Order> {
+    pub(super) fn begin(&mut self, host: &AgentHost, starts_at: Moment) -> mpsc::Receiver<Order> {
         let (orders, receiver) = mpsc::channel(QUEUE);
         (self.setup, self.has_finished, self.has_ended, self.has_greeted, self.has_progressed) = Default::default();
         (self.orders, self.due) = (Some(orders), starts_at + START_PATIENCE);
-        self.launched = Some((pod.into(), starts_at));
+        self.launched = Some((host.clone(), starts_at));
         receiver
     }
 
@@ -93,8 +95,8 @@ impl Member {
     }
 
     /// Whether to start an agent in this pod. One that refused, or has another version, will do so again.
-    pub(super) fn is_worth_starting(&self, pod: &str, now: Moment) -> bool {
-        let is_new_pod = self.launched.as_ref().is_none_or(|(last, _)| last != pod);
+    pub(super) fn is_worth_starting(&self, host: &AgentHost, now: Moment) -> bool {
+        let is_new_pod = self.launched.as_ref().is_none_or(|(last, _)| last != host);
         let problem = self.trouble.as_ref().map(|trouble| trouble.problem);
         let is_lasting = matches!(problem, Some(NodeProblem::Forbidden | NodeProblem::Version));
         self.has_ended && (is_new_pod || !is_lasting && now >= self.ended_at + self.respite)

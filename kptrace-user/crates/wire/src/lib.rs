@@ -12,6 +12,7 @@ mod frozen;
 pub mod json;
 pub mod line;
 mod net;
+mod pod_selection;
 pub mod protocol;
 pub mod recording;
 

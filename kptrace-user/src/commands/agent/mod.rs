@@ -1,6 +1,7 @@
 //! What runs on a node when a client starts it through the API server's exec: a watch that takes
 //! orders on stdin, reports on stdout, and ends when its stdin does.
 
+pub mod idle;
 mod relay;
 pub mod request;
 mod speaker;
@@ -22,12 +23,16 @@ use tokio::{
     sync::{mpsc, watch},
     time::{Instant, sleep_until, timeout},
 };
-use wire::protocol::{ABANDONED, MAX_MESSAGE, Message, Order, PROTOCOL, Request};
+use wire::protocol::{ABANDONED, EDITION, MAX_MESSAGE, Message, Order, PROTOCOL, Request};
 
 use self::{relay::Relay, speaker::Speaker};
 use crate::commands::{
-    check::cluster::{self as check, Prober},
+    check::{
+        agent::{self as check, Prober},
+        aspects,
+    },
     watch::{Options, Selected, Session},
+    why,
 };
 
 /// After tracing has ended, how long the client may take over the last messages.
@@ -35,8 +40,9 @@ const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
 const QUEUE: usize = 64;
 
 pub async fn run(request: &str, signalled: impl Future<Output = ()>) -> Result<()> {
-    say(&Message::Hello { protocol: PROTOCOL, version: env!("CARGO_PKG_VERSION").into() })?;
+    say(&Message::Hello { protocol: PROTOCOL, version: env!("CARGO_PKG_VERSION").into(), edition: EDITION })?;
     let request = parse(request)?;
+    let _in_use = request.always_relays.then(idle::hold);
     let (mut orders, mut signalled) = (read_orders(&request)?, std::pin::pin!(signalled));
     let (session, prober) = tokio::select! {
         started = start(&request) => started?,
@@ -97,7 +103,7 @@ fn say(message: &Message) -> io::Result<()> {
 fn read_orders(request: &Request) -> io::Result<mpsc::Receiver<Order>> {
     let ((sender, orders), relay) = (mpsc::channel(QUEUE), Arc::new(Relay::default()));
     if request.relays {
-        relay.clone().install();
+        relay.clone().install(request.always_relays);
     }
     thread::Builder::new().name("orders".into()).spawn(move || {
         let (mut stdin, mut line) = (io::stdin().lock(), Vec::new());
@@ -154,9 +160,16 @@ async fn obey(
                     Ok(asides.send(Message::Connected(runtime.block_on(prober.probe(targets, timeout))))?)
                 });
             }
+            Order::ConnectFrom { pod, targets, timeout } => {
+                thread::spawn(move || {
+                    let probes =
+                        why::connect(pod, &targets, timeout, |probes| _ = asides.send(Message::Connecting(probes)));
+                    asides.send(Message::Connected(probes)).is_ok()
+                });
+            }
             Order::Describe { number, question } => {
                 thread::spawn(move || {
-                    asides.send(Message::Described { number, aspects: check::answer(&question) }).is_ok()
+                    asides.send(Message::Described { number, aspects: aspects::answer(&question) }).is_ok()
                 });
             }
         }
@@ -177,9 +190,10 @@ async fn tell_changes(fixed: &Coverage, selected: &mut watch::Receiver<Selected>
     std::future::pending().await
 }
 
-/// Of the addresses, only this node's endpoints matter to a merge, and the others may be many.
+/// Of a Service's addresses, only this node's endpoints matter to a merge, and the others may be many.
 fn covering(fixed: &Coverage, selected: &Selected) -> Coverage {
-    Coverage { ports: selected.asked.ports.clone(), addresses: selected.onward.clone(), ..fixed.clone() }
+    let addresses = &fixed.addresses | &selected.onward;
+    selected.narrow(Coverage { ports: selected.asked.ports.clone(), addresses, ..fixed.clone() })
 }
 
 /// How far the reading of the kernel's events is behind them.

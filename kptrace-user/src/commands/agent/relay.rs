@@ -28,8 +28,8 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub fn install(self: Arc<Self>) {
-        relay::install(Box::new(move |path| self.clone().get(path).boxed()));
+    pub fn install(self: Arc<Self>, is_only_way: bool) {
+        relay::install(Box::new(move |path| self.clone().get(path).boxed()), is_only_way);
     }
 
     async fn get(self: Arc<Self>, path: String) -> Result<Answer, String> {

@@ -1,32 +1,26 @@
-//! Turns a command's flags into what an agent is asked for, and back.
+//! Turns a request into what a session takes.
 
-use linux::{evidence::Evidence, probes::Networks};
+use host::evidence::Evidence;
+use linux::probes::Networks;
 use wire::protocol::Request;
 
 use crate::commands::watch::Selection;
 
-pub fn new(selection: Selection, evidence: &Evidence) -> Request {
-    let Selection { ports, services, networks: Networks { from, not_from, to }, .. } = selection;
-    let &Evidence { no_hooks, force_hooks, force_rule_trace, .. } = evidence;
-    Request {
+pub fn selection(request: &Request) -> Selection {
+    let Request { ports, services, namespace, addresses, pods, from, not_from, to, .. } = request.clone();
+    let networks = Networks { from, not_from, to, has_ends: !pods.is_empty() };
+    // Each node picks the selected pods' connections by itself, whichever node has translated them.
+    let among_others = (request.is_among_others && pods.is_empty()).then(|| request.node.clone());
+    Selection {
+        awaits_services: !addresses.is_empty(),
         ports,
         services,
-        from,
-        not_from,
-        to,
-        trace_rules: evidence.wants_rule_trace(),
-        read_only: !evidence.wants_rule_trace(),
-        no_hooks,
-        force_hooks,
-        force_rule_trace,
-        ..Request::new()
+        namespace,
+        addresses,
+        pods,
+        networks,
+        among_others,
     }
-}
-
-pub fn selection(request: &Request) -> Selection {
-    let Request { ports, services, from, not_from, to, .. } = request.clone();
-    let among_others = request.is_among_others.then(|| request.node.clone());
-    Selection { ports, services, networks: Networks { from, not_from, to }, among_others, ..Selection::default() }
 }
 
 pub fn evidence(request: &Request) -> Evidence {

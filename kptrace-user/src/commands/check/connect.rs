@@ -9,15 +9,18 @@ use std::{
 
 use host::allow_many_descriptors;
 use linux::{netlink::Socket, node::sockets};
-use model::net::{Address, Tuple};
+use model::{
+    check::Probe,
+    net::{Address, Tuple},
+};
 use tokio::{
     net::{TcpSocket, TcpStream},
     time::{sleep, timeout},
 };
 
 /// SYNs leave in bursts, so that the probes' buffer is read in between and no server's queue fills.
-const BURST: usize = 32;
-const PAUSE: Duration = Duration::from_millis(2);
+pub const BURST: usize = 32;
+pub const PAUSE: Duration = Duration::from_millis(2);
 /// Each connection holds a descriptor and a port, and the rest of kptrace needs descriptors too.
 const MAX_AT_ONCE: u64 = 4096;
 const SPARE_DESCRIPTORS: u64 = 128;
@@ -31,11 +34,29 @@ pub struct Target {
     pub has_listener: bool,
 }
 
+impl Target {
+    pub fn remote(address: Address) -> Self {
+        Self { address, is_remote: true, has_listener: false }
+    }
+}
+
 pub struct Connection {
     pub destination: Address,
     /// `None` if no socket could be made.
     pub source: Option<Address>,
     pub ending: Ending,
+}
+
+impl Connection {
+    pub fn into_probe(self) -> Probe {
+        Probe {
+            source_port: self.source.map_or(0, |source| source.port),
+            failure: self.ending.failure(),
+            is_undecided: self.ending.is_undecided(),
+            is_unrouted: matches!(&self.ending, Ending::Failed(error) if error.kind() != io::ErrorKind::ConnectionRefused),
+            ..Probe::new(self.destination)
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -98,14 +119,23 @@ fn at_once() -> usize {
 
 /// The stream is kept open if a listener may be at its other end.
 async fn one(target: Target, limit: Duration) -> (Connection, Option<TcpStream>) {
+    let (connection, stream) = complete(target, bind(target), limit).await;
+    (connection, stream.filter(|_| target.has_listener))
+}
+
+pub async fn complete(
+    target: Target,
+    bound: io::Result<(TcpSocket, Address)>,
+    limit: Duration,
+) -> (Connection, Option<TcpStream>) {
     let destination = target.address;
-    let (socket, source) = match bind(target) {
+    let (socket, source) = match bound {
         Ok(bound) => bound,
         Err(error) => return (Connection { destination, source: None, ending: Ending::Undecided(error) }, None),
     };
     let (ending, stream) = match timeout(limit, socket.connect(SocketAddr::new(destination.ip, destination.port))).await
     {
-        Ok(Ok(stream)) => (Ending::Connected, target.has_listener.then_some(stream)),
+        Ok(Ok(stream)) => (Ending::Connected, Some(stream)),
         // A server that accepts and resets at once has completed the handshake all the same.
         Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionReset && !target.has_listener => {
             (Ending::Connected, None)
@@ -117,7 +147,7 @@ async fn one(target: Target, limit: Duration) -> (Connection, Option<TcpStream>)
 }
 
 /// Binding first gives the source port by which the trace is matched, even if connecting fails.
-fn bind(target: Target) -> io::Result<(TcpSocket, Address)> {
+pub fn bind(target: Target) -> io::Result<(TcpSocket, Address)> {
     let destination = target.address;
     let socket = if destination.ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.bind(SocketAddr::new(if target.is_remote { unspecified(destination) } else { destination.ip }, 0))?;

@@ -81,7 +81,11 @@ fn tried(role: &Role, chosen: &[Endpoint], paths: &[Path], trial: &Trial) -> Vec
                 State::Unknown,
                 format!("The connection straight to {endpoint} {failure}, which tells nothing."),
             ),
-            failure => endpoints::verdict(endpoint, failure.as_deref(), trial.report(connection).map(|it| &**it)),
+            failure => client::check::endpoints::verdict(
+                endpoint,
+                failure.as_deref(),
+                trial.report(connection).map(|it| &**it),
+            ),
         };
         Some(Tried { endpoint: endpoint.clone(), verdict })
     };

@@ -4,8 +4,9 @@
 //! PREROUTING and FORWARD, by what the rules and sysctls would do to a SYN from outside. Each of
 //! its endpoints gets a connection too.
 
-pub mod cluster;
-mod connect;
+pub mod agent;
+pub mod aspects;
+pub mod connect;
 mod endpoints;
 pub mod json;
 mod judge;
@@ -17,15 +18,16 @@ mod trace;
 use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
 
 use anyhow::{Result, bail, ensure};
+use client::check::endpoints::{Bounds, untried};
+use host::evidence::Evidence;
 use kubernetes::Sources;
-use linux::evidence::Evidence;
 use model::{
     facts::{self, ObjectName},
     net::{Address, Family},
     text,
 };
 
-use self::{endpoints::Bounds, result::Gaps};
+use self::result::Gaps;
 use crate::commands::ports::{self, Kind, Protocol, Role, Survey};
 
 pub use result::Checkup;
@@ -78,7 +80,7 @@ pub async fn run(options: Options) -> Result<Checkup> {
         judge::port(&survey, role, choice.map_or(&[], |choice| &choice.endpoints), &trial, &predictions)
     };
     let (results, all) = (roles.iter().map(judge).collect(), choices.iter().map(|choice| choice.all).sum());
-    let untried = endpoints::untried(all - choices.iter().map(|choice| choice.endpoints.len()).sum::<usize>(), all);
+    let untried = untried(all - choices.iter().map(|choice| choice.endpoints.len()).sum::<usize>(), all);
     let gaps = Gaps { other_protocols: others.len(), untraced: trial.untraced, untried };
     Ok(Checkup::new(&survey, results, gaps, options.is_local_only))
 }

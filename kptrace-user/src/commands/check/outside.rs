@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
+use client::explain::Cluster;
 use engine::predict::{PredictedPath, Prediction, Syn};
 use kubernetes::Snapshot;
 use model::{
@@ -12,10 +13,7 @@ use model::{
 };
 
 use super::destinations;
-use crate::commands::{
-    explain::sources::{self, Cluster},
-    ports::Role,
-};
+use crate::commands::{explain, ports::Role};
 
 pub async fn predict(destinations: Vec<Address>, cluster: &Snapshot) -> Result<HashMap<Address, Verdict>> {
     if destinations.is_empty() {
@@ -23,7 +21,7 @@ pub async fn predict(destinations: Vec<Address>, cluster: &Snapshot) -> Result<H
     }
     let cluster = Cluster::new(cluster);
     let predicting = tokio::task::spawn_blocking(move || {
-        let outside = sources::live(cluster);
+        let outside = explain::live(cluster);
         let judge = |to: Address| match &outside {
             Ok(outside) => {
                 match outside.predict_syn(Syn { port: to.port, family: to.family(), from: None, to: Some(to.ip) }) {

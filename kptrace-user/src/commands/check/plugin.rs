@@ -2,18 +2,16 @@
 
 use std::collections::HashSet;
 
+use client::check::plugin::{STATES, with_code, without_bars};
 use model::{
-    check::{State, Verdict},
     net::Hook,
-    report::{Cause, CauseCode, Certainty},
+    report::{Cause, CauseCode},
     text,
 };
-use output::story::Look;
+use output::story::{Look, hanging};
 
 use super::result::{Checkup, PortResult};
-use crate::commands::ports::table::{findings, hanging};
-
-pub(super) const STATES: [State; 4] = [State::Ok, State::Warning, State::Critical, State::Unknown];
+use crate::commands::ports::table::findings;
 
 pub fn text(checkup: &Checkup, look: Look) -> String {
     let mut summary = without_bars(&format!("NODEPORTS {} - {}", checkup.state, text::printable(&checkup.summary)));
@@ -29,18 +27,6 @@ pub fn text(checkup: &Checkup, look: Look) -> String {
     let notes = checkup.results.iter().flat_map(|result| &result.notes);
     details += &findings(notes.filter(|note| !told.contains(&note.summary)), look);
     format!("{summary}\n{}", without_bars(&details))
-}
-
-/// A monitoring system takes what follows a bar, on any line, for performance data.
-pub(super) fn without_bars(text: &str) -> String {
-    text.replace('|', "\\u{7c}")
-}
-
-pub(super) fn with_code(verdict: &Verdict) -> String {
-    let code = verdict.cause.as_ref().map(|cause| {
-        format!(" [{}{}]", cause.code, if cause.certainty == Certainty::Inferred { ", inferred" } else { "" })
-    });
-    format!("{}{}", verdict.summary, code.unwrap_or_default())
 }
 
 fn line(result: &PortResult, look: Look) -> String {
@@ -70,18 +56,4 @@ fn fixes(checkup: &Checkup, look: Look) -> String {
 /// A firewall may need opening on several hooks. Any other cause has one fix, whichever hook shows it.
 fn place(cause: &Cause) -> Option<Hook> {
     cause.hook.filter(|_| [CauseCode::FirewallDrop, CauseCode::FirewallReject].contains(&cause.code))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn outside_text_cannot_add_lines_or_performance_data() {
-        let checkup = Checkup::impossible("odd\x1b[2J | load=9\nNODEPORTS OK".into());
-        assert_eq!(
-            text(&checkup, Look { width: 80, has_colour: false }),
-            "NODEPORTS UNKNOWN - odd\\u{1b}[2J \\u{7c} load=9\\nNODEPORTS OK\n"
-        );
-    }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use client::check::plugin::noun;
 use kubernetes::Trouble;
 use model::{
     check::{Endpoint, State, Verdict},
@@ -98,15 +99,6 @@ impl Checkup {
         let state = worst.max(if blindness.is_some() { State::Warning } else { State::Ok });
         Self { state, summary, node: survey.node.clone(), limits, results }
     }
-
-    /// A check that could not be made.
-    pub fn impossible(reason: String) -> Self {
-        Self { state: State::Unknown, summary: reason, node: host::name(), limits: Vec::new(), results: Vec::new() }
-    }
-}
-
-pub fn noun(has_cluster_ip: bool) -> &'static str {
-    if has_cluster_ip { "TCP port" } else { "TCP NodePort" }
 }
 
 fn headline(results: &[PortResult], worst: State, is_local_only: bool) -> String {

@@ -51,7 +51,7 @@ pub async fn connect(survey: &Survey, node_ports: &[Address], others: &[Address]
         is_remote: false,
         has_listener: survey.listeners_on(Protocol::Tcp, address.port).any(|listener| listener.takes(address)),
     };
-    let remote = others.iter().map(|&address| Target { address, is_remote: true, has_listener: false });
+    let remote = others.iter().copied().map(Target::remote);
     let session = Session::start(tracing(survey, node_ports, others, options)).await;
     let connecting = connect::all(node_ports.iter().map(target).chain(remote).collect(), options.timeout);
     let (done, is_done) = oneshot::channel::<()>();
@@ -78,10 +78,9 @@ fn tracing(survey: &Survey, node_ports: &[Address], others: &[Address], options:
     let own: HashSet<_> = node_ports.iter().map(|address| address.ip).chain(sources).map(Into::into).collect();
     let selection = Selection {
         ports: node_ports.iter().map(|address| address.port..=address.port).collect(),
-        services: Vec::new(),
         addresses: others.into(),
         networks: Networks { from: own.into_iter().collect(), ..Networks::default() },
-        among_others: None,
+        ..Selection::default()
     };
     let sources = Sources {
         credentials: options.sources.credentials.clone(),

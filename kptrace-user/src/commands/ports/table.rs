@@ -3,15 +3,12 @@
 use std::collections::{BTreeMap, HashSet};
 
 use anstyle::{AnsiColor, Style};
-use model::text;
-use output::story::Look;
+use output::story::{Look, hanging};
 
 use super::{Kind, Note, Role};
 
 /// A broken node has the same finding on every port.
 const NOTES_PER_CODE: usize = 5;
-/// With less room than this beside a row's first columns, its words go below them.
-const MIN_ROOM: usize = 30;
 
 /// A row for each role. `in_full` gives each its reasons, as for ports that were asked about.
 pub fn rows(roles: &[Role], general: &[Note], in_full: bool, look: Look) -> String {
@@ -62,16 +59,4 @@ pub fn findings<'a>(notes: impl Iterator<Item = &'a Note>, look: Look) -> String
         }
     }
     words
-}
-
-/// `words`, made safe and wrapped, after `start` and then below themselves.
-pub fn hanging(start: &str, words: &str, width: usize) -> String {
-    let column = start.chars().count();
-    let (first, indent) = match width.saturating_sub(column) < MIN_ROOM {
-        true => (format!("{}\n    ", start.trim_end()), 4),
-        false => (start.into(), column),
-    };
-    let options =
-        textwrap::Options::new(width - indent).break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation);
-    format!("{first}{}\n", textwrap::wrap(&text::printable(words), options).join(&format!("\n{:indent$}", "")))
 }

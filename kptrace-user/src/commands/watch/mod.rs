@@ -1,8 +1,8 @@
 //! Live tracing: joins the kernel, the node's facts and the cluster to the engine.
 
 mod backlog;
-pub mod cluster;
 mod lookups;
+mod pods;
 mod routes;
 mod selection;
 mod services;
@@ -14,9 +14,9 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use engine::{Engine, PATIENCE};
+use host::evidence::Evidence;
 use kubernetes::Sources;
 use linux::{
-    evidence::Evidence,
     netlink::Socket,
     node::{
         links,
@@ -106,16 +106,15 @@ impl Session {
         let (networks, links) =
             (selection.probed_networks(), links::read(&mut Socket::new()).context("cannot list the devices")?);
         let tunnels = links::tunnel_ports(&links);
-        let (mut destinations, mut early) = (selection.resolve(&Known::Nothing), Vec::new());
+        let (mut destinations, mut early) = (selection.resolve(&Known::Nothing, &[]), Vec::new());
         let (routes, unreachable) = routes::start(sender.clone())?;
         // A Service's addresses are not known yet.
-        if selection.services.is_empty() {
+        if !selection.names_services() {
             let _ = routes.send(destinations.to_reach.clone());
         }
         let mut tracer = Tracer::attach(&networks, tunnels.clone(), evidence)?;
         while selection.follows_services() {
-            let can_guess = selection.services.is_empty() && selection.among_others.is_none();
-            let wait = if can_guess { node_ports_due.since(host::now()) } else { Duration::MAX };
+            let wait = if selection.can_start_alone() { node_ports_due.since(host::now()) } else { Duration::MAX };
             match timeout(wait, events.recv()).await.ok().flatten() {
                 Some(Event::Failed(error)) => return Err(error),
                 Some(Event::Input(input)) => {
@@ -157,9 +156,10 @@ impl Session {
             questions: engine::QUESTIONS,
         };
         tracer.select(&destinations.all())?;
+        early.extend((!destinations.pods.is_empty()).then(|| Input::Pods(destinations.pods.clone())));
         let coverage = Coverage {
             ports: if selection.follows_services() { selection.ports } else { destinations.asked.ports.clone() },
-            addresses: Default::default(),
+            addresses: selection.addresses.into_iter().collect(),
             from: networks.from,
             not_from: networks.not_from,
             to: networks.to,
@@ -282,6 +282,9 @@ impl Session {
                 Event::Input(input) => inputs.push(input),
                 Event::Selected(selected) => {
                     self.tracer.select(&selected.all())?;
+                    inputs.extend(
+                        (selected.pods != self.selected.borrow().pods).then(|| Input::Pods(selected.pods.clone())),
+                    );
                     let _ = self.routes.send(selected.to_reach.clone());
                     self.selected.send_replace(selected);
                 }

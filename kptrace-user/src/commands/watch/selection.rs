@@ -1,6 +1,6 @@
 //! Which SYNs to follow, and how that becomes ports and addresses as Services change.
 
-use std::{collections::BTreeSet, ops::RangeInclusive};
+use std::{collections::BTreeSet, net::IpAddr, ops::RangeInclusive};
 
 use anyhow::{Result, bail};
 use kubernetes::Catalog;
@@ -9,11 +9,15 @@ use linux::{
     probes::{Destinations, Networks},
 };
 use model::{
+    coverage::Coverage,
     facts::{ObjectName, rules::ProxyEntry},
     net::Address,
+    pod_selection::{End, PodQuery, SelectedPods},
     text,
 };
 use smol_str::SmolStr;
+
+use super::pods;
 
 pub const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 /// Each is looked up every second, in each pod too.
@@ -23,6 +27,12 @@ const MAX_TO_REACH: usize = 32;
 pub struct Selection {
     pub ports: Vec<RangeInclusive<u16>>,
     pub services: Vec<ObjectName>,
+    /// Selects all of its Services.
+    pub namespace: Option<SmolStr>,
+    /// Narrows to the attempts at whose ends they are.
+    pub pods: Vec<PodQuery>,
+    /// Whether to start only once the Services are known, though nothing is selected by them.
+    pub awaits_services: bool,
     /// Followed as they are, whatever Service they belong to.
     pub addresses: Vec<Address>,
     pub networks: Networks,
@@ -38,6 +48,7 @@ pub struct Selected {
     /// This node's endpoints of the Services that were asked for.
     pub onward: BTreeSet<Address>,
     pub to_reach: Targets,
+    pub pods: Vec<SelectedPods>,
 }
 
 impl Selected {
@@ -45,6 +56,21 @@ impl Selected {
         let mut all = self.asked.clone();
         all.addresses.extend(&self.onward);
         all
+    }
+
+    /// Claims no more than the selection of pods leaves of `coverage`, and less where a coverage cannot say that.
+    pub fn narrow(&self, mut coverage: Coverage) -> Coverage {
+        for pods in &self.pods {
+            let networks = if pods.end == End::Server { &mut coverage.to } else { &mut coverage.from };
+            if !networks.is_empty() || pods.addresses.is_empty() {
+                return Coverage { ports: Vec::new(), addresses: BTreeSet::new(), ..coverage };
+            }
+            networks.extend(pods.addresses.iter().copied().map(ipnet::IpNet::from));
+        }
+        if !self.pods.is_empty() {
+            coverage.addresses.extend(&self.asked.addresses);
+        }
+        coverage
     }
 }
 
@@ -57,16 +83,33 @@ pub enum Known<'a> {
 
 impl Selection {
     fn is_every_node_port(&self) -> bool {
-        self.ports.is_empty() && self.services.is_empty() && self.addresses.is_empty() && self.networks.to.is_empty()
+        self.has_no_destination() && self.networks.to.is_empty() && self.pods.is_empty()
+    }
+
+    fn has_no_destination(&self) -> bool {
+        self.ports.is_empty() && !self.names_services() && self.addresses.is_empty()
+    }
+
+    pub fn names_services(&self) -> bool {
+        !self.services.is_empty() || self.namespace.is_some()
+    }
+
+    fn is_named(&self, service: &ObjectName) -> bool {
+        self.services.contains(service) || self.namespace.as_ref() == Some(&service.namespace)
     }
 
     pub fn follows_services(&self) -> bool {
-        self.is_every_node_port() || !self.services.is_empty() || self.follows_onward()
+        !self.can_start_alone() || self.is_every_node_port()
+    }
+
+    /// Whether it can begin before the cluster has answered.
+    pub fn can_start_alone(&self) -> bool {
+        !(self.names_services() || self.follows_onward() || self.awaits_services || !self.pods.is_empty())
     }
 
     /// With `--to` alone no Service is meant, and lifting it would select every SYN.
     fn follows_onward(&self) -> bool {
-        self.among_others.is_some() && (self.networks.to.is_empty() || self.ports.len() + self.services.len() > 0)
+        self.among_others.is_some() && (self.networks.to.is_empty() || !self.ports.is_empty() || self.names_services())
     }
 
     /// Those that the kernel applies. A SYN that another node has translated has other addresses.
@@ -77,22 +120,26 @@ impl Selection {
         }
     }
 
-    pub fn resolve(&self, known: &Known) -> Selected {
+    /// `addresses` are those of each of its queries for pods.
+    pub fn resolve(&self, known: &Known, addresses: &[BTreeSet<IpAddr>]) -> Selected {
         let mut asked = self.destinations(known);
+        let catalog = if let Known::Catalog { catalog, .. } = known { Some(*catalog) } else { None };
+        let pods = pods::selected(&self.pods, addresses, catalog);
+        asked.ends = pods::ends(&pods, catalog);
         let to_reach = self.to_reach(known, &asked);
         let mut onward = self.onward(known);
         // Alone, a node cannot tell which of its pods' connections came from a NodePort, so it shows just their failures.
         if self.among_others.is_none() {
             asked.if_failing.extend(std::mem::take(&mut onward));
         }
-        Selected { asked, onward, to_reach }
+        Selected { asked, onward, to_reach, pods }
     }
 
     /// The Services' own addresses come first, since only they are often without a route.
     fn to_reach(&self, known: &Known, asked: &Destinations) -> Targets {
         let is_any = self.networks.to.is_empty() && !asked.ports.is_empty();
         let services = if let Known::Catalog { catalog, .. } = known { Some(&catalog.services) } else { None };
-        let is_named = |(name, _): &(&ObjectName, _)| self.services.contains(name);
+        let is_named = |(name, _): &(&ObjectName, _)| self.is_named(name);
         let of_services = services.into_iter().flatten().filter(is_named).flat_map(|(_, it)| &it.addresses);
         let others: BTreeSet<_> = asked.addresses.iter().map(|address| address.ip).collect();
         let of_networks = self.networks.to.iter().filter_map(|network| network.hosts().next());
@@ -111,7 +158,7 @@ impl Selection {
         for (name, service) in &catalog.services {
             for port in service.tcp_ports() {
                 let by_node_port = port.node_port.is_some_and(|number| has(number) || self.is_every_node_port());
-                if by_node_port || has(port.port) || self.services.contains(name) {
+                if by_node_port || has(port.port) || self.is_named(name) {
                     let here = catalog
                         .listed_endpoints(name, port)
                         .filter(|it| it.node.as_ref().is_none_or(|own| own == node));
@@ -126,7 +173,7 @@ impl Selection {
     fn at_first(&self) -> Destinations {
         let ports = match &self.ports[..] {
             [] if self.is_every_node_port() => vec![USUAL_NODE_PORTS],
-            [] if self.services.is_empty() && self.addresses.is_empty() => vec![1..=u16::MAX],
+            [] if self.has_no_destination() => vec![1..=u16::MAX],
             ports => ports.into(),
         };
         Destinations { ports, addresses: self.addresses.iter().copied().collect(), ..Destinations::default() }
@@ -134,7 +181,7 @@ impl Selection {
 
     fn destinations(&self, known: &Known) -> Destinations {
         let mut selected = self.at_first();
-        let is_named = |name: &ObjectName| self.services.contains(name);
+        let is_named = |name: &ObjectName| self.is_named(name);
         match *known {
             Known::Nothing => {}
             Known::Catalog { catalog, is_live, .. } => {
@@ -184,10 +231,13 @@ impl Selection {
             }
         };
         if let Some(missing) = self.services.iter().find(|wanted| !names.contains(wanted)) {
-            let is_alike =
-                |name: &&&ObjectName| name.name.contains(&*missing.name) || missing.name.contains(&*name.name);
-            let hint = names.iter().find(is_alike).map(|name| format!(". Did you mean {name}?")).unwrap_or_default();
-            bail!("there is no Service {missing} in {source}{hint}");
+            bail!("there is no Service {missing} in {source}{}", text::near(&missing.name, names, |name| &name.name));
+        }
+        if let Some(empty) =
+            self.namespace.as_ref().filter(|wanted| names.iter().all(|name| name.namespace != **wanted))
+        {
+            let hint = text::near(empty, names.iter().map(|name| &name.namespace), |name| name);
+            bail!("there is no Service in the namespace {empty} in {source}{hint}");
         }
         let Known::Catalog { catalog, .. } = known else { return Ok(()) };
         for name in &self.services {
@@ -208,8 +258,9 @@ impl Selection {
             true => format!("port {}", range.start()),
             false => format!("ports {}-{}", range.start(), range.end()),
         };
-        let named: Vec<_> =
-            self.ports.iter().map(range).chain(self.services.iter().map(|name| format!("Service {name}"))).collect();
+        let services = self.services.iter().map(|name| format!("Service {name}"));
+        let namespace = self.namespace.iter().map(|name| format!("the Services of {name}"));
+        let named: Vec<_> = self.ports.iter().map(range).chain(services).chain(namespace).collect();
         let mut words = match named.is_empty() {
             true if self.is_every_node_port() => "any NodePort".into(),
             true => "any port".into(),
@@ -222,6 +273,7 @@ impl Selection {
                 words += &format!(" {preposition} {}", text::list(networks));
             }
         }
+        words.extend(self.pods.iter().map(|query| format!(" {query}")));
         words
     }
 }

@@ -3,13 +3,15 @@
 
 use std::{
     cell::{Cell, RefCell},
+    collections::BTreeSet,
     io,
     net::IpAddr,
     thread,
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
+use futures::future::select_all;
 use kubernetes::{
     Knowledge, Server, Sources,
     api::{self, Membership},
@@ -64,6 +66,8 @@ struct Follower<'a> {
     changed: Notify,
     /// Whether the loss of the API server has been announced.
     is_lost: Cell<bool>,
+    /// The addresses of each of the selection's queries for pods, once they are known.
+    pods: RefCell<Vec<Option<BTreeSet<IpAddr>>>>,
 }
 
 async fn run(sources: &Sources, selection: &Selection, needs: mpsc::Receiver<Need>, events: &Events) -> Result<()> {
@@ -83,11 +87,13 @@ async fn run(sources: &Sources, selection: &Selection, needs: mpsc::Receiver<Nee
         events,
         changed: Notify::new(),
         is_lost: Cell::new(false),
+        pods: vec![None; selection.pods.len()].into(),
     };
     follower.send(Event::Source(words)).await;
     tokio::select! {
         () = follower.follow_forever() => Ok(()),
         () = follower.answer_all(needs) => Ok(()),
+        error = follower.follow_pods(selection), if !selection.pods.is_empty() => Err(error),
         result = follower.keep_selected(selection) => result,
     }
 }
@@ -134,6 +140,18 @@ impl Follower<'_> {
             backoff = if was_live { RESELECT * 5 } else { (backoff * 2).min(MAX_BACKOFF) };
             sleep(backoff).await;
         }
+    }
+
+    async fn follow_pods(&self, selection: &Selection) -> anyhow::Error {
+        let Some(server) = &self.server else { return anyhow!("pods can be selected only through the API server") };
+        let follow = |(index, query)| {
+            Box::pin(kubernetes::pods::follow(&server.client, query, move |addresses| {
+                if self.pods.borrow().get(index) != Some(&Some(addresses.clone())) {
+                    self.update(|_| self.pods.borrow_mut()[index] = Some(addresses));
+                }
+            }))
+        };
+        select_all(selection.pods.iter().enumerate().map(follow)).await.0
     }
 
     async fn lose(&self, server: &Server, reason: &str) {
@@ -259,7 +277,7 @@ impl Follower<'_> {
         }
         let mut last = None;
         loop {
-            self.until(|knowledge| !knowledge.is_awaited).await;
+            self.until(|knowledge| !knowledge.is_awaited && self.pods.borrow().iter().all(Option::is_some)).await;
             let has_catalog = self.knowledge.borrow().catalog().is_some();
             let entries = if has_catalog { Vec::new() } else { task::spawn_blocking(proxy_entries).await? };
             let destinations = {
@@ -274,7 +292,7 @@ impl Follower<'_> {
                 if last.is_none() {
                     selection.check(&known)?;
                 }
-                selection.resolve(&known)
+                selection.resolve(&known, &Vec::from_iter(self.pods.borrow().iter().flatten().cloned()))
             };
             if last.as_ref() != Some(&destinations) {
                 self.send(Event::Selected(last.insert(destinations).clone())).await;

@@ -26,6 +26,8 @@ use crate::{
 };
 
 pub const IMAGE: &str = concat!("localhost/kptrace:", env!("CARGO_PKG_VERSION"));
+/// What `cargo xtask` is asked for, and the archive that each node imports.
+const IMAGES: [(&str, &str); 2] = [("image", "kptrace.image"), ("stock-image", "stock.image")];
 pub const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 /// The fields are dropped in order: a host ends after its processes, and a cgroup after its host.
@@ -39,15 +41,15 @@ pub struct KubeletLab {
 }
 
 impl KubeletLab {
-    /// Returns once the dashboard answers on every node. Each has kptrace's image, and no DaemonSet.
+    /// Returns once the dashboard answers on every node. Each has kptrace's image and a stock one, and no DaemonSet.
     /// On `client`, `kubectl` and `$KUBECONFIG` are the administrator's.
     pub fn start(mode: Mode) -> Result<Self> {
         ensure!(cache::container_runtime()?.exists(), "containerd is not unpacked: `cargo xtask lab` does that");
         let cgroups = Node::ALL.iter().map(|node| Cgroup::create(&node.to_string())).collect::<Result<Vec<_>>>()?;
         let network = Network::new(mode)?;
-        let image = network.client.file("image.tar");
+        let images = IMAGES.map(|(task, file)| (task, network.client.file(file)));
         let (built, control_plane) = std::thread::scope(|scope| {
-            let building = scope.spawn(|| build_image(&image));
+            let building = scope.spawn(|| images.iter().try_for_each(|(task, archive)| build_image(task, archive)));
             let control_plane = ControlPlane::for_kubelets();
             (building.join(), control_plane)
         });
@@ -61,10 +63,10 @@ impl KubeletLab {
         for (node, cgroup) in Node::ALL.into_iter().zip(&lab._cgroups) {
             let host = lab.network.node(node);
             lab.control_plane.admit(host)?;
-            fs::copy(&image, host.file("image.tar"))?;
-            lab.kubelets.insert(node, Kubelet::start(host, node, cgroup, &Path::new(FILES).join("image.tar"))?);
+            IMAGES.iter().try_for_each(|(_, file)| fs::copy(lab.client().file(file), host.file(file)).map(drop))?;
+            lab.kubelets.insert(node, Kubelet::start(host, node, cgroup)?);
         }
-        fs::remove_file(image)?;
+        images.iter().try_for_each(|(_, archive)| fs::remove_file(archive))?;
         lab.wait_for("the nodes", "get nodes --no-headers", |nodes| {
             nodes.matches(" Ready ").count() == Node::ALL.len()
         })?;
@@ -145,17 +147,17 @@ pub fn server_pod_spec(greeting: &str, flags: &[&str]) -> Result<Value> {
 }
 
 /// As a user would, from the binary under test.
-fn build_image(archive: &Path) -> Result<()> {
+fn build_image(task: &str, archive: &Path) -> Result<()> {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.args(["xtask", "image", "--output"]).arg(archive).env("KPTRACE", watch::binary()?).current_dir(WORKSPACE);
+    cargo.args(["xtask", task, "--output"]).arg(archive).env("KPTRACE", watch::binary()?).current_dir(WORKSPACE);
     let output = cargo.output().context("cannot run cargo")?;
-    ensure!(output.status.success(), "`cargo xtask image` failed:\n{}", String::from_utf8_lossy(&output.stderr));
+    ensure!(output.status.success(), "`cargo xtask {task}` failed:\n{}", String::from_utf8_lossy(&output.stderr));
     Ok(())
 }
 
 fn start_controllers(host: &Host) -> Result<Vec<Process>> {
     let shared = [&format!("--kubeconfig={FILES}/kubeconfig"), "--leader-elect=false", "--secure-port=0"];
-    let controllers = "daemonset,deployment,replicaset,endpointslice,serviceaccount,serviceaccount-token,root-ca-cert-publisher,nodelifecycle";
+    let controllers = "daemonset,deployment,replicaset,endpointslice,serviceaccount,serviceaccount-token,root-ca-cert-publisher,nodelifecycle,job,ttl-after-finished,garbagecollector";
     let mut manager = host::command("kube-controller-manager")?;
     manager.args(shared).args([
         format!("--controllers={controllers}"),

@@ -1,8 +1,9 @@
 //! containerd and a kubelet on one host, walled in so that they cannot change the machine.
 
-use std::{fs, path::Path};
+use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
 use anyhow::{Context, Result};
+use rustix::thread::CapabilitySet;
 use serde_json::json;
 
 use super::{IMAGE, cgroup::Cgroup};
@@ -29,17 +30,21 @@ pub struct Kubelet {
 }
 
 impl Kubelet {
-    /// Returns at once. `image` is the archive of [`IMAGE`].
-    pub fn start(host: &Host, node: Node, cgroup: &Cgroup, image: &Path) -> Result<Self> {
+    /// Returns at once. It imports the host's files that end in `.image`.
+    pub fn start(host: &Host, node: Node, cgroup: &Cgroup) -> Result<Self> {
         let runtime = cache::container_runtime()?;
         fs::write(host.file("containerd.toml"), containerd_config(&runtime))?;
         fs::write(host.file("kubelet.json"), kubelet_config().to_string())?;
         fs::create_dir(host.file("cni"))?;
         fs::write(host.file("cni/10-lab.conflist"), cni_config(node).to_string())?;
         fs::write(host.file("node.sh"), script(node, cgroup, &runtime))?;
+        if !rustix::thread::capabilities(None)?.permitted.contains(CapabilitySet::SYS_RESOURCE) {
+            fs::write(host.file("bin/runc"), runc_without_sys_resource(&runtime))?;
+            fs::set_permissions(host.file("bin/runc"), fs::Permissions::from_mode(0o755))?;
+        }
         // The namespace's root is the cgroup that its maker is in, so the shell waits to be moved.
-        let waiting = "until [ -e ~/adopted ]; do sleep 0.02; done; exec unshare --cgroup --ipc sh -e ~/node.sh \"$0\"";
-        let supervisor = host.spawn(host::command("sh")?.args(["-c", waiting]).arg(image))?;
+        let waiting = "until [ -e ~/adopted ]; do sleep 0.02; done; exec unshare --cgroup --ipc sh -e ~/node.sh";
+        let supervisor = host.spawn(host::command("sh")?.args(["-c", waiting]))?;
         cgroup.adopt(supervisor.pid())?;
         fs::write(host.file("adopted"), "")?;
         Ok(Self { host: host.clone(), supervisor })
@@ -83,8 +88,23 @@ fn script(node: Node, cgroup: &Cgroup, runtime: &Path) -> String {
         export PATH="$PATH:{runtime}/usr/bin:{runtime}/usr/sbin" TMPDIR=~/tmp
         containerd --config ~/containerd.toml > ~/containerd.log 2>&1 &
         until [ -S /run/containerd/containerd.sock ]; do kill -0 $!; sleep 0.05; done
-        ctr --namespace k8s.io images import "$1" >> ~/containerd.log
+        for image in ~/*.image; do ctr --namespace k8s.io images import $image >> ~/containerd.log; rm $image; done
+        ctr --namespace k8s.io images tag docker.io/library/busybox:1.37 docker.io/library/debian:stable-slim
         exec kubelet --config ~/kubelet.json --kubeconfig ~/kubeconfig --node-ip {ip} > ~/kubelet.log 2>&1"#
+    )
+}
+
+/// runc refuses to start a container with a capability that the machine itself lacks.
+fn runc_without_sys_resource(runtime: &Path) -> String {
+    format!(
+        r#"#!/bin/sh
+        for word; do
+            [ "$last" != --bundle ] || sed -i 's/,"CAP_SYS_RESOURCE"//g' "$word/config.json"
+            [ "$last" != --process ] || sed -i 's/,"CAP_SYS_RESOURCE"//g' "$word"
+            last=$word
+        done
+        exec '{}/usr/sbin/runc' "$@""#,
+        runtime.display()
     )
 }
 

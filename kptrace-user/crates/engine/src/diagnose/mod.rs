@@ -70,7 +70,7 @@ pub enum Judgement {
     /// Its fate is open until then.
     NotBefore(Moment),
     Unchanged,
-    /// Only a failure of it was wanted, and it has none.
+    /// It is not wanted as it is, as when only a failure of it would be.
     Withheld(Fingerprint),
     Report(Box<Report>, Fingerprint),
 }

@@ -75,6 +75,7 @@ impl Part {
         let is_from_node = || nodes.owning(self.arrived.source.ip).iter().any(|owner| *owner != self.node);
         nodes.has_several_nodes()
             && self.arrival != Arrival::MadeHere
+            && self.report.client_pod.is_none()
             && (self.arrival == Arrival::FromTunnel || is_for_endpoint || is_from_node())
     }
 

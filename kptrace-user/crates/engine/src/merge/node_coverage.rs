@@ -215,7 +215,11 @@ impl Nodes {
             }
         }
         coverage.own.iter().for_each(|ip| self.by_address.entry(*ip).or_default().push(id));
-        if earlier.ports != coverage.ports {
+        let has_other_networks = (&earlier.from, &earlier.to) != (&coverage.from, &coverage.to);
+        if has_other_networks {
+            node.addresses_since.clear();
+        }
+        if earlier.ports != coverage.ports || has_other_networks {
             node.ports_since = now;
         }
         let since = |address: &Address| (*address, node.addresses_since.get(address).copied().unwrap_or(now));

@@ -15,6 +15,7 @@ use model::{
     event::Selected,
     facts::{Facts, Gaps, Need, Store},
     input::{Input, Start},
+    pod_selection::SelectedPods,
     report::{Loss, NoteCode, Record, Report, Status, StatusEvent},
     time::Moment,
 };
@@ -50,6 +51,8 @@ pub struct Engine {
     has_new_facts: bool,
     store: Store,
     losses: Losses,
+    /// The kernel selects more than these, since it cannot know which pod a SYN will be sent to.
+    pods: Vec<SelectedPods>,
     silence_due: Option<Moment>,
     /// Whether there has been an attempt to report.
     has_heard: bool,
@@ -96,6 +99,7 @@ impl Engine {
             has_new_facts: false,
             store: Store::new(start.namespace),
             losses: Losses::default(),
+            pods: Vec::new(),
             silence_due: Some(start.clock.moment + SILENCE),
             has_heard: false,
             is_stopping: false,
@@ -146,6 +150,7 @@ impl Engine {
                 self.start.setup.apply(&change);
                 self.status(StatusEvent::Evidence(change));
             }
+            Input::Pods(pods) => self.pods = pods,
             Input::ApiBack => self.api_changed(StatusEvent::ApiBack),
             Input::ApiLost(reason) => self.api_changed(StatusEvent::ApiLost { reason }),
             Input::Clock(clock) => self.start.clock = clock,
@@ -198,7 +203,7 @@ impl Engine {
     }
 
     fn touch(&mut self, id: AttemptId, time: Moment) {
-        if self.assembler.get(id).is_selected {
+        if self.assembler.get(id).is_selected && self.pods.is_empty() {
             (self.has_heard, self.silence_due) = (true, None);
         }
         let progress = self.open.entry(id).or_default();
@@ -287,6 +292,13 @@ impl Engine {
                 return;
             }
         }
+        let is_for_other_pods = |report: &Report| self.pods.iter().any(|pods| !pods.has(report));
+        let judgement = match judgement {
+            Judgement::Report(report, fingerprint) if progress.report.is_none() && is_for_other_pods(&report) => {
+                Judgement::Withheld(fingerprint)
+            }
+            judgement => judgement,
+        };
         match judgement {
             Judgement::NotBefore(moment) => progress.due = Some(moment),
             Judgement::Unchanged => {}

@@ -19,6 +19,8 @@ pub struct Networks {
     pub from: Vec<IpNet>,
     pub not_from: Vec<IpNet>,
     pub to: Vec<IpNet>,
+    /// Whether [`Destinations::ends`] limits it too.
+    pub has_ends: bool,
 }
 
 impl Networks {
@@ -29,7 +31,8 @@ impl Networks {
     }
 
     pub(super) fn lists_in_use(&self) -> u32 {
-        self.entries().fold(0, |lists, (list, _)| lists | u32::from(list))
+        self.entries()
+            .fold(if self.has_ends { list::EITHER_END.into() } else { 0 }, |lists, (list, _)| lists | u32::from(list))
     }
 }
 
@@ -41,6 +44,8 @@ pub struct Destinations {
     pub addresses: HashSet<Address>,
     /// Those whose attempts are wanted only if they fail.
     pub if_failing: HashSet<Address>,
+    /// A SYN must come from one of these, or go to one.
+    pub ends: HashSet<IpAddr>,
 }
 
 /// aya wants its own marker trait on keys, which arrays of bytes have.
@@ -49,19 +54,19 @@ type Bytes<const N: usize> = [u8; N];
 pub struct Filter {
     ports: Array<MapData, u64>,
     targets: HashMap<MapData, Bytes<{ size_of::<Target>() }>, u8>,
+    networks: LpmTrie<MapData, Bytes<{ size_of::<Network>() }>, u8>,
+    ends: HashSet<IpAddr>,
     words: Vec<u64>,
     addresses: HashSet<(Address, u8)>,
 }
 
 impl Filter {
     pub(super) fn new(maps: &mut Maps, networks: &Networks) -> Result<Self> {
-        let mut trie: LpmTrie<_, Bytes<{ size_of::<Network>() }>, u8> = maps.take("NETWORKS")?.try_into()?;
-        for (list, network) in networks.entries() {
-            let (version, address) = encode(network.network());
-            let key = bytemuck::cast(Network { list, version, address });
-            trie.insert(&Key::new(Network::TAG_BITS + u32::from(network.prefix_len()), key), 1, 0)?;
-        }
+        let mut trie: LpmTrie<_, _, u8> = maps.take("NETWORKS")?.try_into()?;
+        networks.entries().try_for_each(|(list, network)| trie.insert(&network_key(list, network), 1, 0))?;
         Ok(Self {
+            networks: trie,
+            ends: HashSet::new(),
             ports: maps.take("PORTS")?.try_into()?,
             targets: maps.take("TARGETS")?.try_into()?,
             words: vec![0; 2 * PORT_WORDS as usize],
@@ -71,6 +76,15 @@ impl Filter {
 
     /// Changes only what differs, so that what stays selected is never missed.
     pub fn select(&mut self, destinations: &Destinations) -> Result<()> {
+        let end = |ip: &IpAddr| network_key(list::EITHER_END, &(*ip).into());
+        for gone in self.ends.difference(&destinations.ends) {
+            self.networks.remove(&end(gone))?;
+        }
+        for new in destinations.ends.difference(&self.ends) {
+            self.networks.insert(&end(new), 1, 0).context("too many pods are selected")?;
+        }
+        self.ends.clone_from(&destinations.ends);
+
         let everywhere = || destinations.ports.iter().cloned().flatten();
         let if_failing =
             destinations.if_failing.difference(&destinations.addresses).map(|it| (*it, selected::IF_FAILING));
@@ -98,6 +112,11 @@ impl Filter {
         self.addresses = addresses;
         Ok(())
     }
+}
+
+fn network_key(list: u16, network: &IpNet) -> Key<Bytes<{ size_of::<Network>() }>> {
+    let (version, address) = encode(network.network());
+    Key::new(Network::TAG_BITS + u32::from(network.prefix_len()), bytemuck::cast(Network { list, version, address }))
 }
 
 fn bitmap(ports: impl Iterator<Item = u16>) -> Vec<u64> {

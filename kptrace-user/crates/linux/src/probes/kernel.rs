@@ -101,6 +101,10 @@ pub fn has_built_in_function(name: &str) -> bool {
     fs::read(BTF_PATH).is_ok_and(|bytes| Btf::parse(&bytes).is_ok_and(|btf| btf.function(name).is_some()))
 }
 
+pub fn charges_locked_memory() -> bool {
+    is_older_than(&rustix::system::uname().release().to_string_lossy(), (5, 11))
+}
+
 fn is_older_than(release: &str, version: (u32, u32)) -> bool {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
     (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) < version

@@ -228,7 +228,7 @@ fn load_with(cast: Option<Cast>, kernel: &Kernel, options: &Options, is_debuggin
 fn create_maps(object: &mut Object, layout: &Layout, options: &Options, is_debugging: bool) -> Result<Maps> {
     // Before 5.11, maps count against the limit on locked memory. Later kernels need no raise.
     let unlimited = rustix::process::Rlimit { current: None, maximum: None };
-    let _ = rustix::process::setrlimit(rustix::process::Resource::Memlock, unlimited);
+    let has_memory_limit = rustix::process::setrlimit(rustix::process::Resource::Memlock, unlimited).is_err();
 
     let port = |ports: &[u16], index: usize| ports.get(index).copied().unwrap_or(0);
     let scope = Scope {
@@ -244,7 +244,14 @@ fn create_maps(object: &mut Object, layout: &Layout, options: &Options, is_debug
     Maps::create(object, &globals).map_err(|error| {
         log::info!("{error:?}");
         let cause = error.root_cause().to_string();
-        anyhow!("cannot create BPF maps: {}. {FORBIDDEN}", cause.lines().next().unwrap_or_default())
+        let cause = cause.lines().next().unwrap_or_default();
+        if has_memory_limit && kernel::charges_locked_memory() {
+            return anyhow!(
+                "cannot create BPF maps: {cause}. Before Linux 5.11 they count as locked memory, and raising that limit \
+                 needs CAP_SYS_RESOURCE. Grant it, or set LimitMEMLOCK=infinity"
+            );
+        }
+        anyhow!("cannot create BPF maps: {cause}. {FORBIDDEN}")
     })
 }
 
@@ -256,6 +263,9 @@ fn logger(program: &OwnedFd) -> Option<EbpfLogger<&'static dyn log::Log>> {
 const FORBIDDEN: &str = "Kernel lockdown, a seccomp profile or a user namespace can forbid BPF even to root; run kptrace on the node itself";
 
 fn refusal(kernel: &Kernel, tracepoint: &str, error: &std::io::Error) -> anyhow::Error {
+    if error.get_ref().is_some_and(|inner| inner.is::<programs::Lockdown>()) {
+        return anyhow!("{error}");
+    }
     if error.raw_os_error() == Some(libc::EPERM) {
         return anyhow!("cannot load the probe for {tracepoint}: {error}. {FORBIDDEN}");
     }

@@ -3,7 +3,7 @@
 //! aya has no netfilter program type. For a tracepoint it needs a parse of all the kernel's
 //! BTF and verifies one program at a time, which together would take most of the time for starting.
 
-use std::{io, os::fd::OwnedFd, thread};
+use std::{error::Error, fmt, io, os::fd::OwnedFd, thread};
 
 use aya_obj::{
     Object,
@@ -43,10 +43,31 @@ pub fn load_all(object: &Object, programs: &[(&str, ProgramKind)]) -> Vec<io::Re
 fn load(object: &Object, name: &str, kind: ProgramKind) -> io::Result<OwnedFd> {
     let program = object.programs.get(name).ok_or(io::ErrorKind::NotFound)?;
     let instructions = &object.functions[&program.function_key()].instructions;
-    syscall::load_program(name, kind, instructions, &mut []).inspect_err(|_| {
+    syscall::load_program(name, kind, instructions, &mut []).map_err(|error| {
         let mut log = vec![0; 1 << 20];
-        if log::log_enabled!(log::Level::Info) && syscall::load_program(name, kind, instructions, &mut log).is_err() {
-            log::info!("the verifier's log for {name}:\n{}", model::text::from_c(&log));
-        }
+        let _ = syscall::load_program(name, kind, instructions, &mut log);
+        let log = model::text::from_c(&log);
+        log::info!("the verifier's log for {name}:\n{log}");
+        if log.lines().any(withholds_kernel_memory) { io::Error::other(Lockdown) } else { error }
     })
 }
+
+/// Every kernel that kptrace runs on has that helper, and withholds it only under lockdown. The file that says
+/// so is seldom mounted in a container.
+fn withholds_kernel_memory(line: &str) -> bool {
+    (line.starts_with("unknown func") || line.contains("cannot use helper")) && line.contains("bpf_probe_read")
+}
+
+#[derive(Debug)]
+pub struct Lockdown;
+
+impl fmt::Display for Lockdown {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(
+            "kernel lockdown is in confidentiality mode, as on Talos, which forbids BPF programs to read the kernel's \
+             memory. Boot with lockdown=integrity. Until then, explain and ports need no BPF",
+        )
+    }
+}
+
+impl Error for Lockdown {}

@@ -29,7 +29,7 @@ pub use self::{
 };
 
 /// A Kubernetes object's namespace and name.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ObjectName {
     pub namespace: SmolStr,
     pub name: SmolStr,

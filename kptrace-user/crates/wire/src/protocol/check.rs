@@ -1,7 +1,8 @@
 //! What a client and its agents exchange for `check --all-nodes`.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, time::Duration};
 
+use jiff::Timestamp;
 use model::check;
 use smol_str::SmolStr;
 
@@ -51,6 +52,10 @@ frozen! {
         has_departed: bool,
         #[serde(default)]
         has_service_changed: bool,
+        from_pod: Option<IpAddr>,
+        started_at: Option<Timestamp>,
+        handshake: Option<Duration>,
+        accepted_at: Option<Address>,
     }
 
     struct Question = check::Question {

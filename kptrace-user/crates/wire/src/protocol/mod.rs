@@ -4,6 +4,7 @@
 //! no other way without a new [`PROTOCOL`].
 
 mod check;
+pub mod locate;
 mod packing;
 mod path;
 mod relay;
@@ -11,7 +12,7 @@ mod relay;
 pub use packing::Packed;
 pub use relay::{Get, Piece};
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{net::IpAddr, ops::RangeInclusive, time::Duration};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -20,6 +21,7 @@ use model::{
     coverage::Coverage,
     facts::ObjectName,
     net::Address,
+    pod_selection::PodQuery,
     report::Status,
     said::Said,
     time::Moment,
@@ -31,16 +33,18 @@ use crate::{
     frozen::As,
     json,
     line::{Keyed, append_json, is_unknown_value, parse_keyed},
-    net,
+    net, pod_selection,
 };
 
 pub const PROTOCOL: u32 = 1;
+/// Raised when an agent learns something that an earlier one would silently pass over.
+pub const EDITION: u32 = 1;
 /// Room for the largest, which lists the NodePorts of a node.
 pub const MAX_MESSAGE: usize = 4 << 20;
 /// A client pings far more often, so after this long it has gone without closing its connection.
 pub const ABANDONED: Duration = Duration::from_secs(30);
 
-/// The agent's one argument, so that the API server's audit log shows what was traced.
+/// What to trace on one node. It is the agent's one argument, so that the API server's audit log shows what was traced.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Request {
@@ -52,6 +56,14 @@ pub struct Request {
     pub ports: Vec<RangeInclusive<u16>>,
     #[serde(with = "As::<Vec<net::ObjectName>>")]
     pub services: Vec<ObjectName>,
+    /// Selects all of its Services.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<SmolStr>,
+    /// Selected as they are, whatever Service they belong to.
+    #[serde(with = "As::<Vec<net::Address>>", skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<Address>,
+    #[serde(with = "As::<Vec<pod_selection::PodQuery>>", skip_serializing_if = "Vec::is_empty")]
+    pub pods: Vec<PodQuery>,
     pub from: Vec<IpNet>,
     pub not_from: Vec<IpNet>,
     pub to: Vec<IpNet>,
@@ -68,6 +80,8 @@ pub struct Request {
     pub is_check: bool,
     /// Whether the client answers a [`Get`].
     pub relays: bool,
+    /// Whether the agent has no credentials, and asks the API server only through the client.
+    pub always_relays: bool,
     /// For a command's output, the width of the client's terminal.
     pub columns: Option<usize>,
 }
@@ -76,6 +90,11 @@ impl Request {
     /// As this release asks.
     pub fn new() -> Self {
         Self { protocol: PROTOCOL, relays: true, ..Self::default() }
+    }
+
+    /// The least [`EDITION`] that understands all of it.
+    pub fn edition(&self) -> u32 {
+        u32::from(self.namespace.is_some() || !self.addresses.is_empty() || !self.pods.is_empty())
     }
 }
 
@@ -88,6 +107,13 @@ pub enum Order {
     Stop {},
     TraceRules(bool),
     Connect {
+        #[serde(with = "As::<Vec<net::Address>>")]
+        targets: Vec<Address>,
+        timeout: Duration,
+    },
+    /// From the network of the pod that has this address, or else from the node's.
+    ConnectFrom {
+        pod: Option<IpAddr>,
         #[serde(with = "As::<Vec<net::Address>>")]
         targets: Vec<Address>,
         timeout: Duration,
@@ -112,6 +138,8 @@ pub enum Message {
     Hello {
         protocol: u32,
         version: String,
+        #[serde(default)]
+        edition: u32,
     },
     Coverage(#[serde(with = "As::<net::Coverage>")] Coverage),
     Attempt(Box<Packed>),
@@ -130,6 +158,8 @@ pub enum Message {
     },
     Stopped {},
     Offers(#[serde(with = "As::<check::Offers>")] Offers),
+    /// The connections that are about to be made, each with its source port.
+    Connecting(#[serde(with = "As::<Vec<check::Probe>>")] Vec<Probe>),
     Connected(#[serde(with = "As::<Vec<check::Probe>>")] Vec<Probe>),
     Described {
         number: usize,
@@ -171,7 +201,11 @@ impl Message {
             Self::Status(status) => Said::Status(Status { node: node.clone(), ..status }),
             Self::Progress { echo, lag, clock } => Said::Progress { clock, from: echo.min(now) - lag, to: now - lag },
             Self::Stopped {} => Said::Stopped,
-            Self::Hello { .. } | Self::Offers(_) | Self::Connected(_) | Self::Described { .. } => return None,
+            Self::Hello { .. }
+            | Self::Offers(_)
+            | Self::Connecting(_)
+            | Self::Connected(_)
+            | Self::Described { .. } => return None,
         })
     }
 }

@@ -74,6 +74,7 @@ impl Encoder {
                 Line::Skipped { runs: *runs, from: Frozen::from_model(from), to: Frozen::from_model(to) }
             }
             Input::Evidence(change) => Line::Evidence(Frozen::from_model(change)),
+            Input::Pods(pods) => Line::Pods(Frozen::from_model(pods)),
             Input::ApiBack => Line::ApiBack {},
             Input::ApiLost(reason) => Line::ApiLost { reason: reason.clone() },
             Input::Clock(clock) => Line::Clock(Frozen::from_model(clock)),

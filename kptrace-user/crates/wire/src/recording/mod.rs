@@ -24,6 +24,7 @@ use self::{
 use crate::{
     json::{EvidenceChange, Loss, Setup},
     net::{Clock, Coverage, Moment, Namespace},
+    pod_selection::SelectedPods,
 };
 
 pub const FORMAT: &str = "kptrace-recording";
@@ -74,6 +75,7 @@ enum Line {
         to: Moment,
     },
     Evidence(EvidenceChange),
+    Pods(Vec<SelectedPods>),
     ApiBack {},
     ApiLost {
         reason: String,

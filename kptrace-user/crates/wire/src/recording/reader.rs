@@ -115,6 +115,7 @@ impl Sums {
                 Input::Lost { loss: loss.into_model(), from: from.into_model(), to: to.into_model() }
             }
             Line::Evidence(change) => Input::Evidence(change.into_model()),
+            Line::Pods(pods) => Input::Pods(pods.into_model()),
             Line::ApiBack {} => Input::ApiBack,
             Line::ApiLost { reason } => Input::ApiLost(reason),
             Line::Clock(clock) => Input::Clock(clock.into_model()),

@@ -2,7 +2,7 @@ use model::text;
 use rules::owner::Meaning;
 
 use super::*;
-use crate::diagnose::words;
+use crate::diagnose::{pods, words};
 
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Netfilter, find)];
 
@@ -21,17 +21,18 @@ pub fn tell(case: &Case, dropped: PacketDrop, plugin: &str, certainty: Certainty
         dropped.packet_name(),
         case.target_name()
     );
-    let seen_as = if is_client && case.intent.as_ref().is_none_or(|intent| intent.wants_translation()) {
+    let is_first_node = case.intent.as_ref().is_none_or(|intent| intent.wants_translation());
+    let seen_as = if is_client && (is_first_node || pods::client_device(case).is_some()) {
         format!("The policy saw the source {source}.")
     } else {
         format!(
-            "The policy saw the source {source}, which after a NodePort's SNAT is a node's address and not the client's."
+            "The policy saw the source {source}. If the SYN came through a NodePort, that is a node's address and not the client's."
         )
     };
     let scope =
         case.intent.as_ref().map_or("-A".into(), |intent| format!("-n {}", text::word(&intent.service.name.namespace)));
     let fix = Fix::new(format!(
-        "Allow {source} to reach TCP port {} in the policy that selects the pod: kubectl get networkpolicies {scope}",
+        "Allow {source} to reach TCP port {} in the policies that select either end: kubectl get networkpolicies {scope}",
         case.target().port
     ));
     let cause = Cause::new(CauseCode::NetworkPolicy, certainty, summary).at(dropped);

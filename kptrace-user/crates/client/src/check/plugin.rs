@@ -1,0 +1,41 @@
+//! What the text of every check shares, as a monitoring plugin's.
+
+use model::{
+    check::{State, Verdict},
+    report::Certainty,
+    text,
+};
+
+pub const STATES: [State; 4] = [State::Ok, State::Warning, State::Critical, State::Unknown];
+
+/// The whole text of a check that could not be made.
+pub fn impossible(reason: &str) -> String {
+    without_bars(&format!("NODEPORTS {} - {}\n", State::Unknown, text::printable(reason)))
+}
+
+pub fn noun(has_cluster_ip: bool) -> &'static str {
+    if has_cluster_ip { "TCP port" } else { "TCP NodePort" }
+}
+
+/// A monitoring system takes what follows a bar, on any line, for performance data.
+pub fn without_bars(text: &str) -> String {
+    text.replace('|', "\\u{7c}")
+}
+
+pub fn with_code(verdict: &Verdict) -> String {
+    let code = verdict.cause.as_ref().map(|cause| {
+        format!(" [{}{}]", cause.code, if cause.certainty == Certainty::Inferred { ", inferred" } else { "" })
+    });
+    format!("{}{}", verdict.summary, code.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn outside_text_cannot_add_lines_or_performance_data() {
+        assert_eq!(
+            super::impossible("odd\x1b[2J | load=9\nNODEPORTS OK"),
+            "NODEPORTS UNKNOWN - odd\\u{1b}[2J \\u{7c} load=9\\nNODEPORTS OK\n"
+        );
+    }
+}
