@@ -16,7 +16,9 @@ fn every_flag_and_value_is_still_there() {
         let help = String::from_utf8(kptrace(Path::new("."), &[&command, "--help"]).stdout).unwrap();
         let is_flag = |line: &&str| line.trim_start().starts_with(['-', '<', '[']) && !line.starts_with("       ");
         for (flag, values) in flags {
-            let mut lines = help.lines().skip_while(|line| !is_flag(line) || !line.trim_start().starts_with(&flag));
+            // What its value is called is only wording.
+            let start = flag.find(" <").map_or(&*flag, |end| &flag[..end + 2]);
+            let mut lines = help.lines().skip_while(|line| !is_flag(line) || !line.trim_start().starts_with(start));
             let first = lines.next().unwrap_or_else(|| panic!("`{command}` has lost `{flag}`"));
             let entry: Vec<_> = [first].into_iter().chain(lines.take_while(|line| !is_flag(line))).collect();
             let words: Vec<_> = entry.iter().flat_map(|line| line.split([' ', ',', ':', ']'])).collect();

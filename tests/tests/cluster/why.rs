@@ -157,6 +157,7 @@ fn one_bad_pod_of_three_is_found(lab: &mut KubeletLab) -> Result<()> {
     let in_pod = |rule: &str| format!("nsenter --net --target $(pgrep -f '^/lab serve db') iptables {rule}");
     let name =
         lab.kubectl("-n shop get pods --field-selector spec.nodeName=master3 -o 'jsonpath={.items[0].metadata.name}'")?;
+    let name = name.trim();
     lab.node(Node::Master3).sh(&in_pod("-A INPUT -j DROP"))?;
     let said = why(lab, ADMINISTRATOR, "deploy/front db.shop:5432 -n shop --launch -t 2s", 2)?.stdout_text();
     require_words(&said, &["1 of 3 endpoints fails", "[master1 → master3]"])?;

@@ -157,7 +157,7 @@ fn retell(mut cause: Cause, culprit: Culprit, earlier: &[&Part], blamed: &Report
     let node = &blamed.node;
     let own = on_node(&cause.summary, node);
     let way = earlier.iter().filter_map(|part| sending(part)).collect::<Vec<_>>().join("; ");
-    cause.evidence.iter_mut().for_each(|evidence| *evidence = naming(evidence, node));
+    cause.evidence.iter_mut().chain(&mut cause.fix.persistence).for_each(|words| *words = naming(words, node));
     cause.summary = match verdict(&cause, blamed) {
         // It fails alike by whichever node it is reached.
         _ if matches!(culprit, Culprit::Service { .. }) => naming(&cause.summary, node),

@@ -25,7 +25,8 @@ fn queries(run: &Run) -> Vec<Query> {
 fn overclaim(run: &Run, whole: Option<&Cause>, lost: &[&Query]) -> Option<String> {
     let mut run = run.clone();
     run.facts().filter(|fact| lost.contains(&&fact.query)).for_each(|fact| fact.answer = None);
-    let (report, node) = (run.report(), run.start.namespace);
+    // Without the facts that show a failure, a `connect()` or a pod's own drop is not reported at all.
+    let (report, node) = (recording::sample::closed(&run.play(|_| {})).pop()?, run.start.namespace);
     let cause = report.cause.clone()?;
     let was_as_sure = whole.is_some_and(|whole| (whole.code, whole.certainty) == (cause.code, Certainty::Observed));
     let problem = match whole {

@@ -154,7 +154,6 @@ impl<'a> Cluster<'a> {
                     .zip([way])
                     .for_each(|(node, way)| servers.entry(node.clone()).or_default().push(way));
             }
-            // What lies outside the cluster is no measure of the cluster, but for its own API server.
             let is_inside = ready.iter().all(|it| it.pod.is_some()) || name.to_string() == "default/kubernetes";
             let is_plain =
                 spec.proxy_name.is_none() && !spec.is_internal_policy_local && is_inside && ready.iter().all(is_sound);
@@ -166,6 +165,11 @@ impl<'a> Cluster<'a> {
                     cluster_ips.push(Way { service: service.clone(), address, endpoints });
                 }
             }
+        }
+        // What lies outside the pods' network is no measure of it, so the API server stands in only for lack of another.
+        let has_pods = |way: &Way| way.endpoints.iter().all(|it| it.pod.is_some());
+        if cluster_ips.iter().any(has_pods) {
+            cluster_ips.retain(has_pods);
         }
         Self { pods, policies, cluster_ips, servers: Vec::from_iter(servers) }
     }
