@@ -90,23 +90,30 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
 
     kernel::verifier_barrier(&mut origin);
     kernel::verifier_barrier(&mut state);
-    let mut flow = if origin.version != 0 { origin } else { packet.flow };
-    let mut selection = selection_of(buffer, parsed, place, (state, origin.version != 0), &mut flow);
+    let has_origin = origin.version != 0;
+    // Old kernels leave no room on the stack for a second tuple, so until the packet is admitted this one is its own.
+    if !has_origin {
+        origin = packet.flow;
+    }
+    let mut selection = selection_of(buffer, parsed, place, (state, has_origin), &mut origin);
     kernel::verifier_barrier(&mut selection);
-    kernel::verifier_barrier(&mut flow);
+    kernel::verifier_barrier(&mut origin);
     let is_selected = selection != selected::NO;
-    if is_selected && !admit(parsed, &flow) {
+    if is_selected && !admit(parsed, &origin) {
         return;
     }
     let Some(Followed { sequence, is_ambiguous, .. }) = follow::syn_of(parsed.sequence) else {
         return;
     };
-    if !is_selected && is_ambiguous == 1 && !is_admitted(sequence, &flow) {
+    if !is_selected && is_ambiguous == 1 && !is_admitted(sequence, &origin) {
         return;
     }
     // Its pod and its replies know it only by the translated tuple.
-    if is_selected && origin.version != 0 && !is_admitted(sequence, &packet.flow) {
+    if is_selected && has_origin && !is_admitted(sequence, &packet.flow) {
         Key::new(sequence, &packet.flow).admit();
+    }
+    if !has_origin {
+        origin.version = 0;
     }
     debug!(&(), "SYN {}: kind {} at point {} in namespace {}", sequence, packet.kind, place.point, place.namespace);
 
