@@ -23,7 +23,7 @@ pub fn meaning(dropped: PacketDrop) -> Option<&'static Meaning> {
 const TTL_RAN_OUT: Meaning = Meaning {
     code: KernelDrop,
     words: "its TTL ran out",
-    advice: "Look for a client with a small TTL, such as a traceroute, or a routing loop before this node.",
+    advice: "Look for a client with a small TTL, such as a traceroute, a rule that sets the TTL, or a routing loop before this node.",
 };
 
 const NO_TUNNEL: Meaning = Meaning {
@@ -263,7 +263,7 @@ const BY_PREFIX: &[(&[&str], Meaning)] = &[
         Meaning {
             code: KernelDrop,
             words: "the bridge has no port for it",
-            advice: "Check that the pod's device is up and on the bridge (bridge link).",
+            advice: "Check that the pod's device is up and on the bridge (bridge link), and that the sender has no stale neighbour entry (ip neighbour).",
         },
     ),
     (

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use model::{
     event::{Device, Place},
-    facts::node::{WiredPod, Wiring},
+    facts::node::{Link, WiredPod, Wiring},
     net::{Family, is_link_local},
     report::{Pod, Scope},
 };
@@ -46,6 +46,12 @@ pub fn target(case: &Case) -> Option<Pod> {
         None if case.transmission.dnat.is_some() && case.packet_drop().is_some() => by_address(case, ip),
         None => None,
     }
+}
+
+/// Whether it is a pod's device, or a bridge of nothing else.
+pub fn is_toward_pods(case: &Case, link: &Link) -> bool {
+    let mut ports = case.links().into_iter().flatten().filter(|port| port.master == Some(link.index)).peekable();
+    link.leads_to_pod() || ports.peek().is_some() && ports.all(Link::leads_to_pod)
 }
 
 /// For a `connect()` that failed before it had a source.

@@ -32,6 +32,7 @@ pub fn of(cause: &Cause, blamed: &Part, whole: &Report, nodes: &Nodes) -> Culpri
     let client = || Culprit::Pod(Peer::new(own.client_pod.as_ref(), own.client.ip));
     match cause.code {
         NeighbourTableFull => node(),
+        WrongMac if dropped_in.is_some_and(|scope| scope != Scope::Node) => node(),
         _ if own.has_failed_in_client() => client(),
         NoEndpoints | NoLocalEndpoints | StaleRule if blames_kube_proxy(cause) => node(),
         NoEndpoints | NoLocalEndpoints | StaleRule | SourceRange | WrongServicePort => service(),

@@ -3,11 +3,16 @@
 use model::net::Hook;
 
 use super::*;
+use crate::diagnose::pods;
 
 pub const FINDER: Finder = Finder::stops(Stage::End, find);
 
 fn find(case: &Case) -> Option<Cause> {
     let dropped = case.packet_drop()?;
+    // A pod's SYN must come through its node, so that one came before the watch.
+    if case.link(dropped.seen.event.input.as_ref()?.index).is_some_and(|link| pods::is_toward_pods(case, link)) {
+        return None;
+    }
     let mut cause = match case.netfilter_drop() {
         // Before conntrack, it may be the reply of a connection that was translated here, and is not selected.
         Some(_) if dropped.known_hook()? == Hook::Prerouting => return None,

@@ -40,6 +40,8 @@ fn find(case: &Case) -> Option<Cause> {
     // A pod that has been deleted since has no routes left, which says nothing of the time before.
     let pod = case.in_pod().filter(|_| pods::wiring(case).is_some())?;
     let cause = reverse_path_filter::find(&pod).or_else(|| no_route::refused_by_routing(&pod));
+    let finders = [neighbour_table_full::find, neighbour_unreachable::for_reply, tc_drop::find];
+    let cause = cause.or_else(|| pod.packet_drop().and_then(|_| finders.iter().find_map(|find| find(&pod))));
     let for_unsent_reply = || no_route::for_reply(&pod).or_else(|| neighbour_unreachable::for_unsent_reply(&pod));
     Some(retell(case, cause.or_else(|| (!is_in_client(case)).then(for_unsent_reply)?)?))
 }

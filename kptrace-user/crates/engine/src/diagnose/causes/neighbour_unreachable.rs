@@ -25,10 +25,11 @@ pub const FINDERS: &[Finder] =
 
 pub fn for_request(case: &Case) -> Option<Cause> {
     let is_request = !case.transmission.has_syn_ack();
-    is_request.then(|| toward_the_target(case).or_else(|| toward_an_endpoint(case)))?
+    is_request
+        .then(|| wrong_pod::unplugged(case).or_else(|| toward_the_target(case)).or_else(|| toward_an_endpoint(case)))?
 }
 
-fn for_reply(case: &Case) -> Option<Cause> {
+pub fn for_reply(case: &Case) -> Option<Cause> {
     case.transmission.has_syn_ack().then(|| toward_the_target(case))?
 }
 

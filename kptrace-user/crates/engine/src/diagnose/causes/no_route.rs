@@ -16,7 +16,10 @@ const MAIN_RULE: u32 = 32766;
 
 pub const FINDERS: &[Finder] = &[
     Finder::stops(Stage::Routing, refused_by_routing),
-    Finder::misdirects(Stage::Routing, took_default_route),
+    // For a pod of this node, more can be said.
+    Finder::misdirects(Stage::Routing, |case| {
+        took_default_route(case).filter(|_| wrong_pod::misrouted(case).is_none())
+    }),
     Finder::stops(Stage::Server, for_reply),
 ];
 
@@ -156,11 +159,18 @@ fn took_default_route(case: &Case) -> Option<Cause> {
     let pod_network = IpNet::new(target, if target.is_ipv4() { 16 } else { 32 }).ok()?;
     let has_pod_address =
         |link: &&model::facts::node::Link| link.addresses.iter().any(|address| pod_network.contains(&address.addr()));
+    // These CNIs always give their device an address, and its routes go when that does.
+    let has_lost_its_address = |link: &model::facts::node::Link| {
+        let is_of_family = |address: &IpNet| Family::of(address.addr()) == Family::Ipv4;
+        target.is_ipv4()
+            && ["flannel.", "vxlan.calico"].iter().any(|name| link.name.starts_with(name))
+            && !link.addresses.iter().any(is_of_family)
+    };
     let overlay = case
         .links()?
         .iter()
         .filter(|link| link.is_tunnel())
-        .find(has_pod_address)
+        .find(|link| has_pod_address(link) || has_lost_its_address(link))
         .filter(|_| !output.is_tunnel() && !has_pod_address(&output))?;
     let question = Question {
         to: target,
@@ -188,8 +198,9 @@ fn took_default_route(case: &Case) -> Option<Cause> {
     Some(
         cause
             .because(format!(
-                "{} has an address in the pod's network, and is {}.",
+                "{} has {}, and is {}.",
                 overlay.name,
+                if has_pod_address(&overlay) { "an address in the pod's network" } else { "lost its address" },
                 if overlay.is_up { "up" } else { "down" }
             ))
             .fix(fix),

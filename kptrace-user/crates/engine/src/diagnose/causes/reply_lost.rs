@@ -15,7 +15,7 @@ fn find(case: &Case) -> Option<Cause> {
         "The SYN-ACK left the right way{way}, yet the client sent its SYN again, so the reply was lost between this node and {client}."
     );
     let fix = Fix::new(format!(
-        "Look beyond this node: a firewall on {client} or on the way that does not let replies from port {} in, or a NAT or anti-spoofing filter that drops them.",
+        "Look beyond this node: a firewall on {client} or on the way that does not let replies from port {} in, or a NAT or anti-spoofing filter that drops them. On this node, only a stale neighbour entry for the next hop could do it.",
         case.destination().port
     ));
     let is_whole = !case.assessment.may_lack_step;

@@ -1,8 +1,10 @@
-use model::net::Family;
+use model::{event::Conntrack, facts::rules::Action, net::Family};
 
 use super::*;
+use crate::diagnose::{decision::Decision, hook_query, words};
 
-pub const FINDERS: &[Finder] = &[Finder::stops(Stage::ReplyTranslation, find)];
+pub const FINDERS: &[Finder] =
+    &[Finder::stops(Stage::ReplyTranslation, find), Finder::stops(Stage::ReplyTranslation, kept_by_node)];
 
 fn find(case: &Case) -> Option<Cause> {
     let target = case.transmission.dnat.filter(|_| case.is_answered())?;
@@ -45,6 +47,46 @@ fn find(case: &Case) -> Option<Cause> {
     };
     let certainty = Certainty::observed_if(bridge.is_none() || value.is_some());
     Some(Cause::new(CauseCode::ReplyNotTranslated, certainty, summary).on_reply().because(evidence).fix(fix))
+}
+
+/// After SNAT the reply is addressed to this node, whose own TCP gets it unless conntrack knows it.
+fn kept_by_node(case: &Case) -> Option<Cause> {
+    let (snat, reply) = (case.transmission.snat?, &case.transmission.reply);
+    let dropped =
+        case.non_netfilter_drop().filter(|it| it.direction() == Direction::Reply && it.reason() == "NO_SOCKET")?;
+    if dropped.seen.tunnel.is_some() || dropped.seen.tuple.destination != snat {
+        return None;
+    }
+    let end = format!("so it was not translated back from {snat}, and this node's own TCP refused it");
+    let cause = if reply.bare().any(|event| event.conntrack == Conntrack::Untracked) {
+        let exemptions =
+            hook_query::evaluate_exemptions(&case.for_detail(), reply).into_iter().flat_map(|it| &it.exemptions);
+        let rule = exemptions
+            .map(Decision::inferred)
+            .find(|rule| rule.summary().is_some_and(|it| it.action == Action::NoTrack));
+        let fix = Fix::new(format!(
+            "Keep replies from port {} out of the notrack rule: NAT needs conntrack in both directions.",
+            case.target().port
+        ));
+        Cause::new(
+            CauseCode::Untracked,
+            Certainty::Observed,
+            format!("A notrack rule exempts the SYN-ACK from conntrack, {end}."),
+        )
+        .also(rule.map(|rule| format!("It matched {}.", rule.name())))
+        .fix(fix)
+    } else {
+        let fix = Fix::new(
+            "Look for a rule that puts one direction into another conntrack zone, and for a program that flushes conntrack.",
+        );
+        Cause::new(
+            CauseCode::ReplyNotTranslated,
+            Certainty::Observed,
+            format!("Conntrack did not recognise the SYN-ACK, {end}."),
+        )
+        .fix(fix)
+    };
+    Some(cause.at(dropped).also(words::drop_evidence(case, dropped)))
 }
 
 fn shared(bridge: &str, state: &str) -> String {

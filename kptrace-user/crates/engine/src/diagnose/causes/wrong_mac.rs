@@ -3,7 +3,7 @@ use model::{event::Place, text};
 use super::*;
 use crate::diagnose::words;
 
-pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Forwarding, find)];
+pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Forwarding, find), Finder::stops(Stage::InsidePod, in_pod)];
 
 fn find(case: &Case) -> Option<Cause> {
     let dropped = case.non_netfilter_drop()?;
@@ -41,4 +41,27 @@ fn find(case: &Case) -> Option<Cause> {
     };
     let cause = Cause::new(CauseCode::WrongMac, Certainty::Observed, summary).at(dropped);
     Some(cause.also(words::drop_evidence(case, dropped)).fix(Fix::new(advice)))
+}
+
+/// The node's own neighbour entry for the pod is the stale one.
+fn in_pod(case: &Case) -> Option<Cause> {
+    let dropped = case.packet_drop().filter(|dropped| !dropped.is_on_node() && dropped.reason() == "OTHERHOST")?;
+    let (stale, pod) = (dropped.drop.destination_mac.as_ref()?, case.in_pod()?);
+    let mac = pod.link(dropped.seen.event.input.as_ref()?.index)?.mac.as_ref().filter(|mac| *mac != stale)?;
+    let port = case.link(case.transmission.last_path().on_node().next_back()?.output.as_ref()?.index)?;
+    let device = port.master.map_or(Some(port), |bridge| case.link(bridge))?;
+    let (packet, ip) = (dropped.packet_name(), dropped.seen.tuple.destination.ip);
+    let summary =
+        format!("The {packet} for {ip} was sent to the MAC address {stale}, but that pod has {mac}, so it dropped it.");
+    // Between two pods of one bridge, the sender is the other pod.
+    let is_routed = case.transmission.last_path().on_node().any(|seen| {
+        seen.place == Place::Sent && seen.output.as_ref().is_some_and(|output| output.index == device.index)
+    });
+    let fix = match is_routed {
+        true => Fix::new("Delete this node's neighbour entry for the pod, which is static or stale.")
+            .command(format!("ip neighbour del {ip} dev {}", text::word(&device.name)), None),
+        false => Fix::new(format!("Delete the neighbour entry for {ip} in the pod that sent it.")),
+    };
+    let cause = Cause::new(CauseCode::WrongMac, Certainty::Observed, summary).at(dropped);
+    Some(cause.also(words::drop_evidence(case, dropped)).fix(fix))
 }
