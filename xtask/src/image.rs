@@ -39,7 +39,7 @@ pub fn build_stock(sh: &Shell, output: &Path) -> Result<()> {
     pack(sh, "docker.io/library/busybox:1.37", &path::absolute(output)?, |root| {
         libraries(sh, [&binary])?.iter().try_for_each(|file| copy(file, root, file))?;
         copy(Path::new("/bin/busybox"), root, Path::new("/bin/busybox"))?;
-        Ok(["sh", "head", "chmod", "mv", "sleep"]
+        Ok(["sh", "head", "gzip", "chmod", "mv", "sleep"]
             .iter()
             .try_for_each(|name| symlink("busybox", root.join("bin").join(name)))?)
     })

@@ -200,6 +200,7 @@ fn a_sweep_ends_in_the_culprits_name(lab: &mut KubeletLab) -> Result<()> {
     lab.node(Node::Master3).sh("iptables -I FORWARD -i cni0 -m conntrack --ctstate NEW -j DROP")?;
     run(lab, "tracer", &["check", "-A"], 0)?;
     let said = why(lab, "tracer", "-t 2s", 2)?.stdout_text();
+    ensure!(!said.contains("API server"), "an agent lost the API server:\n{said}");
     ensure!(said.ends_with("At fault master3 (firewall-drop)\n"), "master3 is not the last word:\n{said}");
     Ok(())
 }

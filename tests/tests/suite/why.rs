@@ -193,6 +193,7 @@ fn faults_of_the_source_and_the_service() -> Result<()> {
     add_service(&mut lab, "headless", 0)?;
     why(&lab, "pod/front svc/idle", 2, service("idle", "no-endpoints"))?;
     why(&lab, "pod/front svc/headless", 2, service("headless", "no-endpoints"))?;
+    why(&lab, "pod/front svc/db:80", 2, service("db", "wrong-service-port"))?;
     require_words(&run(&lab, "pod/front svc/db:sql", 3)?.stderr_text(), &["svc/db has no TCP port sql; it has 443"])?;
     require_words(&run(&lab, "pod/frnot svc/db", 3)?.stderr_text(), &["Did you mean shop/front?"])?;
 

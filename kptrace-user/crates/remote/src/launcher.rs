@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     hash::{BuildHasher, RandomState},
+    sync::OnceLock,
     time::Duration,
 };
 
@@ -48,7 +49,7 @@ impl Launcher {
         keeps_text: bool,
         events: mpsc::Sender<(usize, Event)>,
     ) -> Result<Self> {
-        let (readers, run) = (start_readers(events.clone())?, RandomState::new().hash_one(()) >> 40);
+        let (readers, run) = (readers()?, RandomState::new().hash_one(()) >> 40);
         Ok(Self {
             request,
             addresses: HashMap::new(),
@@ -111,10 +112,15 @@ impl Launcher {
     }
 }
 
-/// Reading the agents is half of the work, so it has a thread of its own, which ends with the fleet.
-fn start_readers(events: mpsc::Sender<(usize, Event)>) -> Result<Handle> {
+/// Reading the agents is half of the work, so it has a thread of its own. That lasts as long as the process, since the
+/// connections that it opens are also used for other requests.
+fn readers() -> Result<Handle> {
+    static READERS: OnceLock<Handle> = OnceLock::new();
+    if let Some(handle) = READERS.get() {
+        return Ok(handle.clone());
+    }
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let handle = runtime.handle().clone();
-    std::thread::Builder::new().name("agents".into()).spawn(move || runtime.block_on(events.closed()))?;
-    Ok(handle)
+    std::thread::Builder::new().name("agents".into()).spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(READERS.get_or_init(|| handle).clone())
 }

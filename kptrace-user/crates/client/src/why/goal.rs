@@ -110,6 +110,7 @@ impl Aim {
         let cluster_ips = service.addresses.iter().filter(|(_, role)| *role == Role::ClusterIp).map(|(ip, _)| *ip);
         let port = service.tcp_ports().find(|port| port.port == number);
         let mut goal = port.map(|port| Goal::behind(agents, catalog, name, port, here)).unwrap_or_default();
+        goal.service.get_or_insert(Service { name: name.clone(), port_name: None, source: cluster::Source::Api });
         goal.addresses = cluster_ips.clone().map(|ip| Address { ip, port: number }).collect();
         goal.is_policy_local = service.is_internal_policy_local && !service.is_headless;
         Ok(Self { name: title, hosts: cluster_ips.map(|ip| ip.to_string()).collect(), port: number, goal: Some(goal) })

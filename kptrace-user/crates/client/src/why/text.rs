@@ -5,6 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use anstyle::{AnsiColor, Style};
 use model::{
     check::State,
+    report::Report,
     text::{self, printable},
 };
 use output::story::{Look, hanging};
@@ -22,11 +23,7 @@ pub fn text(answer: &Answer, look: Look) -> String {
     parts.extend(answer.blames.iter().take(MAX_STORIES).map(|blame| story(blame, look)));
     if answer.state == State::Ok && answer.node_ports.is_none() {
         let first = answer.tries.iter().find_map(|it| it.report.as_ref());
-        parts.extend(
-            first.map(|report| {
-                format!("{}\n{}", look.headline(report), look.story(report).trim_end_matches('\n')) + "\n"
-            }),
-        );
+        parts.extend(first.map(|report| (heading(report, look) + &look.story(report)).trim_end().to_owned() + "\n"));
     }
     let rest = answer.blames.iter().skip(MAX_STORIES).map(|blame| ("Also", with_code(&blame.verdict)));
     let unknown = answer
@@ -112,15 +109,13 @@ fn by_node(answer: &Answer, look: Look) -> String {
     nodes.iter().take(MAX_NODES).map(row).chain(more).chain(node_ports).collect()
 }
 
+fn heading(report: &Report, look: Look) -> String {
+    let route = if report.hops.is_empty() { String::new() } else { format!("  [{}]", printable(&report.route())) };
+    format!("{}{route}\n", look.headline(report))
+}
+
 fn story(blame: &Blame, look: Look) -> String {
-    let mut words = match &blame.report {
-        Some(report) => {
-            let route =
-                if report.hops.is_empty() { String::new() } else { format!("  [{}]", printable(&report.route())) };
-            format!("{}{route}\n{}", look.headline(report), look.path(report))
-        }
-        None => String::new(),
-    };
+    let mut words: String = blame.report.iter().map(|report| heading(report, look) + &look.path(report)).collect();
     words += &match &blame.verdict.cause {
         Some(cause) => look.cause(cause, blame.report.as_ref().and_then(|report| report.rule.as_ref())),
         None => look.labelled("Why", &blame.verdict.summary),

@@ -2,10 +2,17 @@
 
 use std::{
     env, fs,
+    io::Read,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, ensure};
+use flate2::{Compression, bufread::GzEncoder};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
 use model::report::NodeProblem;
 use object::{
     Architecture, Endianness, Object, elf,
@@ -19,7 +26,8 @@ pub const WAY_OUT: &str =
     "Give --agent-binary a static kptrace for Linux, as `cargo xtask dist` builds it, or install the DaemonSet";
 
 pub struct Binary {
-    pub bytes: Vec<u8>,
+    /// It is packed while the pods start.
+    pub gzipped: Shared<BoxFuture<'static, Arc<[u8]>>>,
     /// As Go names it.
     architecture: &'static str,
     is_static: bool,
@@ -48,7 +56,13 @@ fn read(path: &Path) -> Result<Binary> {
         _ => "another architecture",
     };
     let is_static = file.elf_program_headers().iter().all(|header| header.p_type(file.endian()) != elf::PT_INTERP);
-    Ok(Binary { bytes, architecture, is_static })
+    let packing = tokio::task::spawn_blocking(move || {
+        let mut packed = Vec::new();
+        GzEncoder::new(&*bytes, Compression::new(3)).read_to_end(&mut packed).map(|_| packed)
+    });
+    // Reading from memory cannot fail.
+    let gzipped = packing.map(|packed| packed.ok().and_then(Result::ok).unwrap_or_default().into()).boxed().shared();
+    Ok(Binary { gzipped, architecture, is_static })
 }
 
 pub fn for_node<'a>(binaries: &'a [Binary], post: &Post) -> Result<&'a Binary, Trouble> {

@@ -125,7 +125,7 @@ impl OnDemand {
             }
         }
         let upload = async |(node, name, binary): (&SmolStr, String, &Binary)| {
-            let sent = upload::send(&api, &name, &binary.bytes).await;
+            let sent = upload::send(&api, &name, &binary.gzipped.clone().await).await;
             (node.clone(), sent.map(|()| ObjectName { namespace: plan.namespace.as_str().into(), name: name.into() }))
         };
         results.extend(stream::iter(running).map(upload).buffer_unordered(AT_ONCE).collect::<Vec<_>>().await);

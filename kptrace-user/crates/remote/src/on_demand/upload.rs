@@ -23,17 +23,17 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_COMPLAINT: u64 = 200;
 const CANNOT_RUN: u8 = 99;
 
-pub async fn send(pods: &Api<Pod>, pod: &str, program: &[u8]) -> Result<(), Trouble> {
+pub async fn send(pods: &Api<Pod>, pod: &str, gzipped: &[u8]) -> Result<(), Trouble> {
     // Before Kubernetes 1.30, stdin cannot be closed alone, so the length says where it ends.
     let script = format!(
-        "set -e; cd {DIRECTORY}; head -c {} > new; chmod 755 new; ./new --version > /dev/null || exit {CANNOT_RUN}; mv new kptrace",
-        program.len()
+        "set -e; cd {DIRECTORY}; head -c {} | gzip -d > new; chmod 755 new; ./new --version > /dev/null || exit {CANNOT_RUN}; mv new kptrace",
+        gzipped.len()
     );
     let streams = AttachParams::default().stdin(true).max_stdin_buf_size(PIECE);
     let Process { mut stdin, stderr, exit, stdout: _stdout } =
         process::exec(pods, pod, ["sh", "-c", &script].map(Into::into).into(), &streams).await?;
     let stalled = |_| Trouble::new(NodeProblem::Slow, "sending it the program has stalled");
-    for piece in program.chunks(PIECE) {
+    for piece in gzipped.chunks(PIECE) {
         // If the script has ended, its status says why.
         if timeout(PATIENCE, stdin.write_all(piece)).await.map_err(stalled)?.is_err() {
             break;
@@ -50,7 +50,9 @@ pub async fn send(pods: &Api<Pod>, pod: &str, program: &[u8]) -> Result<(), Trou
     let words = match exit.status() {
         Some(0) => return Ok(()),
         Some(CANNOT_RUN) => format!("this kptrace does not run in its pod ({complaint}). {WAY_OUT}"),
-        Some(_) => format!("its pod cannot store the program ({complaint}). The image needs sh, head, chmod and mv"),
+        Some(_) => {
+            format!("its pod cannot store the program ({complaint}). The image needs sh, head, gzip, chmod and mv")
+        }
         None => return Err(exit.trouble(false)),
     };
     Err(Trouble::new(NodeProblem::NoAgent, words))
