@@ -82,11 +82,6 @@ fn verdict(plan: &Plan, probe: &Probe, report: Option<&Arc<Report>>) -> Verdict 
     }
     match (&probe.failure, cause) {
         (Some(_), Some(cause)) if cause.code == CauseCode::NoSourcePort => Verdict::failure(cause.clone()),
-        // Its node knows no Service at that port.
-        (Some(_), Some(cause)) if let (CauseCode::WrongServicePort, Some(service)) = (cause.code, &plan.service) => {
-            let culprit = Some(Culprit::Service { service: service.name.clone() });
-            Verdict::failure(Cause { culprit, ..cause.clone() })
-        }
         (None, Some(cause)) if cause.code == CauseCode::StaleRule => {
             Verdict { state: State::Warning, ..Verdict::failure(cause.clone()) }
         }

@@ -164,7 +164,10 @@ fn report(case: &Case, id: SmolStr) -> Report {
         },
         outcome: outcome(case, diagnosis.cause.as_ref()),
         reply_microseconds: reply_time.map(|reply| reply.time.since(transmission.started).as_micros() as u64),
-        service: case.intent.as_ref().map(|intent| intent.service.clone()),
+        service: match diagnosis.cause.as_ref().map(|cause| cause.code) {
+            Some(CauseCode::WrongServicePort) => causes::wrong_service_port::service_at_address(case),
+            _ => case.intent.as_ref().map(|intent| intent.service.clone()),
+        },
         pod: case.pod(),
         client_pod: pods::client(case),
         listener: listener.and_then(|socket| case.facts.owner(socket).known()).cloned(),

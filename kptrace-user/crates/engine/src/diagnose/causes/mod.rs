@@ -44,7 +44,7 @@ mod tunnel;
 mod untracked;
 mod wrong_mac;
 mod wrong_pod;
-mod wrong_service_port;
+pub(super) mod wrong_service_port;
 
 use std::sync::LazyLock;
 

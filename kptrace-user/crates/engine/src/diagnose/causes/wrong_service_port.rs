@@ -1,6 +1,7 @@
 use model::{
     event::Packet,
     facts::cluster::{OfferedPort, Source},
+    report::Service,
     text,
 };
 
@@ -8,6 +9,24 @@ use super::*;
 use crate::diagnose::{format_1, words};
 
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::ServiceMatch, find)];
+
+/// The Service that has the destination's address, whatever its ports.
+pub fn service_at_address(case: &Case) -> Option<Service> {
+    let (ports, source) = offered(case)?;
+    Some(Service { name: ports.first()?.service.clone(), port_name: None, source })
+}
+
+/// The ports at the destination's address, and how they are known.
+fn offered<'a>(case: &Case<'a>) -> Option<(Vec<&'a OfferedPort>, Source)> {
+    let destination = case.destination();
+    let source = case.facts.services(destination).known().map_or(Source::Rules, |lookup| lookup.source);
+    let ports = match source {
+        _ if destination.ip.is_unspecified() => return None,
+        Source::Rules => case.facts.proxy_ports(destination),
+        _ => case.facts.ports_at(destination.ip),
+    };
+    Some((ports.known()?.iter().filter(|offered| !offered.is_node_port).collect(), source))
+}
 
 fn find(case: &Case) -> Option<Cause> {
     let destination = case.destination();
@@ -21,12 +40,7 @@ fn find(case: &Case) -> Option<Cause> {
         return None;
     }
     let lookup = case.facts.services(destination).known().filter(|lookup| lookup.source != Source::Rules);
-    let ports = match lookup {
-        _ if destination.ip.is_unspecified() => return None,
-        Some(_) => case.facts.ports_at(destination.ip),
-        None => case.facts.proxy_ports(destination),
-    };
-    let ports: Vec<&OfferedPort> = ports.known()?.iter().filter(|offered| !offered.is_node_port).collect();
+    let ports = offered(case)?.0;
     let (service, port) = (&ports.first()?.service, destination.port);
     if ports.iter().any(|offered| offered.port == port && offered.protocol == "TCP") {
         return None;
