@@ -123,7 +123,10 @@ fn the_disk_fills() -> Result<()> {
     let mut printing = watch_in_shell(&host, "--output json > ~/one/output.json")?;
     printing.wait_for_stderr(READY)?;
     let mut recording = Watch::start(&host, &with_port(&["--no-api", "--write", "/run/lab/two/watch.kpt"]))?;
-    knock(&host, KNOCKS)?;
+    // A burst alone may fill the disk with one batch of events, of which a replay can judge none.
+    knock(&host, 1)?;
+    recording.wait_until(|output| output.only_attempt().map(drop))?;
+    knock(&host, KNOCKS - 1)?;
     let is_told = |process: &Process| process.stderr_text().contains("No space left on device");
     ensure!(printing.wait()?.code() == Some(1) && is_told(&printing), "{}", printing.log());
 
