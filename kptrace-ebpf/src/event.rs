@@ -1,4 +1,4 @@
-//! The record that a probe writes for each packet event of a handshake packet.
+//! The record that a probe writes for each packet event of a handshake packet or a followed datagram.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -21,7 +21,7 @@ pub struct Event {
     /// The inode of the network namespace, or 0 when the packet has neither device nor socket.
     pub namespace: u32,
     pub mark: u32,
-    /// The sequence number of the SYN that this packet is, answers or quotes.
+    /// The sequence number of the SYN that this packet is, answers or quotes. In UDP, a number that the probes give the packet.
     pub sequence: u32,
     pub drop_reason: u32,
     pub input: Device,
@@ -29,6 +29,8 @@ pub struct Event {
     pub packet: Packet,
     /// The connection's tuple before any NAT, from conntrack. Its `version` is 0 if there is none.
     pub origin: Flow,
+    /// Zeros in TCP.
+    pub datagram: Datagram,
     /// For a SYN-ACK with an `origin`, the source that conntrack expects of a reply: the real server.
     pub server: Address,
     /// In network order.
@@ -44,8 +46,34 @@ pub struct Event {
     /// One of [`selected`]. Only a selected packet may open an attempt.
     pub selected: u8,
     pub headers_length: u32,
-    /// The packet from its first IP header to the end of its TCP header. Never payload.
+    /// The packet from its first IP header to the end of its TCP or UDP header. Of a payload, only DNS's fixed header.
     pub headers: [u8; HEADER_ROOM],
+}
+
+/// What the probes know of a UDP packet besides its headers.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Datagram {
+    /// For a reply or an ICMP error, the `sequence` of the flow's latest request that was followed.
+    pub answers: u32,
+    /// For a request, how many its flow has had, with this one.
+    pub count: u32,
+    /// How many of those were dropped without being followed.
+    pub drops: u32,
+    /// Any of [`datagram_flag`].
+    pub flags: u32,
+}
+
+pub mod datagram_flag {
+    pub const REPLY: u32 = 1;
+    /// Its flow is DNS's, so its headers end with DNS's.
+    pub const DNS: u32 = 2;
+    /// Only its first fragment is here.
+    pub const FRAGMENT: u32 = 4;
+    /// To conntrack, it travels in its flow's reply direction.
+    pub const CONNTRACK_REPLY: u32 = 8;
+    /// Conntrack has seen a reply in its flow.
+    pub const SEEN_REPLY: u32 = 16;
 }
 
 /// A `connect()` that failed before it made a packet. Its size tells it from an [`Event`].
@@ -62,11 +90,11 @@ pub struct FailedConnect {
     pub process: [u8; 16],
 }
 
-/// What the headers of a handshake packet say.
+/// What the headers of a followed packet say.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Packet {
-    /// The TCP tuple. For an ICMP error, the tuple of the SYN that it quotes.
+    /// For an ICMP error, the tuple of the packet that it quotes.
     pub flow: Flow,
     /// The outer header of a tunnel packet.
     pub outer: Flow,
@@ -74,8 +102,8 @@ pub struct Packet {
     pub icmp_sender: Address,
     /// The outer header's IPv4 identification, in network order.
     pub outer_id: u16,
-    /// Where the TCP header starts, counted from the first IP header.
-    pub tcp_offset: u16,
+    /// Where the TCP or UDP header starts, counted from the first IP header.
+    pub transport_offset: u16,
     /// One of [`kind`].
     pub kind: u8,
     /// One of [`tunnel`].
@@ -108,7 +136,7 @@ pub struct Device {
 pub mod lost {
     /// Packet events of a followed packet.
     pub const EVENTS: u32 = 0;
-    /// Selected SYNs that were not followed at all.
+    /// Selected SYNs, and datagrams whose turn it was, that were not followed at all.
     pub const SYNS: u32 = 1;
 }
 
@@ -124,6 +152,8 @@ pub mod selected {
     pub const YES: u8 = 1;
     /// Only if its attempt fails.
     pub const IF_FAILING: u8 = 2;
+    /// Only in the map of targets, added to `YES`: UDP to this one is DNS, whatever its port.
+    pub const DNS: u8 = 0x80;
 }
 
 /// Where a packet was seen.
@@ -135,7 +165,7 @@ pub mod point {
     pub const DROPPED: u8 = 5;
 }
 
-/// A packet's part in the handshake.
+/// A packet's part in the handshake, or in a UDP flow.
 pub mod kind {
     pub const SYN: u8 = 1;
     pub const SYN_ACK: u8 = 2;
@@ -144,6 +174,9 @@ pub mod kind {
     pub const ICMP_ERROR: u8 = 4;
     /// The client's reset in answer to a SYN-ACK, as from a half-open scan.
     pub const CLIENT_RESET: u8 = 5;
+    pub const DATAGRAM: u8 = 6;
+    /// An ICMP error that quotes a datagram.
+    pub const DATAGRAM_ERROR: u8 = 7;
 }
 
 pub mod tunnel {

@@ -1,4 +1,4 @@
-//! The maps through which user space tells the probes which SYNs to follow.
+//! The maps through which user space tells the probes which SYNs and datagrams to follow.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -24,6 +24,9 @@ pub struct Scope {
     pub namespace: u32,
     /// The [`list`]s that are in use. The others do not restrict anything.
     pub lists: u32,
+    /// 1 for each protocol that is followed.
+    pub has_tcp: u16,
+    pub has_udp: u16,
     /// UDP ports that carry VXLAN; unused places are 0.
     pub vxlan_ports: [u16; 4],
     /// UDP ports that carry Geneve; unused places are 0.

@@ -9,6 +9,8 @@ pub const KUBERNETES_VERSION: &str = "1.34.3";
 /// This kube-proxy still holds a listening socket on each NodePort.
 pub const OLD_KUBE_PROXY_VERSION: &str = "1.23.6";
 
+pub const COREDNS_VERSION: &str = "1.8.4";
+
 /// The prefix that holds etcd, kube-apiserver, kube-proxy and kubectl.
 pub fn kubernetes() -> Result<PathBuf> {
     prefix("kubernetes", KUBERNETES_VERSION)
@@ -16,6 +18,10 @@ pub fn kubernetes() -> Result<PathBuf> {
 
 pub fn old_kube_proxy() -> Result<PathBuf> {
     prefix("kube-proxy", OLD_KUBE_PROXY_VERSION)
+}
+
+pub fn coredns() -> Result<PathBuf> {
+    prefix("coredns", COREDNS_VERSION)
 }
 
 /// Debian's Prometheus, unpacked for its `promtool`.

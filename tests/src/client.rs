@@ -1,4 +1,4 @@
-//! One TCP connection from a host, and what the client saw of it.
+//! One TCP connection or UDP flow from a host, and what the client saw of it.
 
 use std::{
     io::{BufRead, BufReader, ErrorKind},
@@ -10,7 +10,11 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use socket2::{Domain, Socket, Type};
 
-use crate::{host::Host, wait};
+use crate::{
+    host::Host,
+    udp::{self, Datagrams},
+    wait,
+};
 
 /// How long a client waits when it should get nothing: enough to send its SYN a second time.
 pub const SILENCE: Duration = Duration::from_millis(1500);
@@ -40,6 +44,8 @@ pub struct Dial {
     pub to: SocketAddr,
     /// Zero lets the kernel choose.
     pub source_port: u16,
+    /// `None` for TCP.
+    pub udp: Option<Datagrams>,
 }
 
 pub struct Connection {
@@ -52,12 +58,17 @@ pub struct Connection {
 
 impl Dial {
     pub fn to(to: SocketAddr) -> Self {
-        Self { to, source_port: 0 }
+        Self { to, source_port: 0, udp: None }
+    }
+
+    pub fn udp(to: SocketAddr) -> Self {
+        Self { udp: Some(Datagrams::default()), ..Self::to(to) }
     }
 
     /// Connects once, and fails unless the client sees `expected`.
     pub fn expect(self, from: &Host, expected: &Sees) -> Result<Connection> {
         let (handshake, greeting) = match expected {
+            Sees::Timeout if self.udp.is_some() => (SILENCE / 3, SILENCE),
             Sees::Timeout => (SILENCE, SILENCE),
             Sees::Hang => (wait::PATIENCE, SILENCE),
             _ => (wait::PATIENCE, wait::PATIENCE),
@@ -79,6 +90,11 @@ impl Dial {
 
     /// Connects from the calling thread's network, waiting so long for each stage.
     pub fn connect(self, handshake: Duration, greeting: Duration) -> Result<Connection> {
+        if let Some(datagrams) = self.udp {
+            let (socket, started) = (udp::connect(self.source_port, self.to)?, Instant::now());
+            let (saw, source_port) = (datagrams.exchange(&socket, handshake)?, socket.local_addr()?.port());
+            return Ok(Connection { saw, started, source_port, _stream: None });
+        }
         let socket = Socket::new(Domain::for_address(self.to), Type::STREAM, None)?;
         let any: IpAddr = match self.to {
             SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),

@@ -138,6 +138,11 @@ impl Lab {
         Ok(())
     }
 
+    /// Keeps a process running for as long as the lab lasts.
+    pub fn keep(&mut self, process: Process) {
+        self.servers.push(process);
+    }
+
     pub fn freeze(&mut self, node: Node) -> Result<()> {
         self.proxies.get_mut(&node).with_context(|| format!("{node} runs no kube-proxy"))?.freeze()
     }

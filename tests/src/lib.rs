@@ -9,6 +9,7 @@
 pub mod cache;
 pub mod client;
 pub mod cluster;
+pub mod dns;
 mod firewall;
 pub mod host;
 pub mod joins;
@@ -18,6 +19,7 @@ pub mod network;
 pub mod runner;
 pub mod scenario;
 pub mod server;
+pub mod udp;
 pub mod wait;
 pub mod watch;
 

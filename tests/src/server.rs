@@ -10,10 +10,14 @@ use std::{
 };
 
 use anyhow::Result;
+use clap::ValueEnum;
 use serde::Deserialize;
 use socket2::{Domain, SockFilter, Socket, Type};
 
-use crate::host::{self, Host, Process};
+use crate::{
+    host::{self, Host, Process},
+    udp::Behaviour,
+};
 
 #[derive(Clone, Debug, Deserialize, clap::Args)]
 #[serde(deny_unknown_fields)]
@@ -33,6 +37,9 @@ pub struct Server {
     #[arg(long)]
     #[serde(default)]
     pub transparent: bool,
+    /// Serve UDP in place of TCP, in this way.
+    #[arg(long)]
+    pub udp: Option<Behaviour>,
     /// Seconds to wait before listening, as a server that is starting up.
     #[arg(long, default_value_t = 0)]
     #[serde(skip)]
@@ -49,7 +56,7 @@ pub enum Filter {
 impl Server {
     pub fn on_port(name: &str, port: u16) -> Self {
         let listen = (Ipv6Addr::UNSPECIFIED, port).into();
-        Self { name: name.into(), listen, stuck: false, filter: None, transparent: false, delay: 0 }
+        Self { name: name.into(), listen, stuck: false, filter: None, transparent: false, udp: None, delay: 0 }
     }
 
     /// Starts the server as a process of `host`, and returns once it listens.
@@ -58,6 +65,7 @@ impl Server {
         command.arg0(&self.name).args(["serve", &self.name, &self.listen.to_string()]);
         command.args(self.filter.map(|it| if it == Filter::Drop { "--filter=drop" } else { "--filter=accept" }));
         command.args(self.transparent.then_some("--transparent"));
+        command.args(self.udp.and_then(|it| it.to_possible_value()).map(|it| format!("--udp={}", it.get_name())));
         let mut process = host.spawn(command.args(self.stuck.then_some("--stuck")))?;
         process.wait_for_stderr("listening")?;
         Ok(process)
@@ -67,6 +75,9 @@ impl Server {
     pub fn serve(&self) -> Result<()> {
         rustix::thread::set_name(&CString::new(self.name.as_str())?)?;
         thread::sleep(Duration::from_secs(self.delay));
+        if let Some(behaviour) = self.udp {
+            return behaviour.serve(&self.name, self.listen);
+        }
         let socket = Socket::new(Domain::for_address(self.listen), Type::STREAM, None)?;
         socket.set_reuse_address(true)?;
         if self.transparent {

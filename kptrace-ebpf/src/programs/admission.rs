@@ -65,7 +65,7 @@ fn hash(address: &Address, port: u16) -> u64 {
 }
 
 #[inline(always)]
-fn mix(state: u64, word: u32) -> u64 {
+pub fn mix(state: u64, word: u32) -> u64 {
     let product = (state ^ u64::from(word)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     product ^ (product >> 29)
 }

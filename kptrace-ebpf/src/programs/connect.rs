@@ -3,7 +3,7 @@
 use aya_ebpf::{
     helpers::{
         bpf_get_current_pid_tgid,
-        generated::{bpf_get_current_comm, bpf_get_current_task, bpf_ktime_get_ns},
+        generated::{bpf_get_current_comm, bpf_get_current_task},
     },
     macros::map,
     maps::HashMap,
@@ -114,13 +114,13 @@ fn address(version: u32, base: u64, offset: u32) -> Address {
 
 #[inline(always)]
 fn report(failed: &mut FailedConnect) {
-    if follow::selection_of(&failed.flow) != selected::YES {
+    if !follow::has_tcp() || follow::selection_of(&failed.flow) & !selected::DNS != selected::YES {
         return;
     }
     failed.pid = (bpf_get_current_pid_tgid() >> 32) as u32;
-    // SAFETY: The second helper writes exactly the name's bytes.
+    failed.time = kernel::now();
+    // SAFETY: The helper writes exactly the name's bytes.
     unsafe {
-        failed.time = bpf_ktime_get_ns();
         bpf_get_current_comm(failed.process.as_mut_ptr().cast(), size_of_val(&failed.process) as u32);
     }
     record::failed_connect(failed);

@@ -49,6 +49,16 @@ pub fn node_namespace() -> u32 {
 }
 
 #[inline(always)]
+pub fn has_tcp() -> bool {
+    frozen(&SCOPE.has_tcp) == 1
+}
+
+#[inline(always)]
+pub fn has_udp() -> bool {
+    frozen(&SCOPE.has_udp) == 1
+}
+
+#[inline(always)]
 pub fn tunnel_on_port(port: u16) -> u8 {
     let carries = |known: &'static u16| frozen(known) == port;
     if port == 0 {
@@ -73,7 +83,7 @@ fn has_port(first_word: u32, port: u16) -> bool {
     PORTS.get(first_word + u32::from(port / 64)).is_some_and(|word| (word >> (port % 64)) & 1 == 1)
 }
 
-/// One of [`selected`].
+/// One of [`selected`], with [`selected::DNS`] added for such a target.
 #[inline(always)]
 pub fn selection_of(flow: &Flow) -> u8 {
     let port = flow.destination_port;

@@ -1,9 +1,9 @@
 //! Reads kernel structures at the offsets that user space found in BTF.
 
-use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
+use aya_ebpf::helpers::generated::{bpf_ktime_get_ns, bpf_probe_read_kernel};
 use bytemuck::Pod;
 use kptrace_ebpf::{
-    event::{self, Flow, conntrack},
+    event::{self, Flow, conntrack, datagram_flag},
     layout::{ABSENT, Layout},
 };
 
@@ -64,8 +64,16 @@ pub fn verifier_barrier<T: Pod>(value: &mut T) {
     unsafe { bpf_probe_read_kernel(place.cast(), size_of::<T>() as u32, place.cast()) };
 }
 
+/// `CLOCK_MONOTONIC`, in nanoseconds.
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: The helper has no preconditions.
+    unsafe { bpf_ktime_get_ns() }
+}
+
 /// The low bits of a packet's pointer to its conntrack entry, which say what it is to that entry.
 const INFO_BITS: u64 = 7;
+const IP_CT_IS_REPLY: u64 = 3;
 
 /// A `struct sk_buff`.
 #[derive(Clone, Copy)]
@@ -110,6 +118,23 @@ impl Buffer {
     #[inline(always)]
     pub fn device(self) -> Device {
         Device(read(self.0, offset!(skb_device)))
+    }
+
+    /// Tells this buffer from others. The verifier allows no arithmetic on a pointer, except to subtract another.
+    #[inline(always)]
+    pub fn number(self) -> u64 {
+        let mut number = self.0;
+        // SAFETY: It only subtracts one register from another.
+        unsafe { core::arch::asm!("{} -= {}", inout(reg) number, in(reg) &raw const LAYOUT, options(nomem, pure)) };
+        number
+    }
+
+    /// Tells a packet's device from those of any namespace.
+    #[inline(always)]
+    pub fn device_number(self) -> u32 {
+        let device = field(self.0, offset!(skb_device));
+        let namespace: u32 = field(field(device, offset!(device_namespace)), offset!(namespace_inode));
+        namespace << 16 ^ field::<u32>(device, offset!(device_index))
     }
 
     #[inline(always)]
@@ -183,6 +208,11 @@ impl Buffer {
         read(read(file, offset!(file_inode)), offset!(inode_number))
     }
 
+    #[inline(always)]
+    pub fn has_conntrack(self) -> bool {
+        offset!(skb_conntrack) != ABSENT && field::<u64>(self.0, offset!(skb_conntrack)) != 0
+    }
+
     /// The port that the client asked for, or 0 if conntrack does not tell.
     #[inline(always)]
     pub fn original_port(self) -> u16 {
@@ -193,6 +223,20 @@ impl Buffer {
             0 => 0,
             entry => u16::from_be(read(entry, offset!(conntrack_destination_port))),
         }
+    }
+
+    /// The [`datagram_flag`]s that its conntrack entry decides.
+    #[inline(always)]
+    pub fn conntrack_flags(self) -> u32 {
+        const IPS_SEEN_REPLY: u32 = 1 << 1;
+        if offset!(skb_conntrack) == ABSENT {
+            return 0;
+        }
+        let word: u64 = field(self.0, offset!(skb_conntrack));
+        let (entry, is_readable) = (word & !INFO_BITS, offset!(conntrack_status) != ABSENT);
+        let status: u32 = if is_readable { read(entry, offset!(conntrack_status)) } else { 0 };
+        let is_reply = entry != 0 && word & INFO_BITS >= IP_CT_IS_REPLY;
+        u32::from(is_reply) * datagram_flag::CONNTRACK_REPLY + (status & IPS_SEEN_REPLY) / 2 * datagram_flag::SEEN_REPLY
     }
 
     /// For a packet whose conntrack entry can be read.
@@ -207,7 +251,6 @@ impl Buffer {
     /// travels in the direction that `is_reply` expects.
     #[inline(always)]
     pub fn conntrack(self, version: u32, is_reply: bool, origin: &mut Flow) -> u8 {
-        const IP_CT_IS_REPLY: u64 = 3;
         const IP_CT_UNTRACKED: u64 = 7;
         const IPS_CONFIRMED: u64 = 1 << 3;
         const IPS_TEMPLATE: u64 = 1 << 11;

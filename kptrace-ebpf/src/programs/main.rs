@@ -6,6 +6,8 @@
 
 mod admission;
 mod connect;
+mod datagram;
+mod flows;
 mod follow;
 mod gate;
 mod kernel;
@@ -29,6 +31,7 @@ use crate::{
 const NF_ACCEPT: i32 = 1;
 const NF_INET_PRE_ROUTING: u8 = 0;
 const NF_INET_LOCAL_OUT: u8 = 3;
+const NF_INET_POST_ROUTING: u8 = 4;
 
 #[btf_tracepoint(function = "netif_receive_skb")]
 pub fn kpt_received(context: BtfTracePointContext) -> i32 {
@@ -36,8 +39,9 @@ pub fn kpt_received(context: BtfTracePointContext) -> i32 {
     if gate::is_idle() && !buffer.is_on_node() {
         return 0;
     }
+    datagram::forget_latest();
     if let Some(headers) = buffer.headers_on_arrival() {
-        record::if_followed(buffer, headers, Opening::BeforeNat, || Place {
+        record::if_followed(buffer, headers, (point::RECEIVED, 0), Opening::BeforeNat, || Place {
             input: buffer.device(),
             ..Place::new(point::RECEIVED, buffer.namespace())
         });
@@ -54,7 +58,7 @@ pub fn kpt_sent(context: BtfTracePointContext) -> i32 {
         return 0;
     }
     if let Some(headers) = buffer.headers() {
-        record::if_followed(buffer, headers, opening, || Place {
+        record::if_followed(buffer, headers, (point::SENT, 0), opening, || Place {
             output: buffer.device(),
             ..Place::new(point::SENT, buffer.namespace())
         });
@@ -74,7 +78,7 @@ pub fn kpt_dropped(context: BtfTracePointContext) -> i32 {
         0
     };
     if let Some(headers) = buffer.headers() {
-        record::if_followed(buffer, headers, Opening::AtDrop, || Place {
+        record::if_followed(buffer, headers, (point::DROPPED, 0), Opening::AtDrop, || Place {
             input: buffer.device(),
             drop_location,
             drop_reason,
@@ -140,7 +144,7 @@ fn in_hook(context: u64, point: u8) -> i32 {
         return NF_ACCEPT;
     }
     let opening = if may_be_first { Opening::BeforeNat } else { Opening::Never };
-    record::if_followed(buffer, buffer.network_headers(), opening, || {
+    record::if_followed(buffer, buffer.network_headers(), (point, hook), opening, || {
         Place {
             hook,
             input: Device(kernel::read(state, offset!(state_input))),

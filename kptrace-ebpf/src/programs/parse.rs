@@ -1,19 +1,20 @@
-//! Recognises handshake packets by their headers, bare or inside one tunnel.
+//! Recognises handshake packets and datagrams by their headers, bare or inside one tunnel.
 
 use bytemuck::Pod;
 use kptrace_ebpf::event::{Flow, Packet, kind, tunnel};
 
-use crate::{follow, kernel};
+use crate::{datagram::Followed, follow, kernel};
 
 pub const ETHERTYPE_IPV4: u16 = 0x0800;
 pub const ETHERTYPE_IPV6: u16 = 0x86dd;
 
-const ICMP: u8 = 1;
+pub const ICMP: u8 = 1;
 pub const IPV4_IN_IP: u8 = 4;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
 pub const IPV6_IN_IP: u8 = 41;
-const ICMPV6: u8 = 58;
+pub const IPV6_FRAGMENT: u8 = 44;
+pub const ICMPV6: u8 = 58;
 
 pub const SYN: u8 = 0x02;
 pub const RST: u8 = 0x04;
@@ -26,7 +27,7 @@ pub struct Headers {
     pub length: u32,
 }
 
-/// A handshake packet.
+/// A handshake packet, or a datagram.
 #[derive(Clone, Copy, Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Parsed {
@@ -37,6 +38,7 @@ pub struct Parsed {
     pub data_length: u32,
     /// Where the headers end and the payload starts.
     pub end: u32,
+    pub datagram: Followed,
 }
 
 /// What follows an IP header.
@@ -50,7 +52,7 @@ struct Payload {
 }
 
 impl Headers {
-    /// Fills `parsed`, which starts out zeroed, if this is a handshake packet.
+    /// Fills `parsed`, which starts out zeroed but for `datagram`, if this is a handshake packet or that datagram.
     #[inline(always)]
     pub fn parse(self, parsed: &mut Parsed) -> Option<()> {
         let packet = &mut parsed.packet;
@@ -66,6 +68,11 @@ impl Headers {
         }
         match payload.protocol as u8 {
             TCP => self.tcp(payload, parsed),
+            UDP => {
+                set_ports(packet, self.get(payload.offset)?, payload.offset);
+                (packet.kind, parsed.end) = (kind::DATAGRAM, payload.offset + 8);
+                Some(())
+            }
             ICMP | ICMPV6 => self.icmp_error(payload, parsed),
             _ => None,
         }
@@ -147,12 +154,13 @@ impl Headers {
         }
         packet.icmp_sender = packet.flow.source;
         let quoted = self.ip(payload.offset + 8, &mut packet.flow)?;
-        if quoted.protocol as u8 != TCP {
-            return None;
-        }
+        packet.kind = match quoted.protocol as u8 {
+            TCP => kind::ICMP_ERROR,
+            UDP => kind::DATAGRAM_ERROR,
+            _ => return None,
+        };
         let words: [u32; 2] = self.get(quoted.offset)?;
         set_ports(packet, words[0], quoted.offset);
-        packet.kind = kind::ICMP_ERROR;
         parsed.sequence = u32::from_be(words[1]);
         parsed.end = quoted.offset + 8;
         Some(())
@@ -160,11 +168,11 @@ impl Headers {
 }
 
 #[inline(always)]
-fn set_ports(packet: &mut Packet, ports: u32, tcp_offset: u32) {
+fn set_ports(packet: &mut Packet, ports: u32, offset: u32) {
     let ports = u32::from_be(ports);
     packet.flow.source_port = (ports >> 16) as u16;
     packet.flow.destination_port = ports as u16;
-    packet.tcp_offset = tcp_offset as u16;
+    packet.transport_offset = offset as u16;
 }
 
 /// Reads one IP header. It is a function of its own so that the program holds one copy of it.
@@ -193,6 +201,14 @@ fn read_ip(start: u64, length: u32, offset: u32, flow: &mut Flow, payload: &mut 
         payload.offset = offset + 40;
         payload.end = payload.offset + u32::from(u16::from_be(words[2]));
         payload.protocol = words[3].to_ne_bytes()[0].into();
+        // Only the first fragment has the transport header.
+        if payload.protocol == IPV6_FRAGMENT.into() {
+            let [next, _, high, low]: [u8; 4] = kernel::read(start, payload.offset);
+            if u16::from_be_bytes([high, low]) & 0xfff8 != 0 {
+                return false;
+            }
+            (payload.protocol, payload.offset) = (next.into(), payload.offset + 8);
+        }
         // Hop-by-hop options, a routing header and destination options.
         for _ in 0..3 {
             if !matches!(payload.protocol, 0 | 43 | 60) {

@@ -1,20 +1,20 @@
 //! Writes an event for each packet event of a followed packet, and counts those that do not fit.
 
 use aya_ebpf::{
-    helpers::generated::bpf_ktime_get_ns,
     macros::map,
     maps::{Array, RingBuf},
 };
 use aya_log_ebpf::debug;
 use bytemuck::Zeroable;
 use kptrace_ebpf::{
-    event::{Event, FailedConnect, Flow, HEADER_ROOM, conntrack, kind, lost, point, selected, tunnel},
+    event::{Event, FailedConnect, Flow, HEADER_ROOM, conntrack, datagram_flag, kind, lost, point, selected, tunnel},
     layout::ABSENT,
 };
 
 use crate::{
     NF_INET_PRE_ROUTING,
     admission::Key,
+    datagram::{self, Position},
     follow::{self, Followed},
     gate,
     kernel::{self, Buffer, Device, offset},
@@ -33,7 +33,11 @@ const RING_BYTES: u32 = 8 << 20;
 const RING_FULL: u64 = RING_BYTES as u64 / 8 * 7;
 /// SYNs that share a sequence number stop sooner, which leaves room for real clients.
 const RING_FULL_FOR_SCANS: u64 = RING_BYTES as u64 / 4;
+/// So do datagrams, which leaves room for SYNs.
+const RING_FULL_FOR_DATAGRAMS: u64 = RING_BYTES as u64 / 8 * 5;
 const BPF_RB_AVAIL_DATA: u64 = 0;
+/// It has the id and the response code. The name that is asked for comes after it.
+const DNS_HEADER: u32 = 12;
 
 /// What a probe knows of its own position.
 pub struct Place {
@@ -54,11 +58,24 @@ impl Place {
 }
 
 #[inline(always)]
-pub fn if_followed(buffer: Buffer, headers: Headers, opening: Opening, place: impl FnOnce() -> Place) {
-    if !prefilter::may_be_followed(buffer, headers, opening) {
+pub fn if_followed(
+    buffer: Buffer,
+    headers: Headers,
+    (point, hook): (u8, u8),
+    opening: Opening,
+    place: impl FnOnce() -> Place,
+) {
+    let interest = prefilter::interest(buffer, headers, opening);
+    let (ip_header, position) = (headers.start + interest.offset, Position::new(point, hook, opening, interest.flags));
+    let datagram = match interest.may_be_datagram {
+        true => datagram::follow(buffer, ip_header, position),
+        false => datagram::Followed::NO,
+    };
+    if !interest.may_be_handshake && !datagram.is_followed() {
         return;
     }
-    let mut parsed = Parsed::zeroed();
+    let mut parsed = Parsed { datagram, ..Parsed::zeroed() };
+    kernel::verifier_barrier(&mut parsed.datagram);
     let mut bounds = [headers.start, headers.length.into()];
     kernel::verifier_barrier(&mut bounds);
     let [start, length] = bounds;
@@ -80,50 +97,35 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
     if packet.tunnel != tunnel::NONE && place.namespace != follow::node_namespace() && place.namespace != 0 {
         return;
     }
-    let is_reply = !matches!(packet.kind, kind::SYN | kind::CLIENT_RESET);
+    let is_datagram = matches!(packet.kind, kind::DATAGRAM | kind::DATAGRAM_ERROR);
+    if is_datagram != parsed.datagram.is_followed() {
+        return;
+    }
+    let is_reply = match packet.kind {
+        kind::DATAGRAM => parsed.datagram.slot().is_some_and(|slot| slot.datagram.flags & datagram_flag::REPLY != 0),
+        kind => !matches!(kind, kind::SYN | kind::CLIENT_RESET),
+    };
     let mut origin = Flow::zeroed();
     let mut state = buffer.conntrack(packet.flow.version, is_reply, &mut origin);
     if packet.tunnel != tunnel::NONE {
         // The entry is the outer packet's.
         origin.version = 0;
     }
-
     kernel::verifier_barrier(&mut origin);
     kernel::verifier_barrier(&mut state);
-    let has_origin = origin.version != 0;
-    // Old kernels leave no room on the stack for a second tuple, so until the packet is admitted this one is its own.
-    if !has_origin {
-        origin = packet.flow;
-    }
-    let mut selection = selection_of(buffer, parsed, place, (state, has_origin), &mut origin);
-    kernel::verifier_barrier(&mut selection);
-    kernel::verifier_barrier(&mut origin);
-    let is_selected = selection != selected::NO;
-    if is_selected && !admit(parsed, &origin) {
-        return;
-    }
-    let Some(Followed { sequence, is_ambiguous, .. }) = follow::syn_of(parsed.sequence) else {
-        return;
+    let followed = match is_datagram {
+        true => parsed.datagram.slot().map(|slot| (slot.sequence, parsed.datagram.selection())),
+        false => handshake(buffer, parsed, place, state, &mut origin),
     };
-    if !is_selected && is_ambiguous == 1 && !is_admitted(sequence, &origin) {
-        return;
-    }
-    // Its pod and its replies know it only by the translated tuple.
-    if is_selected && has_origin && !is_admitted(sequence, &packet.flow) {
-        Key::new(sequence, &packet.flow).admit();
-    }
-    if !has_origin {
-        origin.version = 0;
-    }
-    debug!(&(), "SYN {}: kind {} at point {} in namespace {}", sequence, packet.kind, place.point, place.namespace);
+    let Some((sequence, selection)) = followed else { return };
+    debug!(&(), "packet {}: kind {} at point {} in namespace {}", sequence, packet.kind, place.point, place.namespace);
 
     let Some(mut entry) = EVENTS.reserve::<Event>(0) else {
         return count(lost::EVENTS);
     };
     // SAFETY: Any bytes are an `Event`, and the reader ignores `headers` past `headers_length`.
     let event = unsafe { entry.assume_init_mut() };
-    // SAFETY: The helper has no preconditions.
-    event.time = unsafe { bpf_ktime_get_ns() };
+    event.time = kernel::now();
     event.buffer = buffer.0;
     event.drop_location = place.drop_location;
     event.listener = if packet.kind == kind::SYN_ACK { buffer.listener() } else { 0 };
@@ -143,11 +145,49 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
     event.hook = place.hook;
     event.conntrack = state;
     event.selected = selection;
+    event.datagram = Zeroable::zeroed();
+    if let Some(slot) = parsed.datagram.slot().filter(|_| parsed.datagram.is_followed()) {
+        event.datagram = slot.datagram;
+        event.datagram.flags |= if packet.tunnel == tunnel::NONE { buffer.conntrack_flags() } else { 0 };
+    }
+    kernel::verifier_barrier(&mut event.datagram);
+    let has_dns_header = event.packet.kind == kind::DATAGRAM && event.datagram.flags & datagram_flag::DNS != 0;
+    let end = parsed.end + if has_dns_header { DNS_HEADER } else { 0 };
     // Without the barrier the compiler checks one register and passes the helper another.
-    let wanted = core::hint::black_box(parsed.end.min(length) as usize).min(HEADER_ROOM);
+    let wanted = core::hint::black_box(end.min(length) as usize).min(HEADER_ROOM);
     event.headers_length = wanted as u32;
     kernel::copy(&mut event.headers[..wanted], start);
     entry.submit(0);
+}
+
+/// If a TCP packet is followed, its SYN's sequence number and one of [`selected`].
+#[inline(always)]
+fn handshake(buffer: Buffer, parsed: &Parsed, place: &Place, state: u8, origin: &mut Flow) -> Option<(u32, u8)> {
+    let packet = &parsed.packet;
+    let has_origin = origin.version != 0;
+    // Old kernels leave no room on the stack for a second tuple, so until the packet is admitted this one is its own.
+    if !has_origin {
+        *origin = packet.flow;
+    }
+    let mut selection = selection_of(buffer, parsed, place, (state, has_origin), origin);
+    kernel::verifier_barrier(&mut selection);
+    kernel::verifier_barrier(origin);
+    let is_selected = selection != selected::NO;
+    if is_selected && !admit(parsed, origin) {
+        return None;
+    }
+    let Followed { sequence, is_ambiguous, .. } = follow::syn_of(parsed.sequence)?;
+    if !is_selected && is_ambiguous == 1 && !is_admitted(sequence, origin) {
+        return None;
+    }
+    // Its pod and its replies know it only by the translated tuple.
+    if is_selected && has_origin && !is_admitted(sequence, &packet.flow) {
+        Key::new(sequence, &packet.flow).admit();
+    }
+    if !has_origin {
+        origin.version = 0;
+    }
+    Some((sequence, selection))
 }
 
 /// One of [`selected`]. `flow` is the packet's tuple before any NAT, and is turned round for a SYN-ACK that is selected.
@@ -173,7 +213,7 @@ fn selection_of(
         }
         _ => false,
     };
-    match if may_open { follow::selection_of(flow) } else { selected::NO } {
+    match if may_open { follow::selection_of(flow) & !selected::DNS } else { selected::NO } {
         selected::IF_FAILING if !is_on_node || parsed.packet.kind != kind::SYN => selected::NO,
         selection => selection,
     }
@@ -187,11 +227,20 @@ pub fn failed_connect(failed: &FailedConnect) {
     }
 }
 
+/// Counts the datagram as lost if the reader is too far behind.
+#[inline(always)]
+pub fn has_room_for_datagram() -> bool {
+    let has_room = EVENTS.query(BPF_RB_AVAIL_DATA) <= RING_FULL_FOR_DATAGRAMS;
+    if !has_room {
+        count(lost::SYNS);
+    }
+    has_room
+}
+
 /// Starts to follow a selected SYN, or counts it as lost if the reader is too far behind.
 #[inline(always)]
 fn admit(parsed: &Parsed, flow: &Flow) -> bool {
-    // SAFETY: The helper has no preconditions.
-    let now = unsafe { bpf_ktime_get_ns() };
+    let now = kernel::now();
     let key = Key::new(parsed.sequence, flow);
     let first = follow::syn_of(parsed.sequence).filter(|first| first.sequence == parsed.sequence);
     if !(first.is_some() && key.is_admitted()) {
@@ -234,7 +283,7 @@ fn is_as_the_client_sent_it(buffer: Buffer, parsed: &Parsed, place: &Place, stat
 }
 
 #[inline(always)]
-fn count(what: u32) {
+pub fn count(what: u32) {
     if let Some(count) = LOST.get_ptr_mut(what) {
         // SAFETY: The map's value is an aligned `u64`. `core` has no atomic add for this target.
         unsafe { core::arch::asm!("lock *(u64 *)({} + 0) += {}", in(reg) count, in(reg) 1u64) };

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Result, ensure};
 use host::{evidence::Evidence, logging};
 use kubernetes::Sources;
-use model::{check::State, facts::ObjectName};
+use model::{check::State, facts::ObjectName, net::Protocol};
 use output::{ignore_closed_pipe, job_control, story::Look};
 use remote::Agents;
 use wire::{
@@ -27,9 +27,12 @@ use super::{
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "With no selection, every TCP NodePort is checked. Without root, use --local-only.\n\
+#[command(
+    after_help = "With no selection, every NodePort of the protocol is checked. Without root, use --local-only.\n\
+    In UDP, a DNS Service gets a real query, and any other port is judged by its rules.\n\
     With --all-nodes, the nodes connect to each other's NodePorts, and the node, pod or Service at fault is named.\n\
-    Exit status: 0 OK, 1 warning, 2 critical, 3 unknown or bad usage.")]
+    Exit status: 0 OK, 1 warning, 2 critical, 3 unknown or bad usage."
+)]
 pub struct Check {
     /// A NodePort, or a range; repeatable
     #[arg(short, long, value_name = "N", value_parser = values::ports, value_delimiter = ',')]
@@ -37,6 +40,9 @@ pub struct Check {
     /// A Service's NodePorts, or its ClusterIP if it has none; repeatable
     #[arg(short, long, value_name = "NS/NAME", value_delimiter = ',')]
     pub service: Vec<ObjectName>,
+    /// The protocol of the ports to check
+    #[arg(long, value_name = "NAME", value_parser = values::protocol(), ignore_case = true, default_value = "tcp")]
+    pub protocol: Protocol,
     /// Judge only a connection from this node, which skips PREROUTING and FORWARD
     #[arg(long, conflicts_with = "all_nodes")]
     pub local_only: bool,
@@ -68,8 +74,10 @@ impl Check {
     async fn check(self) -> Result<(State, Vec<u8>)> {
         let Some(reach) = self.nodes.reach(Vec::new(), &self.sources)? else { return here::check(self).await };
         ensure!(!self.local_only, "--local-only is for a node");
-        let request =
-            with_evidence(Request { ports: self.port, services: self.service, ..Request::new() }, &self.evidence);
+        let request = with_evidence(
+            Request { protocols: vec![self.protocol], ports: self.port, services: self.service, ..Request::new() },
+            &self.evidence,
+        );
         let on_nodes =
             async |agents: &mut Agents| client::check::run(agents.roster(&[]).await?, request, self.timeout).await;
         let (grid, mut out) = (reach.with_agents(on_nodes).await?, Vec::new());

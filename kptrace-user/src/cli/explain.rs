@@ -11,7 +11,7 @@ use anyhow::{Result, bail};
 use client::explain::{Cluster, Explanation, Saved, file, saved};
 use engine::predict::{Doubt, Outside, Prediction, Syn};
 use kubernetes::{Snapshot, Sources};
-use model::net::Family;
+use model::net::{Family, Protocol};
 use output::{ignore_closed_pipe, story::Look};
 
 use super::{here, values};
@@ -20,9 +20,12 @@ const WITHOUT_SERVICES: &str = "Services are known only from kube-proxy's rules,
 
 #[derive(clap::Args)]
 pub struct Explain {
-    /// The TCP port that the client asks for
+    /// The port that the client asks for
     #[arg(long, value_name = "N", value_parser = values::port)]
     port: u16,
+    /// The client's protocol
+    #[arg(long, value_name = "NAME", value_parser = values::protocol(), ignore_case = true, default_value = "tcp")]
+    protocol: Protocol,
     /// Use the saved output of `iptables-save` or `nft list ruleset` (`-` for stdin) in place of this node; needs no
     /// root, and may be given several times
     #[arg(long, value_name = "FILE", conflicts_with_all = ["kubeconfig", "context"])]
@@ -71,18 +74,25 @@ impl Explain {
     /// `gap` says what is not known of the Services.
     fn predict(&self, asked: Option<Family>, cluster: Cluster, gap: Option<String>) -> Result<ExitCode> {
         let (out, look) = (&mut BufWriter::new(io::stdout().lock()), Look::for_stdout());
-        let written = match (!self.rules.is_empty()).then(|| file::read(&self.rules, self.port)).transpose()? {
-            Some(Saved::Fragment(fragment)) => match self.output {
-                Format::Text => fragment.write_text(look, out),
-                Format::Json => fragment.write_json(out),
-            },
-            Some(Saved::Dump(dump)) => {
-                let has_ipv4 = dump.tables.iter().any(|table| table.may_see(Family::Ipv4));
-                let family = asked.unwrap_or(if has_ipv4 { Family::Ipv4 } else { Family::Ipv6 });
-                self.explain(&saved(dump, cluster), family, gap, look, out)?
-            }
-            None => self.explain(&here::rules(cluster, self.port)?, asked.unwrap_or(Family::Ipv4), gap, look, out)?,
-        };
+        let written =
+            match (!self.rules.is_empty()).then(|| file::read(&self.rules, self.protocol, self.port)).transpose()? {
+                Some(Saved::Fragment(fragment)) => match self.output {
+                    Format::Text => fragment.write_text(look, out),
+                    Format::Json => fragment.write_json(out),
+                },
+                Some(Saved::Dump(dump)) => {
+                    let has_ipv4 = dump.tables.iter().any(|table| table.may_see(Family::Ipv4));
+                    let family = asked.unwrap_or(if has_ipv4 { Family::Ipv4 } else { Family::Ipv6 });
+                    self.explain(&saved(self.protocol, dump, cluster), family, gap, look, out)?
+                }
+                None => self.explain(
+                    &here::rules(cluster, self.protocol, self.port)?,
+                    asked.unwrap_or(Family::Ipv4),
+                    gap,
+                    look,
+                    out,
+                )?,
+            };
         ignore_closed_pipe(written.and_then(|()| out.flush())).map(|()| ExitCode::SUCCESS)
     }
 
@@ -131,7 +141,7 @@ impl Explain {
             _ => format!("`kptrace watch --port {}` is needed, on the node.", self.port),
         };
         if let Some(doubt) = doubt.as_ref().filter(|_| paths.is_empty()) {
-            bail!("cannot say what becomes of the SYN: {doubt}. {next}");
+            bail!("cannot say what becomes of the {}: {doubt}. {next}", self.protocol.request());
         }
         let limits: Vec<_> = outside.limits(syn).into_iter().chain(gap).collect();
         let explanation = Explanation { paths: &paths, doubt: doubt.as_ref(), limits: &limits, next: &next };

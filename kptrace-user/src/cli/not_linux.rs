@@ -8,6 +8,7 @@ use engine::predict::Outside;
 use host::evidence::Evidence;
 use kubernetes::Sources;
 use model::check::State;
+use model::net::Protocol;
 use output::Feed;
 use recording::Recorder;
 use wire::protocol::Request;
@@ -52,7 +53,7 @@ pub fn addresses() -> Result<Vec<IpAddr>> {
     refuse()
 }
 
-pub fn rules(_: Cluster, _: u16) -> Result<Outside> {
+pub fn rules(_: Cluster, _: Protocol, _: u16) -> Result<Outside> {
     refuse()
 }
 

@@ -2,7 +2,13 @@
 
 use std::{net::IpAddr, ops::RangeInclusive, time::Duration};
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ipnet::IpNet;
+use model::net::Protocol;
+
+pub fn protocol() -> impl TypedValueParser<Value = Protocol> {
+    PossibleValuesParser::new(["tcp", "udp"]).try_map(|name| name.parse())
+}
 
 pub fn port(text: &str) -> Result<u16, String> {
     text.trim().parse().ok().filter(|port| *port != 0).ok_or_else(|| "expected a port from 1 to 65535".into())

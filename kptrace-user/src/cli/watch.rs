@@ -13,6 +13,7 @@ use host::evidence::Evidence;
 use ipnet::IpNet;
 use kptrace_ebpf::selection::MAX_NETWORKS;
 use kubernetes::Sources;
+use model::net::Protocol;
 use output::{Feed, Format, Gate, Metrics, Origin, job_control};
 use recording::{ClusterRecorder, Recorder};
 use remote::{Agents, Fleet, Work, manifest};
@@ -72,6 +73,9 @@ struct SelectionFlags {
     /// The port that the client asks for, or a range; repeatable
     #[arg(short, long, value_name = "N", value_parser = values::ports, value_delimiter = ',')]
     port: Vec<RangeInclusive<u16>>,
+    /// Only this protocol [default: both]
+    #[arg(long, value_name = "NAME", value_parser = values::protocol(), ignore_case = true)]
+    protocol: Option<Protocol>,
     /// A Service's NodePorts, addresses and endpoints; repeatable
     #[arg(short, long, value_name = "[NS/]NAME", value_delimiter = ',')]
     service: Vec<Name>,
@@ -100,14 +104,15 @@ struct SelectionFlags {
 
 impl SelectionFlags {
     async fn into_request(self, sources: &Sources) -> Result<Request> {
-        let Self { port: ports, service, namespace, from_pod, to_pod, selector, from, not_from, to } = self;
+        let Self { port: ports, protocol, service, namespace, from_pod, to_pod, selector, from, not_from, to } = self;
         ensure!(
             from.len() + not_from.len() + to.len() <= MAX_NETWORKS as usize,
             "at most {MAX_NETWORKS} networks can be selected"
         );
         let namespace = namespace.map(Into::into);
         let named = Named { namespace, services: service, from_pods: from_pod, to_pods: to_pod, labels: selector };
-        Ok(Request { ports, from, not_from, to, ..named.select(sources).await? })
+        let protocols = protocol.map_or(Protocol::FOLLOWED.into(), |only| vec![only]);
+        Ok(Request { protocols, ports, from, not_from, to, ..named.select(sources).await? })
     }
 }
 

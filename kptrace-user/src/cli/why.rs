@@ -26,15 +26,20 @@ use super::{
     kptrace why pod/front svc/db -n shop\n  \
     kptrace why deploy/front db.shop:5432\n  \
     kptrace why node/master3 svc/kubernetes-dashboard -n kube-system\n  \
+    kptrace why pod/front --dns\n  \
     kptrace why\n\n\
-    It connects from inside the source's network, to every endpoint too, and sends no data.\n\
+    It connects from inside the source's network, to every endpoint too, and sends nothing but DNS queries.\n\
     Exit status: 0 OK, 1 warning, 2 critical, 3 unknown or bad usage.")]
 pub struct Why {
     /// pod/NAME, node/NAME, or a workload such as deploy/NAME [default: sweep the cluster]
-    #[arg(requires = "target")]
+    #[arg(requires = "aim")]
     source: Option<Name>,
     /// svc/NAME[:PORT], pod/NAME[:PORT], or HOST:PORT as the source would resolve it
+    #[arg(group = "aim")]
     target: Option<Target>,
+    /// Test the source's DNS servers, and each pod behind them, in place of a target
+    #[arg(long, group = "aim", requires = "source")]
+    dns: bool,
     /// Where the names are [default: the context's]
     #[arg(short, long, value_name = "NS", value_parser = manifest::namespace, requires = "source")]
     namespace: Option<String>,
@@ -79,7 +84,8 @@ impl Why {
             Some(namespace) => namespace.into(),
             None => self.credentials.namespace().await,
         };
-        let asking = async |agents: &mut Agents| match self.source.zip(self.target) {
+        let asking = async |agents: &mut Agents| match self.source.zip(self.target.or(self.dns.then_some(Target::Dns)))
+        {
             Some((source, target)) => why::between(agents, &source, &target, &namespace, options).await,
             None => why::sweep(agents, options).await,
         };

@@ -23,7 +23,7 @@ use linux::{
 };
 use model::{
     check::Probe,
-    net::{Address, Family, is_link_local},
+    net::{Address, Family, Protocol, is_link_local},
 };
 use tokio::time::sleep;
 use wire::protocol::locate::{Answer, Question};
@@ -34,14 +34,19 @@ use super::check::connect::{self, BURST, PAUSE, Target};
 const RULES_PATIENCE: Duration = Duration::from_millis(1500);
 
 pub fn locate(question: &Question) -> Result<Answer> {
-    let Question { pod_address, hosts, port, .. } = question;
+    let Question { pod_address, hosts, port, is_for_dns, .. } = question;
+    let protocol = if *is_for_dns { Protocol::Udp } else { Protocol::Tcp };
+    let resolver = || -> Result<Resolver> {
+        let root = question.pod_uid.as_ref().map_or_else(Root::of_node, |uid| Root::of_pod(uid, *pod_address))?;
+        let read = |path| root.read(path).unwrap_or_default();
+        Ok(Resolver::new(read("/etc/hosts"), &read("/etc/resolv.conf")))
+    };
     let (addresses, failure) = match hosts.iter().find(|host| host.parse::<IpAddr>().is_err()) {
+        _ if *is_for_dns => (resolver()?.servers(), None),
         Some(name) => {
-            let root = question.pod_uid.as_ref().map_or_else(Root::of_node, |uid| Root::of_pod(uid, *pod_address))?;
-            let read = |path| root.read(path).unwrap_or_default();
-            let resolver = Resolver::new(read("/etc/hosts"), &read("/etc/resolv.conf"));
+            let resolver = resolver()?;
             let resolved = pod::in_network(*pod_address, || Ok(resolver.resolve(name)))?;
-            (resolved.clone().unwrap_or_default(), resolved.err())
+            (resolved.as_ref().cloned().unwrap_or_default(), resolved.err())
         }
         None => (pod::in_network(*pod_address, || Ok(hosts.iter().flat_map(|host| host.parse()).collect()))?, None),
     };
@@ -51,32 +56,33 @@ pub fn locate(question: &Question) -> Result<Answer> {
         links.flat_map(|link| link.addresses).map(|it| it.addr()).filter(|ip| !is_link_local(*ip)).collect();
     let ((sender, found), asked) =
         (mpsc::channel(), Vec::from_iter(addresses.iter().map(|&ip| Address { ip, port: *port })));
-    thread::spawn(move || sender.send(targets(&asked)));
+    thread::spawn(move || sender.send(targets(protocol, &asked)));
     let targets = found.recv_timeout(RULES_PATIENCE).ok().and_then(Result::ok).unwrap_or_default();
     let targets = targets.into_iter().map(|it| SocketAddr::new(it.ip, it.port)).collect();
-    Ok(Answer { addresses, failure, node_addresses, targets })
+    let is_unanswered = failure.as_ref().is_some_and(|failure| failure.is_unanswered);
+    Ok(Answer { addresses, failure: failure.map(|failure| failure.reason), is_unanswered, node_addresses, targets })
 }
 
 /// Where kube-proxy's rules, or IPVS, send these addresses.
-fn targets(asked: &[Address]) -> io::Result<BTreeSet<Address>> {
+fn targets(protocol: Protocol, asked: &[Address]) -> io::Result<BTreeSet<Address>> {
     let virtual_services = ipvs::read()?;
-    let served =
-        virtual_services.iter().filter(|it| i32::from(it.protocol) == libc::IPPROTO_TCP && asked.contains(&it.address));
+    let served = virtual_services.iter().filter(|it| it.protocol == protocol as u8 && asked.contains(&it.address));
     let mut found: BTreeSet<_> = served.flat_map(|it| it.usable_servers()).map(|server| server.address).collect();
     for family in Family::BOTH.into_iter().filter(|family| asked.iter().any(|it| it.family() == *family)) {
         let Some(ports) = Rulebook::default().service_ports(family)? else { continue };
         let entries = ports
-            .rules
             .entries
             .iter()
+            .filter_map(|(own, entry)| (*own == protocol).then_some(entry))
             .filter(|it| it.ip.is_some_and(|ip| asked.contains(&Address { ip, port: it.port })));
         found.extend(entries.filter_map(|it| ports.targets.get(&(it.service.clone(), it.port_name.clone()))).flatten());
     }
     Ok(found)
 }
 
-/// Sends no data. `announce` gets the source ports before any SYN leaves. It blocks.
+/// In TCP it sends no data. `announce` gets the source ports before any SYN leaves. It blocks.
 pub fn connect(
+    protocol: Protocol,
     pod: Option<IpAddr>,
     targets: &[Address],
     limit: Duration,
@@ -86,7 +92,9 @@ pub fn connect(
     let from_here = |probe| Probe { from_pod: pod, ..probe };
     let connecting = || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(connect_all(targets, limit, |probes| announce(probes.into_iter().map(from_here).collect())))
+        runtime.block_on(connect_all(protocol, targets, limit, |probes| {
+            announce(probes.into_iter().map(from_here).collect())
+        }))
     };
     let probes = pod::in_network(pod, connecting).unwrap_or_else(|error| {
         let failure = Some(format!("could not be made: {error:#}"));
@@ -96,12 +104,16 @@ pub fn connect(
 }
 
 async fn connect_all(
+    protocol: Protocol,
     targets: &[Address],
     limit: Duration,
     announce: impl FnOnce(Vec<Probe>),
 ) -> io::Result<Vec<Probe>> {
-    let bound: Vec<_> =
-        targets.iter().copied().map(Target::remote).map(|target| (target, connect::bind(target))).collect();
+    let bound: Vec<_> = targets
+        .iter()
+        .map(|address| Target::remote(protocol, *address))
+        .map(|target| (target, connect::bind(target)))
+        .collect();
     let ports =
         bound.iter().map(|(target, bound)| (target.address, bound.as_ref().map_or(0, |(_, source)| source.port)));
     announce(ports.map(|(destination, source_port)| Probe { source_port, ..Probe::new(destination) }).collect());

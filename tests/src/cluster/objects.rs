@@ -73,6 +73,8 @@ pub struct Service {
     pub app: String,
     pub port_name: String,
     pub protocol: String,
+    pub app_protocol: Option<String>,
+    pub port: u16,
     pub target_port: u16,
     /// Zero makes a ClusterIP Service.
     pub node_port: u16,
@@ -98,6 +100,8 @@ impl Default for Service {
             app: DASHBOARD.into(),
             port_name: String::new(),
             protocol: "TCP".into(),
+            app_protocol: None,
+            port: 443,
             target_port: POD_PORT,
             node_port: NODE_PORT,
             cluster_ip: 10,
@@ -128,7 +132,7 @@ impl Service {
                 "clusterIP": cluster_ips[0],
                 "clusterIPs": cluster_ips,
                 "internalTrafficPolicy": if self.internal_local { "Local" } else { "Cluster" },
-                "ports": [{"name": self.port_name, "protocol": self.protocol, "port": 443, "targetPort": self.target_port}],
+                "ports": [{"name": self.port_name, "protocol": self.protocol, "appProtocol": self.app_protocol, "port": self.port, "targetPort": self.target_port}],
             },
         });
         if let Some(name) = &self.proxy_name {

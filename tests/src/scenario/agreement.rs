@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The causes that follow from a node's rules, routes, sysctls and sockets.
-const PREDICTED: [&str; 15] = [
+const PREDICTED: [&str; 16] = [
     "address-not-served",
     "firewall-drop",
     "firewall-reject",
@@ -22,6 +22,7 @@ const PREDICTED: [&str; 15] = [
     "no-local-endpoints",
     "no-route",
     "port-taken",
+    "protocol-mismatch",
     "rules-missing",
     "source-range",
     "stale-rule",
@@ -34,7 +35,8 @@ pub fn require(scenario: &Scenario, node: &Host, attempt: &Value) -> Result<()> 
     }
     let (to, from) = (scenario.connect.to, attempt["client"]["ip"].as_str().context("the attempt has no client")?);
     let (ip, port) = (to.ip().to_string(), to.port().to_string());
-    let sources = source_flags(&scenario.watch.args);
+    let mut sources = source_flags(&scenario.watch.args);
+    sources.extend(scenario.connect.udp.map(|_| "--protocol=udp"));
     let explain = run(node, &[&["explain", "--port", &port, "--to", &ip, "--from", from], &sources[..]].concat())?;
     if let Some(doubt) = &scenario.explain_doubts {
         ensure!(explain.log().contains(doubt), "explain does not doubt `{doubt}`\n{}", explain.log());
@@ -53,7 +55,11 @@ pub fn require(scenario: &Scenario, node: &Host, attempt: &Value) -> Result<()> 
     require_same("explain", &path["cause"], &attempt["cause"])?;
 
     // A virtual machine is too slow for more, and `check` knows only NodePorts.
-    if scenario.kernel.is_some() || attempt["service"].is_null() || to.port() < 30000 {
+    if scenario.kernel.is_some()
+        || attempt["service"].is_null()
+        || attempt["cause"]["code"] == "protocol-mismatch"
+        || to.port() < 30000
+    {
         return Ok(());
     }
     let lines = records(&run(node, &[&["check", "--port", &port, "--timeout", "100ms"], &sources[..]].concat())?)?;

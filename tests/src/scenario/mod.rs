@@ -24,9 +24,11 @@ use crate::{
     Lab, Options,
     client::{Connection, Dial, Sees},
     cluster::{Mode, proxy::Settings},
+    dns,
     host::{FILES, Host, vm::Kernel},
     network::plan::{DASHBOARD, NODE_PORT, Node},
     runner,
+    udp::Datagrams,
     watch::{self, Output, RECORDING, Watch},
 };
 
@@ -82,12 +84,19 @@ pub struct Connect {
     pub from: String,
     pub to: SocketAddr,
     pub source_port: u16,
+    pub udp: Option<Datagrams>,
     sees: Sees,
 }
 
 impl Default for Connect {
     fn default() -> Self {
-        Self { from: "client".into(), to: Node::Master1.node_port(), source_port: 0, sees: Sees::greeting(DASHBOARD) }
+        Self {
+            from: "client".into(),
+            to: Node::Master1.node_port(),
+            source_port: 0,
+            udp: None,
+            sees: Sees::greeting(DASHBOARD),
+        }
     }
 }
 
@@ -97,7 +106,7 @@ impl Connect {
     }
 
     fn expect(&self, lab: &Lab, sees: &Sees) -> Result<Connection> {
-        Dial { to: self.to, source_port: self.source_port }.expect(lab.network.host(&self.from)?, sees)
+        Dial { to: self.to, source_port: self.source_port, udp: self.udp }.expect(lab.network.host(&self.from)?, sees)
     }
 }
 
@@ -148,7 +157,12 @@ impl Scenario {
         let watch = start(Evidence::Default, RECORDING)?;
         // A virtual machine is too slow for more than one.
         let is_wanted = |other: &Evidence| {
-            *other != Evidence::Default && self.kernel.is_none() && !other.conflicts_with(&self.watch.args)
+            // The rule trace follows no datagram.
+            let adds_nothing = *other == Evidence::Trace && self.connect.udp.is_some();
+            *other != Evidence::Default
+                && !adds_nothing
+                && self.kernel.is_none()
+                && !other.conflicts_with(&self.watch.args)
         };
         let others = Evidence::ALL.into_iter().filter(is_wanted);
         let others: Vec<_> =
@@ -203,17 +217,16 @@ impl Scenario {
 
     fn check_fix(&self, lab: &Lab, fix: &Value) -> Result<()> {
         let (node, command) = (lab.node(self.watch.on), fix["command"].as_str().context("the fix has no command")?);
+        let works = Sees::greeting(if self.connect.udp.is_some() { dns::POD } else { DASHBOARD });
         node.sh(command).context("the fix failed")?;
-        self.connect.expect(lab, &Sees::greeting(DASHBOARD)).with_context(|| format!("`{command}` did not fix it"))?;
+        self.connect.expect(lab, &works).with_context(|| format!("`{command}` did not fix it"))?;
         self.after_fix
             .iter()
             .try_for_each(|other| other.run(lab).map(drop))
             .with_context(|| format!("after `{command}`"))?;
         if let Some(reload) = &self.reload {
             node.sh(reload)?;
-            self.connect
-                .expect(lab, &Sees::greeting(DASHBOARD))
-                .with_context(|| format!("`{reload}` undid `{command}`"))?;
+            self.connect.expect(lab, &works).with_context(|| format!("`{reload}` undid `{command}`"))?;
         }
         if let Some(undo) = fix["undo"].as_str() {
             node.sh(undo).context("the undo failed")?;

@@ -10,6 +10,7 @@ use crate::{
     Lab,
     client::Connection,
     cluster::objects::{Pod, Service},
+    dns::Dns,
     firewall::Firewall,
     host::{Process, vm},
     network::{
@@ -32,6 +33,7 @@ pub enum Step {
     Firewall(BTreeMap<String, Firewall>),
     Pod(Pod),
     Service(Service),
+    Dns(Dns),
     Serve(BTreeMap<String, Server>),
     /// Makes the host `container` behind this node's `docker0`.
     Container(Node),
@@ -86,7 +88,7 @@ impl Step {
     }
 
     fn changes_cluster(&self) -> bool {
-        matches!(self, Self::Pod(_) | Self::Service(_))
+        matches!(self, Self::Pod(_) | Self::Service(_) | Self::Dns(_))
     }
 
     fn apply(&self, lab: &mut Lab, held: &mut Held) -> Result<()> {
@@ -106,6 +108,7 @@ impl Step {
             }),
             Self::Pod(pod) => lab.apply_pod(pod.clone()),
             Self::Service(service) => lab.apply_service(service.clone()),
+            Self::Dns(dns) => dns.apply(lab),
             Self::Serve(servers) => servers.iter().try_for_each(|(host, server)| {
                 let host = lab.network.host(host)?.clone();
                 lab.serve(&host, server)

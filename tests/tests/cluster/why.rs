@@ -55,6 +55,13 @@ fn deploy(lab: &mut KubeletLab) -> Result<()> {
         json!({"nodeName": "master1", "hostAliases": aliases, "containers": [{"name": "front", "image": IMAGE}]});
     let spec = json!({"clusterIP": "10.96.0.20", "selector": {"app": "db"}, "ports": [{"port": 5432, "targetPort": POD_PORT}]});
     let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "db"}, "spec": spec});
+    let mut dns = server_pod_spec("dns", &["--udp=answers"])?;
+    dns["nodeName"] = "master1".into();
+    let port = json!({"port": 53, "targetPort": POD_PORT, "protocol": "UDP"});
+    let spec = json!({"clusterIP": "10.96.0.53", "selector": {"app": "dns"}, "ports": [port]});
+    let kube_dns = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "kube-dns"}, "spec": spec});
+    fs::write(lab.client().file("dns.json"), format!("{}\n{kube_dns}", workload("Deployment", "dns", dns)))?;
+    lab.kubectl("-n kube-system apply -f ~/dns.json")?;
     let objects =
         [workload("Deployment", "front", front), workload("DaemonSet", "db", server_pod_spec("db", &[])?), service];
     fs::write(lab.client().file("shop.json"), objects.map(|object| object.to_string()).join("\n"))?;
@@ -197,6 +204,10 @@ fn a_sweep_ends_in_the_culprits_name(lab: &mut KubeletLab) -> Result<()> {
          iptables -A cali-fw-cali4f2a91c07be -m comment --comment 'Drop if no policies passed packet' -j DROP
          iptables -I FORWARD -i cni0 -d 10.32.1.0/24 -m conntrack --ctstate NEW -j cali-fw-cali4f2a91c07be")?;
     require_words(&why(lab, "tracer", "-t 2s", 0)?.stdout_text(), &["OK no fault in", "on 3 nodes", "Limit a policy"])?;
+    lab.node(Node::Master1).sh("iptables -I FORWARD -i flannel.1 -p udp -j DROP")?;
+    let said = why(lab, "tracer", "-t 2s", 2)?.stdout_text();
+    require_words(&said, &["/udp", "At fault master1 (firewall-drop)"])?;
+    lab.node(Node::Master1).sh("iptables -D FORWARD -i flannel.1 -p udp -j DROP")?;
     lab.node(Node::Master3).sh("iptables -I FORWARD -i cni0 -m conntrack --ctstate NEW -j DROP")?;
     run(lab, "tracer", &["check", "-A"], 0)?;
     let said = why(lab, "tracer", "-t 2s", 2)?.stdout_text();

@@ -7,6 +7,7 @@ mod busy_rules;
 mod check;
 mod cleanup;
 mod counters;
+mod dns;
 mod doctor;
 mod endurance;
 mod errors;
@@ -29,6 +30,7 @@ mod systemd;
 mod text_output;
 mod trace_table;
 mod tui;
+mod udp;
 mod untrusted_text;
 mod why;
 
@@ -57,6 +59,8 @@ fn main() -> Result<ExitCode> {
         cleanup::tests(),
         check::tests(),
         counters::tests(),
+        dns::tests(),
+        udp::tests(),
         doctor::tests(),
         nfqueue::tests(),
         trace_table::tests(),

@@ -61,7 +61,7 @@ fn check(lab: &Lab, args: &[&str], ignored: &[Probe], selected: &[Probe]) -> Res
     let watch = Watch::start(lab.master1(), args)?;
     let mut ports = Vec::new();
     for (probe, source_port) in ignored.iter().chain(selected).zip(20000..) {
-        Dial { to: probe.to, source_port }.expect(lab.network.host(probe.from)?, &probe.sees)?;
+        Dial { to: probe.to, source_port, udp: None }.expect(lab.network.host(probe.from)?, &probe.sees)?;
         ports.push(source_port);
     }
     watch.conclude(|output| require_attempts(output, &ports[ignored.len()..], &json!({}))).map(drop)

@@ -59,7 +59,7 @@ fn each_name_selects_its_own() -> Result<()> {
     for client in ["front", "back"] {
         // kube-proxy chooses at random, so this goes on until both pods of db have answered.
         for service in [10].into_iter().chain([20; 40]) {
-            let dial = Dial { to: cluster_ip(service), source_port: 20000 + calls.len() as u16 };
+            let dial = Dial { to: cluster_ip(service), source_port: 20000 + calls.len() as u16, udp: None };
             let saw = lab.network.host(client)?.in_network(|| dial.connect(wait::PATIENCE, wait::PATIENCE))?.saw;
             let Sees::Greeting(server) = saw else { bail!("{client} saw {saw:?}") };
             calls.push((dial.source_port, client, service, server));

@@ -61,18 +61,18 @@ fn is_not_reported_after_a_syn() -> Result<()> {
 fn udp_only_port() -> Result<()> {
     let lab = Lab::start(Mode::IptablesNft)?;
     let _socket = lab.master1().in_network(|| Ok(UdpSocket::bind("0.0.0.0:5353")?))?;
-    require_hint(&lab, "5353", "UDP")
+    require_hint(&lab, &["--port", "5353", "--protocol", "tcp"], "UDP")
 }
 
 fn only_established_connections() -> Result<()> {
     let lab = Lab::start(Mode::IptablesNft)?;
     let _server = Server { stuck: true, ..Server::on_port("database", 5432) }.start(lab.master1())?;
     let _connection = lab.connect(Node::Master1.port(5432), &Sees::Hang)?;
-    require_hint(&lab, "5432", "established")
+    require_hint(&lab, &["--port", "5432"], "established")
 }
 
-fn require_hint(lab: &Lab, port: &str, word: &str) -> Result<()> {
-    let output = Watch::start(lab.master1(), &["--port", port])?.conclude(|output| {
+fn require_hint(lab: &Lab, args: &[&str], word: &str) -> Result<()> {
+    let output = Watch::start(lab.master1(), args)?.conclude(|output| {
         let said = pattern::text(output.status("silence").context("there is no `silence` record")?);
         ensure!(said.contains(word), "the record does not say `{word}`");
         Ok(())

@@ -24,7 +24,12 @@ fn explains_the_silent_master() -> Result<()> {
     let mut lab = Lab::start(Mode::IptablesNft)?;
     silence_master1(&mut lab)?;
     let terminal = Terminal::watch(lab.master1(), "silent", "")?;
-    terminal.wait_for(&[watch::READY, "TCP handshakes", "the API server", "Waiting for a TCP SYN to port 30465"])?;
+    terminal.wait_for(&[
+        watch::READY,
+        "TCP and UDP",
+        "the API server",
+        "Waiting for a SYN or datagram to port 30465",
+    ])?;
 
     lab.connect(Node::Master1.node_port(), &Sees::Timeout)?;
     terminal.wait_for(&["kube-system/kubernetes-dashboard", "Failed 1", "KUBE-FORWARD", "✗ FORWARD", "Fix"])?;
@@ -83,7 +88,9 @@ fn a_background_job_writes_text_and_ends() -> Result<()> {
         let terminal = Terminal::shell(&host, session)?;
         terminal.type_line(&format!("{line}; echo status $?"))?;
         // The TUI would have taken its first line away with it.
-        terminal.wait_for(&["kptrace: watching TCP handshakes to port 30465 (", "status 0"]).context(line)?;
+        terminal
+            .wait_for(&["kptrace: watching TCP handshakes and UDP flows to port 30465 (", "status 0"])
+            .context(line)?;
     }
     let terminal = Terminal::shell(&host, "explicit")?;
     terminal.type_line("$WATCH --output tui & wait $!; echo status $?")?;
@@ -93,7 +100,7 @@ fn a_background_job_writes_text_and_ends() -> Result<()> {
 fn the_screen_is_whole_after_fg() -> Result<()> {
     let host = lone_host()?;
     let terminal = Terminal::shell(&host, "job")?;
-    let whole = ["kptrace: watching TCP handshakes", "Waiting for a TCP SYN", "q quit"];
+    let whole = ["kptrace: watching TCP and UDP", "Waiting for a SYN", "q quit"];
     let signal = |name: &str| host.sh(&format!("kill -{name} $(cat ~/pid)"));
     terminal.type_line("sh -c 'echo $$ >~/pid; exec $WATCH'")?;
     for (stop, resume) in [("TSTP", "fg"), ("STOP", "fg"), ("TSTP", "bg; sleep 0.5; fg")] {

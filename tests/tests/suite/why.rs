@@ -108,7 +108,7 @@ fn other_traffic_does_not_change_the_verdict() -> Result<()> {
     let (front, is_done, second) = (lab.network.host("front")?, AtomicBool::new(false), Duration::from_secs(1));
     let call = || {
         for source_port in (20000..30000).take_while(|_| !is_done.load(Relaxed)) {
-            Dial { to: ([10, 96, 0, 20], 443).into(), source_port }.connect(second, second)?;
+            Dial { to: ([10, 96, 0, 20], 443).into(), source_port, udp: None }.connect(second, second)?;
             thread::sleep(Duration::from_millis(10));
         }
         Ok(())
@@ -154,7 +154,7 @@ fn a_name_is_resolved_as_the_pod_would() -> Result<()> {
     lab.master1().sh("iptables -I INPUT -p udp --dport 53 -j DROP")?;
     require_words(
         &run(&lab, "pod/front db:443", 2)?.stdout_text(),
-        &["10.32.1.1 did not answer", "Service shop/db exists"],
+        &["db does not resolve", "At fault master1 (firewall-drop)"],
     )
 }
 

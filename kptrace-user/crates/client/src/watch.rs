@@ -64,7 +64,9 @@ fn greeting(fleet: &Fleet) -> Option<String> {
     let setup = setups.min_by_key(|setup| (setup.hooks, setup.rule_trace))?;
     let (selection, evidence, services) = (&setup.selection, setup.evidence(), &setup.services);
     let nodes = text::list(tracing.iter().map(|member| &member.node));
-    Some(format!("watching TCP handshakes to {selection} on {nodes} ({evidence}); Services come from {services}"))
+    let traffic =
+        tracing.iter().filter_map(|member| member.setup.as_ref()).max_by_key(|it| it.protocols.len())?.traffic();
+    Some(format!("watching {traffic} to {selection} on {nodes} ({evidence}); Services come from {services}"))
 }
 
 /// Of this machine's output, and of no node's.

@@ -10,7 +10,7 @@ mod scheduler;
 #[cfg(test)]
 mod tests;
 
-pub use diagnose::PATIENCE;
+pub use diagnose::{DNS_PATIENCE, PATIENCE};
 pub use scheduler::Engine;
 
 /// The edition of the questions that the diagnosis asks. A recording of this edition holds every answer

@@ -12,7 +12,7 @@ use model::{
         ObjectName,
         cluster::{Endpoint, OfferedPort, Pod, PortKind, PortUse, Role, ServicePort},
     },
-    net::{Address, Family},
+    net::{Address, Family, Protocol},
     time::Moment,
 };
 use smol_str::SmolStr;
@@ -65,11 +65,13 @@ pub struct Port {
     /// `None` if it is given by name.
     pub target_port: Option<u16>,
     pub node_port: Option<u16>,
+    /// By its number or its `appProtocol`.
+    pub is_dns: bool,
 }
 
 impl Service {
-    pub fn tcp_ports(&self) -> impl Iterator<Item = &Port> {
-        self.ports.iter().filter(|port| port.protocol == "TCP")
+    pub fn ports_of(&self, protocol: Protocol) -> impl Iterator<Item = &Port> {
+        self.ports.iter().filter(move |port| port.protocol == protocol.name())
     }
 }
 
@@ -104,10 +106,16 @@ impl Catalog {
 
     /// The Services that a destination may belong to, the most specific first. Of several that have it as
     /// an endpoint, the `preferred` come first.
-    pub fn matches(&self, destination: Address, preferred: &[ObjectName], now: Moment) -> Vec<ServicePort> {
+    pub fn matches(
+        &self,
+        protocol: Protocol,
+        destination: Address,
+        preferred: &[ObjectName],
+        now: Moment,
+    ) -> Vec<ServicePort> {
         let mut matches = Vec::new();
         for (name, service) in &self.services {
-            for port in service.tcp_ports() {
+            for port in service.ports_of(protocol) {
                 let by_address =
                     service.addresses.iter().find(|(ip, _)| *ip == destination.ip && port.port == destination.port);
                 let role = by_address
@@ -162,6 +170,7 @@ impl Catalog {
             changed_at: self.changed_at.get(name).copied(),
             written_at: self.written_at.get(name).copied(),
             proxy_name: service.proxy_name.clone(),
+            is_dns: port.is_dns,
         }
     }
 

@@ -69,7 +69,11 @@ pub fn service(service: core::Service) -> Service {
         |(ip, _): &(IpAddr, Role)| families.contains(&Family::of(*ip)) || families.is_empty() && !is_headless;
     addresses.extend(balancers.filter_map(with_role(Role::LoadBalancer)).chain(external).filter(is_served));
     let ports = spec.ports.into_iter().flatten().filter_map(|port| {
+        let is_dns = port.port == i32::from(model::dns::PORT)
+            || port.target_port == Some(IntOrString::Int(model::dns::PORT.into()))
+            || port.app_protocol.is_some_and(|name| ["dns", "domain"].contains(&name.to_lowercase().as_str()));
         Some(Port {
+            is_dns: is_dns && port.protocol.as_deref() == Some("UDP"),
             name: port_name(&port.name),
             protocol: protocol(&port.protocol),
             port: port_number(port.port)?,

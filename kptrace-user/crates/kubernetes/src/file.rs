@@ -120,9 +120,9 @@ kind: List
 
     fn roles(catalog: &Catalog) -> Vec<(Role, usize)> {
         let destinations = ["192.0.2.1:30080", "10.96.0.7:80", "10.32.2.2:8080", "10.96.0.7:8080"];
-        let matches = destinations
-            .iter()
-            .flat_map(|text| catalog.matches(text.parse::<std::net::SocketAddr>().unwrap().into(), &[], host::now()));
+        let matches = destinations.iter().flat_map(|text| {
+            catalog.matches(Default::default(), text.parse::<std::net::SocketAddr>().unwrap().into(), &[], host::now())
+        });
         matches.map(|port| (port.role, port.usable_endpoints().count())).collect()
     }
 

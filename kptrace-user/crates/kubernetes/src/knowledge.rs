@@ -8,7 +8,7 @@ use model::{
         Answer, ObjectName, Topic,
         cluster::{ServiceLookup, Source},
     },
-    net::Address,
+    net::{Address, Protocol},
     text,
 };
 use smol_str::SmolStr;
@@ -44,14 +44,14 @@ impl Knowledge {
         api.or(self.file.as_ref().map(|catalog| (catalog, Source::File)))
     }
 
-    fn lookup(&self, destination: Address) -> ServiceLookup {
+    fn lookup(&self, protocol: Protocol, destination: Address) -> ServiceLookup {
         let catalog = self.catalog();
         ServiceLookup {
             source: catalog.map_or(Source::Rules, |(_, source)| source),
             is_live: self.is_live,
             wrong_cluster: self.wrong_cluster.clone(),
             matches: catalog
-                .map(|(catalog, _)| catalog.matches(destination, &self.preferred, host::now()))
+                .map(|(catalog, _)| catalog.matches(protocol, destination, &self.preferred, host::now()))
                 .unwrap_or_default(),
             node: self.node.clone(),
             deleted_at: catalog.and_then(|(catalog, _)| catalog.deleted_at),
@@ -59,10 +59,10 @@ impl Knowledge {
     }
 
     /// The answer, if it is in memory.
-    pub fn answer(&self, topic: &Topic) -> Option<Answer> {
+    pub fn answer(&self, protocol: Protocol, topic: &Topic) -> Option<Answer> {
         let catalog = || self.catalog().map(|(catalog, _)| catalog);
         match topic {
-            Topic::Services(destination) => Some(Answer::Services(self.lookup(*destination).into())),
+            Topic::Services(destination) => Some(Answer::Services(self.lookup(protocol, *destination).into())),
             Topic::PortUses(port) => Some(Answer::PortUses(catalog()?.port_uses(*port).into())),
             Topic::PortsAt(ip) => Some(Answer::PortsAt(catalog()?.ports_at(*ip).into())),
             Topic::SelectedPods(service) => Some(Answer::SelectedPods(catalog()?.selected_pods(service)?.into())),

@@ -14,7 +14,7 @@ use kube::{
     api::ListParams,
     runtime::{WatchStreamExt, watcher},
 };
-use model::{facts::ObjectName, pod_selection::PodQuery, report};
+use model::{facts::ObjectName, net::Protocol, pod_selection::PodQuery, report};
 use smol_str::SmolStr;
 
 use crate::{api, convert};
@@ -42,12 +42,17 @@ pub struct Pod {
     pub containers: usize,
     /// The TCP ports that it declares, with their names.
     pub ports: Vec<(Option<String>, u16)>,
+    pub udp_ports: Vec<(Option<String>, u16)>,
 }
 
 impl Pod {
     /// The address that tells its network namespace, unless that is the node's.
     pub fn own_address(&self) -> Option<IpAddr> {
         self.addresses.first().copied().filter(|_| !self.is_host_network)
+    }
+
+    pub fn ports_of(&self, protocol: Protocol) -> &[(Option<String>, u16)] {
+        if protocol == Protocol::Udp { &self.udp_ports } else { &self.ports }
     }
 
     pub fn for_report(&self) -> report::Pod {
@@ -62,8 +67,11 @@ impl From<core::Pod> for Pod {
         let has_ended = matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
         let containers: Vec<_> =
             spec.containers.into_iter().chain(spec.init_containers.into_iter().flatten()).collect();
-        let ports = containers.iter().flat_map(|container| container.ports.iter().flatten());
-        let ports = ports.filter(|port| port.protocol.as_deref().is_none_or(|protocol| protocol == "TCP"));
+        let ports = |wanted: Protocol| {
+            let all = containers.iter().flat_map(|container| container.ports.iter().flatten());
+            let own = all.filter(|port| port.protocol.as_deref().unwrap_or("TCP") == wanted.name());
+            own.filter_map(|port| Some((port.name.clone(), port.container_port.try_into().ok()?))).collect()
+        };
         Self {
             name: brief.name,
             uid: pod.metadata.annotations.and_then(|mut it| it.remove(MIRROR)).or(pod.metadata.uid).unwrap_or_default(),
@@ -76,7 +84,8 @@ impl From<core::Pod> for Pod {
             is_terminating: brief.is_terminating,
             state: brief.state,
             containers: containers.len(),
-            ports: ports.filter_map(|port| Some((port.name.clone(), port.container_port.try_into().ok()?))).collect(),
+            ports: ports(Protocol::Tcp),
+            udp_ports: ports(Protocol::Udp),
         }
     }
 }

@@ -9,6 +9,7 @@ use model::{
         cluster::{Role, ServicePort},
     },
     net::Address,
+    net::Protocol,
     time::Moment,
 };
 use serde_json::{Value, from_value, json};
@@ -63,7 +64,7 @@ fn set_slice(
 }
 
 fn port_at(catalog: &Catalog, destination: &str) -> Option<ServicePort> {
-    catalog.matches(address(destination), &[], NOW).into_iter().next()
+    catalog.matches(Protocol::Tcp, address(destination), &[], NOW).into_iter().next()
 }
 
 fn usable(catalog: &Catalog) -> Vec<String> {
@@ -144,7 +145,10 @@ fn of_two_services_with_one_pod_the_preferred_comes_first() {
         set_slice(&mut catalog, service, "TCP", &[(1, "a", json!({}))], None);
     }
     for preferred in [name("web"), name("web-headless")] {
-        assert_eq!(catalog.matches(address("10.0.0.1:8080"), std::slice::from_ref(&preferred), NOW)[0].name, preferred);
+        assert_eq!(
+            catalog.matches(Protocol::Tcp, address("10.0.0.1:8080"), std::slice::from_ref(&preferred), NOW)[0].name,
+            preferred
+        );
     }
 }
 

@@ -43,8 +43,8 @@ impl Reader {
         let is_own = namespaces::at(namespaces::OWN).is_ok_and(|own| own == query.namespace);
         self.rules.start_answer(not_before);
         let answer = match is_own {
-            true => self.answer(&query.topic),
-            false => namespaces::read_in(query.namespace, || Self::default().answer(&query.topic)),
+            true => self.answer(&query),
+            false => namespaces::read_in(query.namespace, || Self::default().answer(&query)),
         };
         let read_at = self.rules.answer_time();
         let tell = |error: &io::Error| log::info!("cannot look up {query:?}: {error}");
@@ -52,7 +52,7 @@ impl Reader {
     }
 
     /// In the namespace of this thread.
-    fn answer(&mut self, topic: &Topic) -> io::Result<Answer> {
+    fn answer(&mut self, &Query { protocol, ref topic, .. }: &Query) -> io::Result<Answer> {
         let (socket, rules) = (&mut self.socket, &mut self.rules);
         Ok(match topic {
             Topic::Links(()) => Answer::Links(links::read(socket)?.into()),
@@ -62,7 +62,7 @@ impl Reader {
             Topic::TcpCounter(name) => {
                 Answer::TcpCounter(node::socket_tables::tcp_counter(name).ok_or(io::ErrorKind::NotFound)?.into())
             }
-            Topic::Listeners(()) => Answer::Listeners(sockets::listeners(socket)?.into()),
+            Topic::Listeners(()) => Answer::Listeners(sockets::listeners_of(protocol, socket)?.into()),
             Topic::Established(port) => Answer::Established(sockets::established(socket, *port)?.into()),
             Topic::IsUdpOnly(port) => Answer::IsUdpOnly(is_udp_only(socket, *port)?.into()),
             Topic::Owner(id) => Answer::Owner(processes::owner(*id).ok_or(io::ErrorKind::NotFound)?.into()),
@@ -88,15 +88,17 @@ impl Reader {
                 Answer::Function(symbols::function_at(address)?.into())
             }
             Topic::Balancing(address) => {
-                Answer::Balancing(Balancing::of(*address, &node::ipvs::read()?, &links::read(socket)?).into())
+                Answer::Balancing(Balancing::of(protocol, *address, &node::ipvs::read()?, &links::read(socket)?).into())
             }
             Topic::KubeProxy(()) => Answer::KubeProxy(kube_proxy::health(socket).into()),
             Topic::Chain(id) => Answer::Chain(rules.chain(id)?.into()),
             Topic::TracedRule(id) => Answer::TracedRule(rules.rule(id)?.into()),
             Topic::Rule(id) => Answer::Rule(rules.rule(id)?.map(|finding| finding.excerpt).into()),
-            Topic::Proxy(address) => Answer::Proxy(rules.proxy(*address)?.into()),
+            Topic::Proxy(address) => Answer::Proxy(rules.proxy(protocol, *address)?.into()),
             Topic::ProxyTargets(address) => Answer::ProxyTargets(rules.is_proxy_target(*address)?.into()),
-            Topic::InputRules((family, port)) => Answer::InputRules(rules.input_rules(*family, *port)?.into()),
+            Topic::InputRules((family, port)) => {
+                Answer::InputRules(rules.input_rules(protocol, *family, *port)?.into())
+            }
             Topic::Backends(family) => Answer::Backends(rules.backends(*family)?.into()),
             Topic::Evaluation(query) => Answer::Evaluation(rules.evaluate(query)?.into()),
             Topic::LinkEvaluation((query, port)) => {
@@ -141,7 +143,7 @@ mod tests {
 
     use model::{
         facts::rules::{Backend, TableId},
-        net::Namespace,
+        net::{Namespace, Protocol},
     };
 
     use super::*;
@@ -161,7 +163,7 @@ mod tests {
             [format!("/proc/{}/ns/net", pod.id()), namespaces::OWN.into()].map(|it| namespaces::at(it).unwrap());
 
         let ask = |namespace: Namespace, topic| {
-            Reader::default().read(host::now(), Query { namespace, topic }).answer.unwrap()
+            Reader::default().read(host::now(), Query { namespace, protocol: Protocol::Tcp, topic }).answer.unwrap()
         };
         let ttl = || Topic::Sysctl("net/ipv4/ip_default_ttl".into());
         assert_eq!(ask(inside, ttl()), Answer::Sysctl(Some(99).into()));

@@ -7,7 +7,7 @@ use host::evidence::Evidence;
 use model::{
     event::RuleHit,
     input::Input,
-    net::Namespace,
+    net::{Namespace, Protocol},
     report::{EvidenceChange, Loss},
     time::Moment,
 };
@@ -49,7 +49,12 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    pub fn attach(networks: &Networks, tunnel_ports: TunnelPorts, evidence: Evidence) -> Result<Self> {
+    pub fn attach(
+        protocols: &[Protocol],
+        networks: &Networks,
+        tunnel_ports: TunnelPorts,
+        evidence: Evidence,
+    ) -> Result<Self> {
         let kernel = Kernel::inspect()?;
         let namespace =
             namespaces::at(namespaces::OWN).context("cannot identify this network namespace; is /proc mounted?")?;
@@ -61,8 +66,10 @@ impl Tracer {
         let objection = Hazards::read(&kernel).against_hooks().filter(|_| wants_hooks && !evidence.force_hooks);
         objection.inspect(|why| log::warn!("{why}"));
         let hooks = wants_hooks && objection.is_none();
-        let probes =
-            Probes::attach(&kernel, &probes::Options { namespace, networks, tunnel_ports: &tunnel_ports, hooks })?;
+        let probes = Probes::attach(
+            &kernel,
+            &probes::Options { namespace, protocols, networks, tunnel_ports: &tunnel_ports, hooks },
+        )?;
         let (now, (rules, ports, hits, was_busy, lost, unhooker)) = (host::now(), Default::default());
         let mut tracer = Self {
             kernel,

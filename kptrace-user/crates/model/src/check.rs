@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use smol_str::SmolStr;
 
 use crate::{
+    dns::ResponseCode,
     facts::ObjectName,
     net::{Address, Family, Hook},
     report::{Cause, CauseCode, Certainty, Fix, Outcome, Pod, Report, Service},
@@ -52,7 +53,7 @@ impl Verdict {
 
     /// A failure whose cause follows from rules and sockets, with no trace to show it.
     pub fn inferred(code: CauseCode, summary: String) -> Self {
-        let fix = Fix::new("As root, `kptrace watch` shows what happens to a client's SYN.");
+        let fix = Fix::new("As root, `kptrace watch` shows what happens to a client's packet.");
         Self::failure(Cause::new(code, Certainty::Inferred, summary).fix(fix))
     }
 }
@@ -145,6 +146,8 @@ pub struct Probe {
     pub handshake: Option<Duration>,
     /// The socket that accepted it, if that is in the client's own network namespace.
     pub accepted_at: Option<Address>,
+    /// If it was a DNS query, and was answered.
+    pub dns_response: Option<ResponseCode>,
 }
 
 impl Probe {
@@ -164,6 +167,7 @@ impl Probe {
             started_at,
             handshake,
             accepted_at,
+            dns_response: None,
         }
     }
 

@@ -4,10 +4,11 @@ use std::{collections::BTreeSet, net::IpAddr, ops::RangeInclusive};
 
 use ipnet::IpNet;
 
-use crate::net::{Address, Tuple};
+use crate::net::{Address, Protocol, Tuple};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Coverage {
+    pub protocols: Vec<Protocol>,
     /// Selected on every address.
     pub ports: Vec<RangeInclusive<u16>>,
     pub addresses: BTreeSet<Address>,

@@ -6,12 +6,13 @@ use bytes::Bytes;
 use smol_str::SmolStr;
 
 use crate::{
+    dns,
     facts::{node::Process, rules::TableId},
-    net::{Address, Hook, Mark, Namespace, SocketId, Tuple},
+    net::{Address, Hook, Mark, Namespace, Protocol, SocketId, Tuple},
     time::Moment,
 };
 
-/// A handshake packet at one place in the kernel.
+/// A handshake packet or a datagram at one place in the kernel.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PacketEvent {
     pub time: Moment,
@@ -20,10 +21,10 @@ pub struct PacketEvent {
     pub namespace: Option<Namespace>,
     /// Tells a packet from its clones. The number is reused once the packet is freed.
     pub buffer: u64,
-    /// The sequence number of the SYN that this packet is, answers or quotes.
+    /// The sequence number of the SYN that this packet is, answers or quotes. In UDP, a number that the probes give it.
     pub sequence: u32,
     pub packet: Packet,
-    /// As in the TCP header; for an ICMP error, that of the SYN which it quotes.
+    /// As in its header; for an ICMP error, that of the packet which it quotes.
     pub tuple: Tuple,
     pub tunnel: Option<Tunnel>,
     /// The connection's tuple before this namespace's NAT, if conntrack has it.
@@ -38,15 +39,43 @@ pub struct PacketEvent {
     /// For a SYN-ACK, whom conntrack has it come from before any DNAT is undone.
     pub server: Option<Address>,
     pub mss: Option<u16>,
-    /// From the first IP header to the end of the TCP header.
+    /// `None` in TCP.
+    pub udp: Option<Udp>,
+    /// From the first IP header to the end of the TCP, UDP or DNS header.
     pub headers: Bytes,
 }
 
+/// What is known of a datagram, or of an ICMP error that quotes one.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Udp {
+    /// For a reply, the `sequence` of its flow's latest request that was followed.
+    pub answers: u32,
+    /// For a request, how many its flow has had, with this one.
+    pub count: u32,
+    /// How many of those were dropped without being followed.
+    pub drops: u32,
+    /// Only its first fragment is here.
+    pub is_fragment: bool,
+    /// Whether conntrack has it travel in its flow's reply direction.
+    pub is_conntrack_reply: bool,
+    /// Whether conntrack has seen a reply in its flow.
+    pub has_seen_reply: bool,
+    pub dns: Option<dns::Header>,
+}
+
 impl PacketEvent {
+    pub fn protocol(&self) -> Protocol {
+        if self.udp.is_some() { Protocol::Udp } else { Protocol::Tcp }
+    }
+
+    pub fn is_fragment(&self) -> bool {
+        self.udp.is_some_and(|udp| udp.is_fragment)
+    }
+
     /// The tuple, turned so that the client is its source.
     pub fn request_tuple(&self) -> Tuple {
         match self.packet {
-            Packet::SynAck | Packet::Reset => self.tuple.reversed(),
+            Packet::SynAck | Packet::Reset | Packet::Reply => self.tuple.reversed(),
             _ => self.tuple,
         }
     }
@@ -148,11 +177,24 @@ pub enum Packet {
     IcmpError(IcmpError),
     /// The client's reset in answer to a SYN-ACK.
     ClientReset,
+    /// From a UDP flow's client.
+    Datagram,
+    /// From a UDP flow's server.
+    Reply,
 }
 
 impl Packet {
     pub fn is_reply(self) -> bool {
-        !matches!(self, Self::Syn | Self::ClientReset)
+        !matches!(self, Self::Syn | Self::ClientReset | Self::Datagram)
+    }
+
+    pub fn is_request(self) -> bool {
+        matches!(self, Self::Syn | Self::Datagram)
+    }
+
+    /// Whether a server has taken the request.
+    pub fn is_answer(self) -> bool {
+        matches!(self, Self::SynAck | Self::Reply)
     }
 
     /// Whether both could be the same packet. NAT may rewrite an ICMP error's sender on the way.
@@ -166,6 +208,8 @@ impl fmt::Display for Packet {
         match self {
             Self::Syn => f.write_str("SYN"),
             Self::SynAck => f.write_str("SYN-ACK"),
+            Self::Datagram => f.write_str("datagram"),
+            Self::Reply => f.write_str("reply"),
             Self::Reset | Self::ClientReset => f.write_str("reset"),
             Self::IcmpError(error) => write!(f, "ICMP {}", error.meaning()),
         }
@@ -297,10 +341,11 @@ pub enum TracedPacket {
 }
 
 impl TracedPacket {
-    /// How the trace would show this packet. It shows too little of an ICMP error to know it by.
+    /// How the trace would show this packet. It shows too little of an ICMP error or a datagram to know it by.
     pub fn of(event: &PacketEvent) -> Option<Self> {
         let (sequence, tuple) = (event.sequence, event.request_tuple());
         match (event.tunnel, event.packet) {
+            _ if event.udp.is_some() => None,
             (Some(tunnel), _) => Some(Self::Outer(tunnel.outer)),
             (None, Packet::Syn) => Some(Self::Syn { sequence, tuple }),
             (None, Packet::SynAck | Packet::Reset) => Some(Self::Reply { sequence, tuple }),

@@ -6,6 +6,7 @@
 pub mod check;
 pub mod coverage;
 pub mod culprit;
+pub mod dns;
 pub mod event;
 pub mod facts;
 pub mod input;

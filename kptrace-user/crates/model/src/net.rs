@@ -97,6 +97,61 @@ impl fmt::Display for Family {
     }
 }
 
+/// The protocols that a Service's port may have, numbered as in an IP header. SCTP is never followed.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    strum::AsRefStr,
+    strum::Display,
+    strum::EnumString,
+)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum Protocol {
+    #[default]
+    Tcp = 6,
+    Udp = 17,
+    Sctp = 132,
+}
+
+impl Protocol {
+    pub const FOLLOWED: [Self; 2] = [Self::Tcp, Self::Udp];
+
+    pub fn from_number(number: u8) -> Option<Self> {
+        [Self::Tcp, Self::Udp, Self::Sctp].into_iter().find(|protocol| *protocol as u8 == number)
+    }
+
+    /// As Kubernetes and people write it. Commands take it in lower case, as `Display` gives it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "TCP",
+            Self::Udp => "UDP",
+            Self::Sctp => "SCTP",
+        }
+    }
+
+    /// What a client sends.
+    pub fn request(self) -> &'static str {
+        if self == Self::Udp { "datagram" } else { "SYN" }
+    }
+
+    /// What a server that takes it sends back.
+    pub fn answer(self) -> &'static str {
+        if self == Self::Udp { "reply" } else { "SYN-ACK" }
+    }
+
+    /// What a host sends back for a closed port.
+    pub fn refusal(self) -> &'static str {
+        if self == Self::Udp { "port-unreachable error" } else { "reset" }
+    }
+}
+
 /// A netfilter hook, in the kernel's order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Hook {

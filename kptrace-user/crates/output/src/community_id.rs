@@ -3,23 +3,26 @@
 use std::net::IpAddr;
 
 use base64::prelude::*;
-use model::{net::Address, report::Report};
+use model::{
+    net::{Address, Protocol},
+    report::Report,
+};
 use sha1::{Digest, Sha1};
 use wire::json::CommunityIds;
 
 const SEED: [u8; 2] = [0, 0];
-const TCP_AND_PADDING: [u8; 2] = [6, 0];
 
 pub fn of(report: &Report) -> CommunityIds {
-    let rewritten = || id(report.snat.unwrap_or(report.client), report.dnat.unwrap_or(report.destination));
+    let rewritten =
+        || id(report.protocol, report.snat.unwrap_or(report.client), report.dnat.unwrap_or(report.destination));
     CommunityIds {
-        community_id: id(report.client, report.destination),
+        community_id: id(report.protocol, report.client, report.destination),
         nat_community_id: report.snat.or(report.dnat).is_some().then(rewritten),
     }
 }
 
 /// The ends are put in order, so that both directions have one ID.
-fn id(one: Address, other: Address) -> String {
+fn id(protocol: Protocol, one: Address, other: Address) -> String {
     let ends = [one.min(other), one.max(other)];
     let mut hash = Sha1::new_with_prefix(SEED);
     for end in ends {
@@ -28,7 +31,7 @@ fn id(one: Address, other: Address) -> String {
             IpAddr::V6(ip) => hash.update(ip.octets()),
         }
     }
-    hash.update(TCP_AND_PADDING);
+    hash.update([protocol as u8, 0]);
     ends.iter().for_each(|end| hash.update(end.port.to_be_bytes()));
     let mut id = String::from("1:");
     BASE64_STANDARD.encode_string(hash.finalize(), &mut id);
@@ -38,6 +41,8 @@ fn id(one: Address, other: Address) -> String {
 #[cfg(test)]
 mod tests {
     use std::net::SocketAddr;
+
+    use model::net::Protocol;
 
     /// The expected values are those of Corelight's Python package `communityid` 1.5.0.
     #[test]
@@ -49,7 +54,7 @@ mod tests {
             ("[fd00:50::100]:40000", "[fd00:50::11]:30465", "1:WQN81d0/uS6WNVK67AMG0PTt7Q4="),
         ] {
             let [one, other] = [one, other].map(|end| end.parse::<SocketAddr>().unwrap().into());
-            assert_eq!([super::id(one, other), super::id(other, one)], [expected; 2]);
+            assert_eq!([super::id(Protocol::Tcp, one, other), super::id(Protocol::Tcp, other, one)], [expected; 2]);
         }
     }
 }

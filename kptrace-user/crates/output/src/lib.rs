@@ -3,6 +3,7 @@
 //! This crate is internal to kptrace, and may change in any release.
 
 mod community_id;
+mod counted;
 mod feed;
 pub mod job_control;
 pub mod json;
@@ -93,6 +94,9 @@ impl Format {
     /// An output that cannot take anything back waits for an attempt's last word.
     fn uses(self, record: &Record) -> bool {
         match record {
+            Record::Attempt(report) if matches!(self, Self::Ecs | Self::Ocsf) => {
+                report.udp.is_some() && report.cause.is_some()
+            }
             Record::Attempt(_) => matches!(self, Self::Tui | Self::Text | Self::Json),
             Record::Closed(_) => self != Self::Json,
             Record::Status(_) => true,
@@ -107,8 +111,8 @@ impl Format {
                 write_stream(text::Text::new(story::Look::for_stdout(), origin.names_nodes()), records, origin)
             }
             Self::Json => write_stream(json::Json, records, origin),
-            Self::Ecs => write_stream(siem::Ecs, records, origin),
-            Self::Ocsf => write_stream(siem::Ocsf, records, origin),
+            Self::Ecs => write_stream(siem::Ecs::default(), records, origin),
+            Self::Ocsf => write_stream(siem::Ocsf::default(), records, origin),
             Self::Pcapng => write_stream(pcapng::Pcapng::new()?, records, origin),
         }
     }
@@ -163,7 +167,8 @@ fn announce(status: &Status, origin: Origin) {
         // One line is said for them all, once each has started or failed.
         StatusEvent::Start(_) if origin == Origin::Cluster => {}
         StatusEvent::Start(setup) if origin.is_replay() => say(&format!(
-            "replaying TCP handshakes to {} on {} from {:.0} ({}); Services came from {}",
+            "replaying {} to {} on {} from {:.0} ({}); Services came from {}",
+            setup.traffic(),
             setup.selection,
             status.node,
             status.time,
@@ -171,7 +176,8 @@ fn announce(status: &Status, origin: Origin) {
             setup.services
         )),
         StatusEvent::Start(setup) => say(&format!(
-            "watching TCP handshakes to {} ({}); Services come from {}",
+            "watching {} to {} ({}); Services come from {}",
+            setup.traffic(),
             setup.selection,
             setup.evidence(),
             setup.services

@@ -44,6 +44,8 @@ fn path_line(report: &Report, before: Option<&Step>, step: &Step) -> PathLine {
     let name = match (step.packet, &step.icmp) {
         (StepPacket::Syn, _) => "SYN".into(),
         (StepPacket::SynAck, _) => "SYN-ACK".into(),
+        (StepPacket::Datagram, _) => "datagram".into(),
+        (StepPacket::Reply, _) => "reply".into(),
         (StepPacket::Reset, _) => "reset".into(),
         (StepPacket::IcmpError, meaning) => format!("ICMP {}", meaning.as_deref().unwrap_or("error")),
     };
@@ -65,7 +67,9 @@ fn path_line(report: &Report, before: Option<&Step>, step: &Step) -> PathLine {
     let is_failure = step.verdict == StepVerdict::Dropped;
     let ending = match step.verdict {
         StepVerdict::Dropped => Some(drop_words(report, step, &name)),
-        StepVerdict::Taken if report.outcome == Outcome::Unanswered => Some("taken, and not given back".into()),
+        StepVerdict::Taken if report.outcome == Outcome::Unanswered && !report.is_one_way() => {
+            Some("taken, and not given back".into())
+        }
         _ => None,
     };
     match (input.zip(output).map(|(input, output)| format!("{input} → {output}")), ending) {
@@ -85,7 +89,7 @@ fn path_line(report: &Report, before: Option<&Step>, step: &Step) -> PathLine {
 
 fn changes(report: &Report, before: Option<&Step>, step: &Step) -> Vec<String> {
     let mut changes = Vec::new();
-    let is_request = step.packet == StepPacket::Syn;
+    let is_request = step.packet.is_request();
     let first = (report.client, report.destination, Mark(0));
     let Some((source, destination, mark)) =
         before.map(|before| (before.source, before.destination, before.mark)).or(is_request.then_some(first))
@@ -230,14 +234,19 @@ impl Look {
     pub fn headline(self, report: &Report) -> String {
         let colour = match report.outcome {
             _ if report.cause.is_some() => AnsiColor::Red,
-            Outcome::Answered => AnsiColor::Green,
+            _ if report.has_worked() && report.dns_error().is_none() => AnsiColor::Green,
             _ => AnsiColor::Yellow,
         };
         let service = report.service.as_ref().map(|service| format!("  {service}")).unwrap_or_default();
         let word = self.paint(colour.on_default().bold(), report.headline());
+        // A flow may be much older than the datagram that its story is about.
+        let (protocol, time) = match (report.udp, report.path.first()) {
+            (Some(_), Some(first)) => ("/udp", first.time),
+            _ => ("", report.time),
+        };
         format!(
-            "{}  {word}  {} → {}{}",
-            time_of_day(report.time),
+            "{}  {word}  {} → {}{protocol}{}",
+            time_of_day(time),
             printable(&client(report)),
             report.destination,
             printable(&service)

@@ -11,7 +11,8 @@ use anstyle::Style;
 use jiff::{SignedDuration, Timestamp};
 use model::{
     culprit::{Culprit, Finding},
-    net::Address,
+    dns::ResponseCode,
+    net::{Address, Protocol},
     report::{CauseCode, Note, Outcome, Record, Report, StatusEvent},
     text::{self, printable},
 };
@@ -35,7 +36,9 @@ const EXPLAINED: usize = 3;
 struct Kind {
     node: SmolStr,
     last_node: Option<SmolStr>,
+    protocol: Protocol,
     outcome: Outcome,
+    dns_error: Option<ResponseCode>,
     destination: Address,
     dnat: Option<Address>,
     /// A fault inside a client is that client's alone.
@@ -101,7 +104,9 @@ impl Text {
         let kind = Kind {
             node: report.node.clone(),
             last_node: report.hops.last().map(|hop| hop.node.clone()),
+            protocol: report.protocol,
             outcome: report.outcome,
+            dns_error: report.dns_error(),
             destination: report.destination,
             dnat: report.dnat,
             faulty_client: report.has_failed_in_client().then_some(report.client.ip),

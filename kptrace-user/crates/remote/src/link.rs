@@ -2,14 +2,14 @@
 
 use kube::{Api, api::AttachParams};
 use kubernetes::Client;
-use model::report::NodeProblem;
+use model::{net::Protocol, report::NodeProblem};
 use tokio::{
     io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
     sync::mpsc,
 };
 use wire::{
     line::append_json,
-    protocol::{MAX_MESSAGE, Message, Order, PROTOCOL, Request},
+    protocol::{MAX_MESSAGE, Message, Order, PROTOCOL, Request, UDP_EDITION},
 };
 
 use super::{
@@ -134,7 +134,12 @@ impl Link {
                         "its kptrace is too old for this; update the DaemonSet",
                     ));
                 }
-                Some(Message::Hello { .. }) if !has_greeted => has_greeted = true,
+                Some(Message::Hello { edition, .. }) if !has_greeted => {
+                    has_greeted = true;
+                    if *edition < UDP_EDITION && self.request.protocols.contains(&Protocol::Udp) {
+                        log::warn!("{}: its kptrace follows only TCP; update the DaemonSet for UDP", self.request.node);
+                    }
+                }
                 _ if !has_greeted => {
                     return Err(Trouble::new(NodeProblem::Failed, "what answers there is not kptrace's agent"));
                 }

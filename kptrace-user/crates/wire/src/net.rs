@@ -4,7 +4,7 @@ use std::{net::IpAddr, ops::RangeInclusive};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
-use model::{coverage, event, facts, net, time};
+use model::{coverage, dns, event, facts, net, time};
 use schemars::JsonSchema;
 use smol_str::SmolStr;
 
@@ -21,6 +21,12 @@ frozen! {
         source: Address,
         destination: Address,
     }
+
+    #[derive(JsonSchema)]
+    #[schemars(inline)]
+    enum Protocol = net::Protocol { Tcp, Udp, #[schemars(skip)] #[serde(other)] Sctp, }
+
+    newtype ResponseCode(u8) = dns::ResponseCode;
 
     enum Family = net::Family { Ipv4, Ipv6, }
 
@@ -77,6 +83,8 @@ frozen! {
     #[derive(Default)]
     #[serde(default)]
     struct Coverage = coverage::Coverage {
+        #[serde(default = "tcp_alone")]
+        protocols: Vec<Protocol>,
         ports: Vec<RangeInclusive<u16>>,
         addresses: Set<Address>,
         from: Vec<IpNet>,
@@ -85,4 +93,9 @@ frozen! {
         own: Vec<IpAddr>,
         tunnel_ports: Vec<u16>,
     }
+}
+
+/// What a release follows that does not say.
+pub fn tcp_alone() -> Vec<Protocol> {
+    vec![Protocol::Tcp]
 }

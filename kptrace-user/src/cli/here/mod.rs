@@ -14,6 +14,7 @@ use client::explain::Cluster;
 use engine::predict::Outside;
 use linux::{netlink::Socket, node::links, trace::unhook};
 use model::check::State;
+use model::net::Protocol;
 use output::{ignore_closed_pipe, story::Look};
 
 pub use self::{ports::ports, watch::Tracing};
@@ -39,8 +40,19 @@ pub async fn doctor(Doctor { output, sources }: Doctor) -> Result<ExitCode> {
 /// Gives its state and its output.
 pub async fn check(flags: Check) -> Result<(State, Vec<u8>)> {
     let Check { port: ports, service: services, local_only: is_local_only, timeout, sources, evidence, .. } = flags;
-    let (checkup, mut out) =
-        (check::run(check::Options { ports, services, timeout, is_local_only, sources, evidence }).await?, Vec::new());
+    let (checkup, mut out) = (
+        check::run(check::Options {
+            protocol: flags.protocol,
+            ports,
+            services,
+            timeout,
+            is_local_only,
+            sources,
+            evidence,
+        })
+        .await?,
+        Vec::new(),
+    );
     match flags.output {
         Listing::Json => check::json::write(&checkup, &mut out)?,
         Listing::Text => out.extend(check::plugin::text(&checkup, Look::for_rows()).bytes()),
@@ -53,9 +65,10 @@ pub fn addresses() -> Result<Vec<IpAddr>> {
 }
 
 /// What `explain` predicts from.
-pub fn rules(cluster: Cluster, port: u16) -> Result<Outside> {
+pub fn rules(cluster: Cluster, protocol: Protocol, port: u16) -> Result<Outside> {
     linux::node::container::warn_if_inside();
-    explain::live_for_port(cluster, Some(port)).context("without --rules FILE, explain reads the node that it runs on")
+    explain::live_for_port(cluster, protocol, Some(port))
+        .context("without --rules FILE, explain reads the node that it runs on")
 }
 
 pub fn locate(question: &str) -> Result<ExitCode> {

@@ -17,7 +17,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use kubernetes::Sources;
-use model::{coverage::Coverage, input::Input, time::Moment};
+use model::{coverage::Coverage, input::Input, net::Protocol, time::Moment};
 use output::{Feed, Format, Gate, RuleTraceSwitch, story};
 use tokio::{
     sync::{mpsc, watch},
@@ -51,13 +51,14 @@ pub async fn run(request: &str, signalled: impl Future<Output = ()>) -> Result<(
     };
     let (coverage, mut selected) = (session.coverage.clone(), session.selected.subscribe());
     say(&Message::Coverage(covering(&coverage, &selected.borrow_and_update())))?;
+    let protocol = request.probe_protocol();
     let (asides, speaker) = Speaker::new(request, session.selected.subscribe());
     // The format only chooses the records: each revision of an attempt, and its closing.
     let mut feed = Feed::start_with(Gate::default(), Format::Text, |records| speaker.speak(records))?;
     let (backlog, switch) = (Backlog::default(), feed.rule_trace_switch());
     let stop = async {
         tokio::select! {
-            () = obey(&mut orders, &asides, &backlog, &switch, prober.into()) => {}
+            () = obey(&mut orders, &asides, &backlog, &switch, prober.into(), protocol) => {}
             () = tell_changes(&coverage, &mut selected, &asides) => {}
             () = signalled => {}
         }
@@ -139,6 +140,7 @@ async fn obey(
     backlog: &Backlog,
     switch: &RuleTraceSwitch,
     prober: Arc<Prober>,
+    protocol: Protocol,
 ) {
     while let Some(order) = next_order(orders).await {
         let asides = asides.clone();
@@ -162,8 +164,9 @@ async fn obey(
             }
             Order::ConnectFrom { pod, targets, timeout } => {
                 thread::spawn(move || {
-                    let probes =
-                        why::connect(pod, &targets, timeout, |probes| _ = asides.send(Message::Connecting(probes)));
+                    let probes = why::connect(protocol, pod, &targets, timeout, |probes| {
+                        _ = asides.send(Message::Connecting(probes))
+                    });
                     asides.send(Message::Connected(probes)).is_ok()
                 });
             }

@@ -7,12 +7,13 @@ use wire::protocol::Request;
 use crate::commands::watch::Selection;
 
 pub fn selection(request: &Request) -> Selection {
-    let Request { ports, services, namespace, addresses, pods, from, not_from, to, .. } = request.clone();
+    let Request { protocols, ports, services, namespace, addresses, pods, from, not_from, to, .. } = request.clone();
     let networks = Networks { from, not_from, to, has_ends: !pods.is_empty() };
     // Each node picks the selected pods' connections by itself, whichever node has translated them.
     let among_others = (request.is_among_others && pods.is_empty()).then(|| request.node.clone());
     Selection {
         awaits_services: !addresses.is_empty(),
+        protocols,
         ports,
         services,
         namespace,

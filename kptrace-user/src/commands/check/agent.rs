@@ -13,7 +13,6 @@ use model::{
     check::{Offer, Offers, Probe, State, Verdict},
     facts::ObjectName,
     net::Address,
-    text,
 };
 
 use crate::commands::{
@@ -33,6 +32,7 @@ const MAX_TARGETS: usize = 16_384;
 /// What an agent keeps of its offers.
 #[derive(Default)]
 pub struct Prober {
+    protocol: Protocol,
     /// The Service of each ready endpoint that it tries.
     services: HashMap<Address, ObjectName>,
     /// The Service of each port, with its ready endpoints.
@@ -42,16 +42,17 @@ pub struct Prober {
 
 /// Narrows `selection` to what will be tried.
 pub async fn offers(selection: &mut Selection) -> Result<(Offers, Prober)> {
-    let survey = Survey::take(&Sources::default()).await?;
-    let (roles, others): (Vec<_>, Vec<_>) = select(&survey, &selection.ports, &selection.services)?
+    let (survey, protocol) =
+        (Survey::take(&Sources::default()).await?, selection.protocols.first().copied().unwrap_or_default());
+    let (roles, others): (Vec<_>, Vec<_>) = select(&survey, protocol, &selection.ports, &selection.services)?
         .into_iter()
-        .partition(|role| role.protocol == Protocol::Tcp);
-    let failing = roles.iter().filter(|role| judge::fails_without_connecting(&survey, role));
-    let predictions = outside::predict(failing.flat_map(destinations).collect(), &survey.cluster).await?;
-    let tested: Vec<_> = roles.iter().filter(|role| judge::without_connecting(&survey, role).is_none()).collect();
+        .partition(|role| role.protocol == protocol);
+    let failing = roles.iter().filter(|role| judge::needs_prediction(&survey, role));
+    let predictions = outside::predict(failing.flat_map(destinations).collect(), protocol, &survey.cluster).await?;
+    let tested: Vec<_> = roles.iter().filter(|role| judge::is_tried(&survey, role)).collect();
     let (mut choices, mut room) = (endpoints::choose(&survey, &tested, BOUNDS).into_iter(), MAX_TARGETS);
     let offer = |role: &Role| {
-        let verdict = judge::without_connecting(&survey, role)
+        let verdict = judge::untried(&survey, role, &predictions)
             .map(|verdict| outside::with_predicted_cause(verdict, role, &predictions));
         let targets = endpoints::targets(&survey, role).filter(|targets| targets.len() <= room);
         room -= targets.as_ref().map_or(0, |targets| targets.len());
@@ -62,7 +63,7 @@ pub async fn offers(selection: &mut Selection) -> Result<(Offers, Prober)> {
             destinations: destinations(role).filter(|_| verdict.is_none()).collect(),
             endpoints: verdict.is_none().then(|| choices.next()).flatten().unwrap_or_default().endpoints,
             verdict,
-            has_listener: !is_cluster_ip(role) && survey.listeners_on(Protocol::Tcp, role.port).next().is_some(),
+            has_listener: !is_cluster_ip(role) && survey.listeners_on(protocol, role.port).next().is_some(),
             is_cluster_ip: is_cluster_ip(role),
             families: role.serving.iter().map(|serving| serving.family).collect(),
             served_on: role.endpoint_nodes.clone().filter(|_| role.is_policy_local == Some(true)).map(distinct),
@@ -78,13 +79,13 @@ pub async fn offers(selection: &mut Selection) -> Result<(Offers, Prober)> {
         distinct(cluster_ips.iter().filter_map(|it| Some(it.service.as_ref()?.name.clone())).collect());
     selection.addresses = ports.iter().flat_map(|offer| &offer.endpoints).map(|it| it.address).collect();
     let services = ports.iter().flat_map(Offer::ready_to_try).map(|(service, address)| (address, service)).collect();
-    let skipped =
-        (!others.is_empty()).then(|| format!("{} of UDP or SCTP cannot be checked", text::count(others.len(), "port")));
+    let skipped = client::check::plugin::other_protocols(protocol, others.len(), "port");
     let ready = |offer: &Offer| {
         let name = offer.service.as_ref()?.name.clone();
-        Some((offer.port, endpoints::ready_in(survey.cluster.catalog.as_ref()?, &name), name))
+        Some((offer.port, endpoints::ready_in(survey.cluster.catalog.as_ref()?, protocol, &name), name))
     };
-    let prober = Prober { services, ports: ports.iter().filter_map(ready).collect(), own_addresses: survey.addresses };
+    let prober =
+        Prober { protocol, services, ports: ports.iter().filter_map(ready).collect(), own_addresses: survey.addresses };
     let offers = Offers { ports, limits: survey.gaps.iter().cloned().chain(skipped).collect() };
     Ok((offers, prober))
 }
@@ -97,19 +98,23 @@ fn distinct<T: Ord>(mut items: Vec<T>) -> Vec<T> {
 
 impl Prober {
     pub async fn probe(&self, destinations: Vec<Address>, limit: Duration) -> Vec<Probe> {
-        let targets = destinations.into_iter().map(Target::remote);
+        let targets = destinations.into_iter().map(|address| Target::remote(self.protocol, address));
         let connections = connect::all(targets.collect(), limit).await;
         let connections = connections.inspect_err(|error| log::warn!("cannot connect to other nodes: {error}"));
         let mut probes: Vec<_> = connections.into_iter().flatten().map(Connection::into_probe).collect();
         if probes.iter().any(|probe| probe.failure.is_some())
             && let Some(now) = endpoints::list_again(&Default::default(), &self.own_addresses).await
         {
-            let changed = self.ports.iter().filter(|(_, ready, service)| endpoints::ready_in(&now, service) != *ready);
+            let changed = self
+                .ports
+                .iter()
+                .filter(|(_, ready, service)| endpoints::ready_in(&now, self.protocol, service) != *ready);
             let changed: BTreeSet<_> = changed.map(|(port, ..)| *port).collect();
             for probe in probes.iter_mut().filter(|probe| probe.failure.is_some()) {
                 match self.services.get(&probe.destination) {
                     Some(service) => {
-                        probe.has_departed = !endpoints::ready_in(&now, service).contains(&probe.destination)
+                        probe.has_departed =
+                            !endpoints::ready_in(&now, self.protocol, service).contains(&probe.destination)
                     }
                     None => probe.has_service_changed = changed.contains(&probe.destination.port),
                 }

@@ -1,4 +1,4 @@
-//! Opens a connection to each destination, side by side, and sends nothing on it.
+//! Opens a connection to each destination, side by side, and sends nothing on it. In UDP it sends a DNS query.
 
 use std::{
     collections::HashSet,
@@ -11,12 +11,15 @@ use host::allow_many_descriptors;
 use linux::{netlink::Socket, node::sockets};
 use model::{
     check::Probe,
-    net::{Address, Tuple},
+    dns::ResponseCode,
+    net::{Address, Protocol, Tuple},
 };
 use tokio::{
     net::{TcpSocket, TcpStream},
     time::{sleep, timeout},
 };
+
+use super::dns;
 
 /// SYNs leave in bursts, so that the probes' buffer is read in between and no server's queue fills.
 pub const BURST: usize = 32;
@@ -27,6 +30,7 @@ const SPARE_DESCRIPTORS: u64 = 128;
 
 #[derive(Clone, Copy)]
 pub struct Target {
+    pub protocol: Protocol,
     pub address: Address,
     /// Whether it is any other address than one of this node's NodePorts.
     pub is_remote: bool,
@@ -35,8 +39,8 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn remote(address: Address) -> Self {
-        Self { address, is_remote: true, has_listener: false }
+    pub fn remote(protocol: Protocol, address: Address) -> Self {
+        Self { protocol, address, is_remote: true, has_listener: false }
     }
 }
 
@@ -54,6 +58,7 @@ impl Connection {
             failure: self.ending.failure(),
             is_undecided: self.ending.is_undecided(),
             is_unrouted: matches!(&self.ending, Ending::Failed(error) if error.kind() != io::ErrorKind::ConnectionRefused),
+            dns_response: if let Ending::Responded(code) = self.ending { Some(code) } else { None },
             ..Probe::new(self.destination)
         }
     }
@@ -64,6 +69,8 @@ pub enum Ending {
     Connected,
     /// The other end of the connection is a socket on that very port of the node.
     ConnectedToListener,
+    /// A DNS server has answered.
+    Responded(ResponseCode),
     TimedOut(Duration),
     Failed(io::Error),
     /// Something went wrong that says nothing of the NodePort.
@@ -74,7 +81,7 @@ impl Ending {
     /// As the rest of a sentence, unless it connected.
     pub fn failure(&self) -> Option<String> {
         match self {
-            Self::Connected | Self::ConnectedToListener => None,
+            Self::Connected | Self::ConnectedToListener | Self::Responded(_) => None,
             Self::TimedOut(limit) => Some(format!("got no answer in {limit:?}")),
             Self::Failed(error) => Some(format!("failed: {}", error.kind())),
             Self::Undecided(error) => Some(format!("could not be made: {error}")),
@@ -125,7 +132,7 @@ async fn one(target: Target, limit: Duration) -> (Connection, Option<TcpStream>)
 
 pub async fn complete(
     target: Target,
-    bound: io::Result<(TcpSocket, Address)>,
+    bound: io::Result<(Bound, Address)>,
     limit: Duration,
 ) -> (Connection, Option<TcpStream>) {
     let destination = target.address;
@@ -133,8 +140,17 @@ pub async fn complete(
         Ok(bound) => bound,
         Err(error) => return (Connection { destination, source: None, ending: Ending::Undecided(error) }, None),
     };
-    let (ending, stream) = match timeout(limit, socket.connect(SocketAddr::new(destination.ip, destination.port))).await
-    {
+    let server = SocketAddr::new(destination.ip, destination.port);
+    let socket = match socket {
+        Bound::Tcp(socket) => socket,
+        Bound::Udp(socket) => {
+            let answered = timeout(limit, dns::ask(&socket, server, limit)).await;
+            let ending =
+                answered.map_or(Ending::TimedOut(limit), |it| it.map_or_else(Ending::Failed, Ending::Responded));
+            return (Connection { destination, source: Some(source), ending }, None);
+        }
+    };
+    let (ending, stream) = match timeout(limit, socket.connect(server)).await {
         Ok(Ok(stream)) => (Ending::Connected, Some(stream)),
         // A server that accepts and resets at once has completed the handshake all the same.
         Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionReset && !target.has_listener => {
@@ -146,12 +162,25 @@ pub async fn complete(
     (Connection { destination, source: Some(source), ending }, stream)
 }
 
+pub enum Bound {
+    Tcp(TcpSocket),
+    Udp(tokio::net::UdpSocket),
+}
+
 /// Binding first gives the source port by which the trace is matched, even if connecting fails.
-pub fn bind(target: Target) -> io::Result<(TcpSocket, Address)> {
+pub fn bind(target: Target) -> io::Result<(Bound, Address)> {
     let destination = target.address;
-    let socket = if destination.ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.bind(SocketAddr::new(if target.is_remote { unspecified(destination) } else { destination.ip }, 0))?;
-    match Address::from(socket.local_addr()?) {
+    let own = SocketAddr::new(if target.is_remote { unspecified(destination) } else { destination.ip }, 0);
+    let (source, socket) = if target.protocol == Protocol::Udp {
+        let socket = UdpSocket::bind(own)?;
+        socket.set_nonblocking(true)?;
+        (socket.local_addr()?, Bound::Udp(socket.try_into()?))
+    } else {
+        let socket = if destination.ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.bind(own)?;
+        (socket.local_addr()?, Bound::Tcp(socket))
+    };
+    match Address::from(source) {
         // With no rule in the way, this socket would connect to itself. It holds that port while another is chosen.
         source if source == destination => bind(target),
         source => Ok((socket, source)),

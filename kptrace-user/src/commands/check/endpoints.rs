@@ -7,7 +7,7 @@ use kubernetes::{Catalog, Snapshot, Sources, credentials::Credentials};
 use model::{
     check::Endpoint,
     facts::{ObjectName, cluster},
-    net::Address,
+    net::{Address, Protocol},
     report::Pod,
 };
 
@@ -57,7 +57,8 @@ fn candidates(survey: &Survey, role: &Role) -> Vec<Endpoint> {
 fn ready(survey: &Survey, role: &Role) -> Option<Vec<cluster::Endpoint>> {
     let catalog = survey.cluster.catalog.as_ref().filter(|it| survey.cluster.is_live && it.endpoints.is_some())?;
     let service = role.service.as_ref()?;
-    let port = catalog.services.get(&service.name)?.tcp_ports().find(|port| port.name == service.port_name)?;
+    let port =
+        catalog.services.get(&service.name)?.ports_of(role.protocol).find(|port| port.name == service.port_name)?;
     Some(catalog.endpoints(&service.name, port).into_iter().filter(|it| it.is_usable).collect())
 }
 
@@ -85,7 +86,7 @@ pub async fn list_again(credentials: &Credentials, own: &[IpAddr]) -> Option<Cat
     Snapshot::take(&sources, own).await.ok()?.catalog.filter(|catalog| catalog.endpoints.is_some())
 }
 
-pub fn ready_in(catalog: &Catalog, name: &ObjectName) -> BTreeSet<Address> {
-    let ports = catalog.services.get(name).into_iter().flat_map(|service| service.tcp_ports());
+pub fn ready_in(catalog: &Catalog, protocol: Protocol, name: &ObjectName) -> BTreeSet<Address> {
+    let ports = catalog.services.get(name).into_iter().flat_map(|service| service.ports_of(protocol));
     ports.flat_map(|port| catalog.endpoints(name, port)).filter(|it| it.is_usable).map(|it| it.address).collect()
 }

@@ -11,6 +11,7 @@ use model::{
 };
 
 use super::{
+    can_be_tried,
     connect::{Connection, Ending},
     destinations, endpoints, is_cluster_ip, outside,
     result::{Path, PortResult, Tried},
@@ -26,7 +27,7 @@ pub fn port(
     trial: &Trial,
     predictions: &HashMap<Address, Verdict>,
 ) -> PortResult {
-    let (verdict, paths) = match without_connecting(survey, role) {
+    let (verdict, paths) = match untried(survey, role, predictions) {
         Some(verdict) => (Some(verdict), Vec::new()),
         None => {
             let connections = destinations(role).filter_map(|destination| trial.connections.get(&destination));
@@ -81,6 +82,11 @@ fn tried(role: &Role, chosen: &[Endpoint], paths: &[Path], trial: &Trial) -> Vec
                 State::Unknown,
                 format!("The connection straight to {endpoint} {failure}, which tells nothing."),
             ),
+            None if let Ending::Responded(code) = connection.ending
+                && let Some(verdict) = client::check::endpoints::of_dns_response(endpoint.address, code) =>
+            {
+                verdict
+            }
             failure => client::check::endpoints::verdict(
                 endpoint,
                 failure.as_deref(),
@@ -97,6 +103,9 @@ fn of_endpoints(tried: &[Tried], is_headless: bool) -> (Option<Verdict>, Vec<Add
     let having = |state| tried.iter().filter(move |it| it.verdict.state == state);
     let (working, all) = (having(State::Ok).count(), text::count(tried.len(), "endpoint"));
     let Some(first) = having(State::Critical).next() else {
+        if let Some(warning) = having(State::Warning).find(|it| !it.endpoint.is_stale) {
+            return (Some(warning.verdict.clone()), Vec::new());
+        }
         let verdict = match having(State::Unknown).next() {
             Some(unknown) => unknown.verdict.clone(),
             None => Verdict::new(State::Ok, format!("Answered by {working} of {all}.")),
@@ -111,12 +120,44 @@ fn of_endpoints(tried: &[Tried], is_headless: bool) -> (Option<Verdict>, Vec<Add
     (Some(Verdict { summary, ..first.verdict.clone() }), bad.iter().map(|it| it.address).collect())
 }
 
-pub fn fails_without_connecting(survey: &Survey, role: &Role) -> bool {
-    without_connecting(survey, role).is_some_and(|verdict| verdict.cause.is_some())
+/// Whether the port is not tried, and a prediction would add to its verdict.
+pub fn needs_prediction(survey: &Survey, role: &Role) -> bool {
+    not_served_here(survey, role).map_or(!can_be_tried(survey, role), |verdict| verdict.cause.is_some())
+}
+
+pub fn is_tried(survey: &Survey, role: &Role) -> bool {
+    not_served_here(survey, role).is_none() && can_be_tried(survey, role)
+}
+
+/// The verdict on a port that is not tried.
+pub fn untried(survey: &Survey, role: &Role, predictions: &HashMap<Address, Verdict>) -> Option<Verdict> {
+    not_served_here(survey, role).or_else(|| (!can_be_tried(survey, role)).then(|| by_rules(survey, role, predictions)))
+}
+
+fn by_rules(survey: &Survey, role: &Role, predictions: &HashMap<Address, Verdict>) -> Verdict {
+    let predicted =
+        destinations(role).filter_map(|destination| predictions.get(&destination)).max_by_key(|it| it.state);
+    let has_rules = endpoints::targets(survey, role).map(|targets| !targets.is_empty());
+    match (predicted.filter(|_| !is_cluster_ip(role)), has_rules) {
+        (Some(verdict), _) if verdict.cause.is_some() => verdict.clone(),
+        _ if role.endpoints.as_ref().is_some_and(Vec::is_empty) => no_endpoints(role),
+        _ if role.note(NoteCode::RulesMissing).is_some() && survey.other_proxy.is_none() => rules_missing(role),
+        (Some(verdict), _) if verdict.state != State::Ok => verdict.clone(),
+        (Some(verdict), _) => {
+            Verdict::new(State::Ok, format!("{} Nothing was sent: only DNS must answer.", verdict.summary))
+        }
+        (None, Some(true)) => {
+            Verdict::new(State::Ok, "The rules have endpoints for it. Nothing was sent: only DNS must answer.")
+        }
+        (None, _) => Verdict::new(
+            State::Unknown,
+            "It is not DNS, so only its rules could tell, and none of kube-proxy's was found.",
+        ),
+    }
 }
 
 /// The verdict on a port that is not meant to answer on this node.
-pub fn without_connecting(survey: &Survey, role: &Role) -> Option<Verdict> {
+fn not_served_here(survey: &Survey, role: &Role) -> Option<Verdict> {
     let is_deleted =
         survey.cluster.is_live && role.service.as_ref().is_some_and(|service| service.source == Source::Rules);
     if is_deleted {
@@ -202,7 +243,7 @@ fn path(
 
 fn local(survey: &Survey, role: &Role, connection: &Connection, report: Option<&Report>) -> Verdict {
     let destination = connection.destination;
-    let is_connected = matches!(connection.ending, Ending::Connected | Ending::ConnectedToListener);
+    let is_connected = connection.ending.failure().is_none();
     // A report of an earlier SYN's fate says nothing of the one that got through.
     let report = report.filter(|report| !is_connected || report.outcome == Outcome::Answered);
     if let Some(cause) = report.and_then(|report| report.cause.clone()) {
@@ -225,7 +266,12 @@ fn local(survey: &Survey, role: &Role, connection: &Connection, report: Option<&
         Ending::Undecided(error) if dnat.is_none() => {
             return Verdict::new(State::Unknown, format!("The connection to {destination} tells nothing: {error}."));
         }
-        Ending::Connected
+        Ending::Responded(code)
+            if let Some(verdict) = client::check::endpoints::of_dns_response(destination, *code) =>
+        {
+            return verdict;
+        }
+        Ending::Connected | Ending::Responded(_)
             if dnat.is_none()
                 && let Some(note) = role.note(NoteCode::PortShared) =>
         {
@@ -234,7 +280,7 @@ fn local(survey: &Survey, role: &Role, connection: &Connection, report: Option<&
                 format!("Something answered, but it was not traced. {}", note.summary),
             );
         }
-        Ending::Connected | Ending::ConnectedToListener | Ending::Undecided(_) => {
+        Ending::Connected | Ending::ConnectedToListener | Ending::Responded(_) | Ending::Undecided(_) => {
             let pod = report.and_then(|report| report.pod.as_ref()).map(ToString::to_string);
             let by = pod.or(dnat.map(|target| target.to_string())).map(|who| format!(" by {who}")).unwrap_or_default();
             let addresses = text::list(destinations(role).map(|address| address.ip));

@@ -7,6 +7,7 @@
 pub mod agent;
 pub mod aspects;
 pub mod connect;
+mod dns;
 mod endpoints;
 pub mod json;
 mod judge;
@@ -35,6 +36,7 @@ pub use result::Checkup;
 const BOUNDS: Bounds = Bounds { of_port: 256, own: 1024, others: 2048 };
 
 pub struct Options {
+    pub protocol: Protocol,
     pub ports: Vec<RangeInclusive<u16>>,
     pub services: Vec<ObjectName>,
     pub timeout: Duration,
@@ -45,11 +47,11 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<Checkup> {
     let survey = Survey::take(&options.sources).await?;
-    let (roles, others): (Vec<_>, Vec<_>) = select(&survey, &options.ports, &options.services)?
+    let (roles, others): (Vec<_>, Vec<_>) = select(&survey, options.protocol, &options.ports, &options.services)?
         .into_iter()
-        .partition(|role| role.protocol == Protocol::Tcp);
-    let tested: Vec<_> = roles.iter().filter(|role| judge::without_connecting(&survey, role).is_none()).collect();
-    let failing = roles.iter().filter(|role| judge::fails_without_connecting(&survey, role));
+        .partition(|role| role.protocol == options.protocol);
+    let tested: Vec<_> = roles.iter().filter(|role| judge::is_tried(&survey, role)).collect();
+    let failing = roles.iter().filter(|role| judge::needs_prediction(&survey, role));
     let predicted = tested.iter().copied().chain(failing).filter(|role| !options.is_local_only && !is_cluster_ip(role));
     let choices = endpoints::choose(&survey, &tested, BOUNDS);
     let (cluster_ips, node_ports): (Vec<&Role>, Vec<_>) = tested.iter().partition(|role| is_cluster_ip(role));
@@ -59,7 +61,7 @@ pub async fn run(options: Options) -> Result<Checkup> {
     let elsewhere: Vec<_> = elsewhere.into_iter().filter(|address| !node_ports.contains(address)).collect();
     let (trial, predictions) = tokio::join!(
         trace::connect(&survey, &node_ports, &elsewhere, &options),
-        outside::predict(predicted.flat_map(destinations).collect(), &survey.cluster)
+        outside::predict(predicted.flat_map(destinations).collect(), options.protocol, &survey.cluster)
     );
     let (mut trial, predictions) = (trial?, predictions?);
 
@@ -71,7 +73,7 @@ pub async fn run(options: Options) -> Result<Checkup> {
     if !failed.is_empty()
         && let Some(now) = endpoints::list_again(&options.sources.credentials, &survey.addresses).await
     {
-        failed.retain(|(service, address)| !endpoints::ready_in(&now, service).contains(address));
+        failed.retain(|(service, address)| !endpoints::ready_in(&now, options.protocol, service).contains(address));
         failed.iter().for_each(|(_, departed)| _ = trial.connections.remove(departed));
     }
 
@@ -81,12 +83,23 @@ pub async fn run(options: Options) -> Result<Checkup> {
     };
     let (results, all) = (roles.iter().map(judge).collect(), choices.iter().map(|choice| choice.all).sum());
     let untried = untried(all - choices.iter().map(|choice| choice.endpoints.len()).sum::<usize>(), all);
-    let gaps = Gaps { other_protocols: others.len(), untraced: trial.untraced, untried };
+    let gaps = Gaps { protocol: options.protocol, other_protocols: others.len(), untraced: trial.untraced, untried };
     Ok(Checkup::new(&survey, results, gaps, options.is_local_only))
 }
 
 fn is_cluster_ip(role: &Role) -> bool {
     role.kind == Kind::ServicePort
+}
+
+/// Only DNS can be asked something that it must answer, so any other UDP port is judged by its rules.
+fn can_be_tried(survey: &Survey, role: &Role) -> bool {
+    let declared = || {
+        let service = role.service.as_ref()?;
+        let mut ports = survey.cluster.catalog.as_ref()?.services.get(&service.name)?.ports_of(role.protocol);
+        ports.find(|port| port.name == service.port_name).map(|port| port.is_dns)
+    };
+    let mut numbers = role.endpoints.iter().flatten().map(|endpoint| endpoint.port).chain([role.port]);
+    role.protocol == Protocol::Tcp || declared() == Some(true) || numbers.any(|number| number == model::dns::PORT)
 }
 
 /// One address of each family stands for all, since they share the Service's rules.
@@ -99,7 +112,12 @@ fn destinations(role: &Role) -> impl Iterator<Item = Address> {
 }
 
 /// The ports that were asked for. Finding none of those is an error, never a success.
-fn select(survey: &Survey, wanted: &[RangeInclusive<u16>], services: &[ObjectName]) -> Result<Vec<Role>> {
+fn select(
+    survey: &Survey,
+    protocol: Protocol,
+    wanted: &[RangeInclusive<u16>],
+    services: &[ObjectName],
+) -> Result<Vec<Role>> {
     let gaps = || survey.gaps.iter().map(|gap| format!("; {gap}")).collect::<String>();
     let known = match (&survey.cluster.catalog, survey.cluster.is_live) {
         (Some(_), true) => "the cluster",
@@ -118,8 +136,10 @@ fn select(survey: &Survey, wanted: &[RangeInclusive<u16>], services: &[ObjectNam
     let require = |what: String, found: Vec<&Role>| {
         ensure!(!found.is_empty(), "there is no {what} in {known}{}", gaps());
         let protocols = found.iter().map(|role| format!("{}/{}", role.port, role.protocol));
-        let has_tcp = found.iter().any(|role| role.protocol == Protocol::Tcp);
-        ensure!(has_tcp, "only TCP can be checked, not {}", text::list(protocols));
+        let other = found.iter().map(|role| role.protocol).find(|other| Protocol::FOLLOWED.contains(other));
+        let advice = other.map_or("SCTP cannot be checked".into(), |other| format!("--protocol {other} checks that"));
+        let has_protocol = found.iter().any(|role| role.protocol == protocol);
+        ensure!(has_protocol, "only {} is checked, not {}; {advice}", protocol.name(), text::list(protocols));
         Ok(())
     };
     for range in wanted {
@@ -127,7 +147,7 @@ fn select(survey: &Survey, wanted: &[RangeInclusive<u16>], services: &[ObjectNam
         require(format!("NodePort {}{last}", range.start()), roles.iter().filter(|role| role.is_in(range)).collect())?;
     }
     for name in services {
-        if !roles.iter().any(|role| is_of(role, name)) {
+        if !roles.iter().any(|role| is_of(role, name) && (role.protocol == protocol || protocol == Protocol::Tcp)) {
             roles.extend(cluster_ip_roles(survey, name)?);
         }
         require(format!("Service {name} with a port"), roles.iter().filter(|role| is_of(role, name)).collect())?;

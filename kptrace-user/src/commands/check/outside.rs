@@ -8,24 +8,28 @@ use engine::predict::{PredictedPath, Prediction, Syn};
 use kubernetes::Snapshot;
 use model::{
     check::{State, Verdict},
-    net::Address,
+    net::{Address, Protocol},
     report::{CauseCode, HandledBy},
 };
 
 use super::destinations;
 use crate::commands::{explain, ports::Role};
 
-pub async fn predict(destinations: Vec<Address>, cluster: &Snapshot) -> Result<HashMap<Address, Verdict>> {
+pub async fn predict(
+    destinations: Vec<Address>,
+    protocol: Protocol,
+    cluster: &Snapshot,
+) -> Result<HashMap<Address, Verdict>> {
     if destinations.is_empty() {
         return Ok(HashMap::new());
     }
     let cluster = Cluster::new(cluster);
     let predicting = tokio::task::spawn_blocking(move || {
-        let outside = explain::live(cluster);
+        let outside = explain::live(cluster, protocol);
         let judge = |to: Address| match &outside {
             Ok(outside) => {
                 match outside.predict_syn(Syn { port: to.port, family: to.family(), from: None, to: Some(to.ip) }) {
-                    Prediction::Judged(paths) => verdict(&paths),
+                    Prediction::Judged(paths) => verdict(protocol, &paths),
                     Prediction::CannotJudge { reason, .. } => cannot_judge(&reason),
                 }
             }
@@ -37,7 +41,8 @@ pub async fn predict(destinations: Vec<Address>, cluster: &Snapshot) -> Result<H
 }
 
 /// Each predicted path is the way of some share of the clients, so one that fails is a failure.
-fn verdict(paths: &[PredictedPath]) -> Verdict {
+fn verdict(protocol: Protocol, paths: &[PredictedPath]) -> Verdict {
+    let request = protocol.request();
     let failing: Vec<_> = paths.iter().filter_map(|predicted| predicted.report.cause.as_ref()).collect();
     match failing.iter().min_by_key(|cause| cause.code == CauseCode::StaleRule) {
         // One look cannot tell rules that stay behind from those that kube-proxy is about to write.
@@ -49,9 +54,9 @@ fn verdict(paths: &[PredictedPath]) -> Verdict {
             Verdict { summary: format!("{who} fail. {}", cause.summary), ..Verdict::failure(cause.clone()) }
         }
         None if paths.iter().all(|predicted| predicted.report.handled_by == HandledBy::Dnat) => {
-            Verdict::new(State::Ok, "The rules translate a SYN from outside and let it pass.")
+            Verdict::new(State::Ok, format!("The rules translate a {request} from outside and let it pass."))
         }
-        None => cannot_judge(&"no rule translates the SYN"),
+        None => cannot_judge(&format!("no rule translates the {request}")),
     }
 }
 

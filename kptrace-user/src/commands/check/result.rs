@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use client::check::plugin::noun;
+use client::check::plugin::{self, noun};
 use kubernetes::Trouble;
 use model::{
     check::{Endpoint, State, Verdict},
@@ -35,7 +35,8 @@ pub struct Tried {
 
 /// What a check has left out.
 pub struct Gaps {
-    /// How many ports are not TCP.
+    pub protocol: Protocol,
+    /// How many ports have another.
     pub other_protocols: usize,
     /// Why nothing was traced.
     pub untraced: Option<String>,
@@ -71,7 +72,7 @@ impl Checkup {
     pub fn new(
         survey: &Survey,
         mut results: Vec<PortResult>,
-        Gaps { other_protocols: skipped, untraced, untried }: Gaps,
+        Gaps { protocol, other_protocols: skipped, untraced, untried }: Gaps,
         is_local_only: bool,
     ) -> Self {
         results.sort_by_key(|result| (std::cmp::Reverse(result.verdict.state), result.port));
@@ -81,13 +82,11 @@ impl Checkup {
         }
         limits
             .extend(untraced.map(|why| format!("the connections were not traced, so causes are less specific: {why}")));
-        limits.extend(
-            (skipped > 0).then(|| format!("{} of UDP or SCTP cannot be checked", text::count(skipped, "NodePort"))),
-        );
+        limits.extend(plugin::other_protocols(protocol, skipped, "NodePort"));
         limits.extend(untried);
         limits.extend(ports::general_notes(survey).into_iter().filter(|_| results.is_empty()).map(|note| note.summary));
         let worst = results.first().map_or(State::Ok, |result| result.verdict.state);
-        let mut summary = headline(&results, worst, is_local_only);
+        let mut summary = headline(protocol, &results, worst, is_local_only);
         // A NodePort whose rules are missing is known only to the API server.
         let blindness = match &survey.cluster.trouble {
             Some(Trouble::WrongCluster { .. }) => Some("the kubeconfig is another cluster's"),
@@ -101,8 +100,8 @@ impl Checkup {
     }
 }
 
-fn headline(results: &[PortResult], worst: State, is_local_only: bool) -> String {
-    let all = text::count(results.len(), noun(results.iter().any(|result| result.is_cluster_ip)));
+fn headline(protocol: Protocol, results: &[PortResult], worst: State, is_local_only: bool) -> String {
+    let all = text::count(results.len(), &noun(protocol, results.iter().any(|result| result.is_cluster_ip)));
     let scope = if is_local_only { " (from this node only)" } else { "" };
     let named: Vec<_> = results.iter().filter(|result| result.verdict.state == worst).collect();
     let name = |result: &&PortResult| {
@@ -119,7 +118,7 @@ fn headline(results: &[PortResult], worst: State, is_local_only: bool) -> String
     };
     let (count, names) = (named.len(), text::list(named.iter().map(name)));
     match worst {
-        State::Ok if results.is_empty() => "there is no TCP NodePort to check".into(),
+        State::Ok if results.is_empty() => format!("there is no {} to check", noun(protocol, false)),
         State::Ok => format!("{all} checked{scope}, none failing"),
         State::Warning => format!("{count} of {all} with a warning{scope}: {names}"),
         State::Unknown => format!("{count} of {all} not judged{scope}: {names}. {}", named[0].verdict.summary),

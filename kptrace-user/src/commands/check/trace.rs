@@ -20,7 +20,7 @@ use super::{
     connect::{self, Connection, Target},
 };
 use crate::commands::{
-    ports::{Protocol, Survey},
+    ports::Survey,
     watch::{self, Selection, Session},
 };
 
@@ -47,11 +47,12 @@ pub async fn connect(survey: &Survey, node_ports: &[Address], others: &[Address]
         return Ok(trial);
     }
     let target = |&address: &Address| Target {
+        protocol: options.protocol,
         address,
         is_remote: false,
-        has_listener: survey.listeners_on(Protocol::Tcp, address.port).any(|listener| listener.takes(address)),
+        has_listener: survey.listeners_on(options.protocol, address.port).any(|listener| listener.takes(address)),
     };
-    let remote = others.iter().copied().map(Target::remote);
+    let remote = others.iter().copied().map(|address| Target::remote(options.protocol, address));
     let session = Session::start(tracing(survey, node_ports, others, options)).await;
     let connecting = connect::all(node_ports.iter().map(target).chain(remote).collect(), options.timeout);
     let (done, is_done) = oneshot::channel::<()>();
@@ -77,6 +78,7 @@ fn tracing(survey: &Survey, node_ports: &[Address], others: &[Address], options:
     let sources = others.iter().filter_map(|address| connect::source_for(*address));
     let own: HashSet<_> = node_ports.iter().map(|address| address.ip).chain(sources).map(Into::into).collect();
     let selection = Selection {
+        protocols: vec![options.protocol],
         ports: node_ports.iter().map(|address| address.port..=address.port).collect(),
         addresses: others.into(),
         networks: Networks { from: own.into_iter().collect(), ..Networks::default() },

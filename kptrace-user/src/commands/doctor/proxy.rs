@@ -11,6 +11,7 @@ use model::{
     facts::kube_proxy::Distribution,
     facts::{node::Link, other_proxy::OtherProxy, rules::Backend},
     net::Family,
+    net::Protocol,
     text,
 };
 
@@ -30,7 +31,8 @@ pub fn examine(links: &[Link]) -> Vec<Finding> {
         )],
     };
     // The quick guess takes any legacy nat table for kube-proxy's.
-    let is_confirmed = |rules: &mut Rulebook| rules.proxies(Family::Ipv4).map_or(true, |found| !found.is_empty());
+    let is_confirmed =
+        |rules: &mut Rulebook| rules.proxies(Protocol::Tcp, Family::Ipv4).map_or(true, |found| !found.is_empty());
     let mode =
         rules.proxy_mode().filter(|mode| *mode != Backend::IptablesLegacy.to_string() || is_confirmed(&mut rules));
     findings.push(proxy(mode, links));

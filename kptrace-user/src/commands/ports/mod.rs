@@ -23,7 +23,7 @@ pub use role::{Kind, Note, NoteCode, Role};
 pub use serving::{Handling, Serving};
 pub use survey::Survey;
 
-pub use linux::rulebook::published::Protocol;
+pub use model::net::Protocol;
 
 /// Every role of the `asked` ports, or if none is asked about, every port that the node itself serves.
 pub fn roles(survey: &Survey, asked: &[RangeInclusive<u16>]) -> Vec<Role> {

@@ -154,11 +154,10 @@ fn outgoing(survey: &Survey, connection: &Connection) -> Role {
 
 fn is_api_server(survey: &Survey, peer: Address) -> bool {
     let name = ObjectName { namespace: "default".into(), name: "kubernetes".into() };
-    let in_catalog = survey
-        .cluster
-        .catalog
-        .iter()
-        .any(|catalog| catalog.matches(peer, &[], survey.started).iter().any(|port| port.name == name));
+    let in_catalog =
+        survey.cluster.catalog.iter().any(|catalog| {
+            catalog.matches(Protocol::Tcp, peer, &[], survey.started).iter().any(|port| port.name == name)
+        });
     let port = (name, Some("https".into()));
     in_catalog || survey.proxies().filter_map(|proxy| proxy.targets.get(&port)).any(|targets| targets.contains(&peer))
 }

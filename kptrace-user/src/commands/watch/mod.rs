@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use engine::{Engine, PATIENCE};
+use engine::{DNS_PATIENCE, Engine, PATIENCE};
 use host::evidence::Evidence;
 use kubernetes::Sources;
 use linux::{
@@ -29,6 +29,7 @@ use model::{
     coverage::Coverage,
     facts::{Fact, Need},
     input::{Input, Start},
+    net::Protocol,
     report::{Loss, Setup},
 };
 use output::{Feed, Wish};
@@ -50,8 +51,8 @@ const IDLE: Duration = Duration::from_secs(1);
 const NODE_PORT_WAIT: Duration = Duration::from_millis(150);
 /// How long the start waits for the first reading of the rules' counters, before which no drop can be confirmed, and of the routes.
 const FIRST_READING: Duration = Duration::from_millis(250);
-/// After a stop, open attempts get this long to be decided and explained.
-const LAST_WORDS: Duration = PATIENCE.saturating_add(Duration::from_millis(600));
+/// After a stop, open attempts get their patience to be decided, and this long to be explained.
+const LAST_WORDS: Duration = Duration::from_millis(600);
 const CLOCK_STEP: jiff::SignedDuration = jiff::SignedDuration::from_millis(100);
 
 pub struct Options {
@@ -112,7 +113,7 @@ impl Session {
         if !selection.names_services() {
             let _ = routes.send(destinations.to_reach.clone());
         }
-        let mut tracer = Tracer::attach(&networks, tunnels.clone(), evidence)?;
+        let mut tracer = Tracer::attach(&selection.protocols, &networks, tunnels.clone(), evidence)?;
         while selection.follows_services() {
             let wait = if selection.can_start_alone() { node_ports_due.since(host::now()) } else { Duration::MAX };
             match timeout(wait, events.recv()).await.ok().flatten() {
@@ -132,6 +133,7 @@ impl Session {
         let (_, unreachable) = tokio::join!(timeout(FIRST_READING, counting), timeout(FIRST_READING, unreachable));
         tracer.expect_no_route(&unreachable.ok().and_then(Result::ok).unwrap_or_default())?;
         let setup = Setup {
+            protocols: selection.protocols.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             kernel: tracer.kernel.release.clone(),
             selection: selection.words(),
@@ -158,6 +160,7 @@ impl Session {
         tracer.select(&destinations.all())?;
         early.extend((!destinations.pods.is_empty()).then(|| Input::Pods(destinations.pods.clone())));
         let coverage = Coverage {
+            protocols: selection.protocols.clone(),
             ports: if selection.follows_services() { selection.ports } else { destinations.asked.ports.clone() },
             addresses: selection.addresses.into_iter().collect(),
             from: networks.from,
@@ -222,7 +225,9 @@ impl Session {
             }
             // What came before the stop is still wanted.
             if deadline.is_none() && stopped_at.is_some_and(|moment| self.tracer.has_read_up_to(moment)) {
-                deadline = Some(now.moment + LAST_WORDS);
+                let patience =
+                    if self.start.setup.protocols.contains(&Protocol::Udp) { DNS_PATIENCE } else { PATIENCE };
+                deadline = Some(now.moment + patience + LAST_WORDS);
                 inputs.push(Input::Stop);
             }
             let due = engine.next_due().into_iter().chain(self.tracer.next_guard()).min();

@@ -1,9 +1,9 @@
-//! Which SYNs to follow, and how that becomes ports and addresses as Services change.
+//! Which SYNs and datagrams to follow, and how that becomes ports and addresses as Services change.
 
 use std::{collections::BTreeSet, net::IpAddr, ops::RangeInclusive};
 
 use anyhow::{Result, bail};
-use kubernetes::Catalog;
+use kubernetes::{Catalog, Port, Service};
 use linux::{
     node::reachability::Targets,
     probes::{Destinations, Networks},
@@ -11,7 +11,7 @@ use linux::{
 use model::{
     coverage::Coverage,
     facts::{ObjectName, rules::ProxyEntry},
-    net::Address,
+    net::{Address, Protocol},
     pod_selection::{End, PodQuery, SelectedPods},
     text,
 };
@@ -25,6 +25,7 @@ const MAX_TO_REACH: usize = 32;
 
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
+    pub protocols: Vec<Protocol>,
     pub ports: Vec<RangeInclusive<u16>>,
     pub services: Vec<ObjectName>,
     /// Selects all of its Services.
@@ -98,6 +99,15 @@ impl Selection {
         self.services.contains(service) || self.namespace.as_ref() == Some(&service.namespace)
     }
 
+    /// With UDP, a port is selected whichever of the two it is declared for, since a client may use the wrong one.
+    pub fn declared_protocols(&self) -> &'static [Protocol] {
+        if self.protocols.contains(&Protocol::Udp) { &Protocol::FOLLOWED } else { &[Protocol::Tcp] }
+    }
+
+    fn ports_of<'a>(&self, service: &'a Service) -> impl Iterator<Item = &'a Port> {
+        self.declared_protocols().iter().flat_map(|protocol| service.ports_of(*protocol))
+    }
+
     pub fn follows_services(&self) -> bool {
         !self.can_start_alone() || self.is_every_node_port()
     }
@@ -156,7 +166,7 @@ impl Selection {
         let has = |number: u16| self.ports.iter().any(|range| range.contains(&number));
         let mut onward = BTreeSet::new();
         for (name, service) in &catalog.services {
-            for port in service.tcp_ports() {
+            for port in self.ports_of(service) {
                 let by_node_port = port.node_port.is_some_and(|number| has(number) || self.is_every_node_port());
                 if by_node_port || has(port.port) || self.is_named(name) {
                     let here = catalog
@@ -191,15 +201,14 @@ impl Selection {
                 for (name, service) in
                     catalog.services.iter().filter(|(name, _)| self.is_every_node_port() || is_named(name))
                 {
-                    for port in service.tcp_ports() {
+                    for port in self.ports_of(service) {
                         selected.ports.extend(port.node_port.map(|number| number..=number));
                         if is_named(name) {
-                            selected
-                                .addresses
-                                .extend(service.addresses.iter().map(|&(ip, _)| Address { ip, port: port.port }));
-                            selected
-                                .addresses
-                                .extend(catalog.listed_endpoints(name, port).map(|endpoint| endpoint.address));
+                            let own = service.addresses.iter().map(|&(ip, _)| Address { ip, port: port.port });
+                            for address in own.chain(catalog.listed_endpoints(name, port).map(|it| it.address)) {
+                                selected.addresses.insert(address);
+                                selected.dns.extend(port.is_dns.then_some(address));
+                            }
                         }
                     }
                 }

@@ -21,7 +21,7 @@ use linux::{netlink::Socket, node, rulebook::Rulebook};
 use model::{
     facts::{Fact, Need, rules::ProxyEntry},
     input::Input,
-    net::Family,
+    net::{Family, Protocol},
 };
 use tokio::{
     sync::{Notify, mpsc},
@@ -275,11 +275,12 @@ impl Follower<'_> {
         if !selection.follows_services() {
             return std::future::pending().await;
         }
-        let mut last = None;
+        let (mut last, protocols) = (None, selection.declared_protocols());
         loop {
             self.until(|knowledge| !knowledge.is_awaited && self.pods.borrow().iter().all(Option::is_some)).await;
             let has_catalog = self.knowledge.borrow().catalog().is_some();
-            let entries = if has_catalog { Vec::new() } else { task::spawn_blocking(proxy_entries).await? };
+            let entries =
+                if has_catalog { Vec::new() } else { task::spawn_blocking(|| proxy_entries(protocols)).await? };
             let destinations = {
                 let mut knowledge = self.knowledge.borrow_mut();
                 knowledge.is_changed = false;
@@ -317,7 +318,7 @@ impl Follower<'_> {
                     backlog().take(&query, now);
                     let mut fact = Fact { query, read_at: now, answer: None };
                     backlog().rest(&fact, host::now().since(now));
-                    fact.answer = self.knowledge.borrow().answer(&fact.query.topic);
+                    fact.answer = self.knowledge.borrow().answer(fact.query.protocol, &fact.query.topic);
                     self.complete(fact).await;
                 }
                 next => match timeout(next.map_or(REREAD_RULES, |(_, due)| due.since(now)), needs.recv()).await {
@@ -363,10 +364,11 @@ fn own_addresses() -> Option<Vec<IpAddr>> {
     Some(addresses.iter().map(|(_, address)| address.addr()).filter(|ip| !model::net::is_link_local(*ip)).collect())
 }
 
-fn proxy_entries() -> Vec<ProxyEntry> {
+fn proxy_entries(protocols: &[Protocol]) -> Vec<ProxyEntry> {
     let mut rules = Rulebook::default();
-    let proxies = Family::BOTH
-        .into_iter()
-        .flat_map(|family| rules.proxies(family).inspect_err(|error| log::info!("{error}")).unwrap_or_default());
+    let kinds = protocols.iter().flat_map(|protocol| Family::BOTH.map(|family| (*protocol, family)));
+    let proxies = kinds.flat_map(|(protocol, family)| {
+        rules.proxies(protocol, family).inspect_err(|error| log::info!("{error}")).unwrap_or_default()
+    });
     proxies.flat_map(|proxy| proxy.entries.clone()).collect()
 }

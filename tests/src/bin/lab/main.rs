@@ -47,6 +47,9 @@ enum Command {
         to: SocketAddr,
         #[arg(long, default_value_t = 0)]
         source_port: u16,
+        /// Send a datagram, as a DNS query.
+        #[arg(long)]
+        udp: bool,
         /// Seconds to wait for the handshake, and again for the greeting.
         #[arg(long, default_value_t = 4)]
         timeout: u64,
@@ -77,9 +80,9 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Picture => print!("{}", picture::draw()?),
         Command::Rules { ipv6 } => print!("{}", demo::record_rules(if ipv6 { "ip6tables" } else { "iptables" })?),
         Command::Bench { filter } => bench::run(filter.as_deref())?,
-        Command::Connect { to, source_port, timeout } => {
+        Command::Connect { to, source_port, udp, timeout } => {
             let limit = Duration::from_secs(timeout);
-            let saw = Dial { to, source_port }.connect(limit, limit)?.saw;
+            let saw = Dial { to, source_port, udp: udp.then(Default::default) }.connect(limit, limit)?.saw;
             println!("{saw:?}");
             if !matches!(saw, Sees::Greeting(_)) {
                 return Ok(ExitCode::FAILURE);

@@ -49,7 +49,7 @@ fn capture() -> Result<String> {
     let wait_for = |words: &str| {
         wait::until(words, || Ok(host.sh(&format!("{TMUX} capture-pane -p"))?.contains(words).then_some(())))
     };
-    wait_for("Waiting for a TCP SYN")?;
+    wait_for("Waiting for a SYN")?;
     for visits in VISITS {
         for _ in 0..visits {
             Dial::to(node.port(WEB_PORT)).expect(lab.client(), &Sees::greeting("web"))?;

@@ -8,6 +8,8 @@ use std::{
 
 use model::{
     check::{Endpoint, State, Verdict},
+    dns::ResponseCode,
+    net::Address,
     net::Hook,
     report::{Cause, CauseCode, Certainty, Fix, Report, Scope, StepVerdict},
     text,
@@ -96,6 +98,17 @@ pub fn untried(count: usize, all: usize) -> Option<String> {
     let all = text::count(all, "endpoint");
     (count > 0)
         .then(|| format!("{count} of {all} went untried; each run takes others, and --service takes more of one"))
+}
+
+/// The question is one that the cluster's DNS answers by itself. Another server may well refuse it.
+pub fn of_dns_response(server: Address, code: ResponseCode) -> Option<Verdict> {
+    (code == ResponseCode::SERVFAIL).then(|| {
+        let summary = format!(
+            "{server} answered {code}. That is the server's answer, and no fault of the network. {}",
+            code.advice()
+        );
+        Verdict::new(State::Warning, summary)
+    })
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use model::{
     culprit::Culprit,
     facts::ObjectName,
     net::Address,
+    net::Protocol,
     report::{NodeProblem, Pod, Report, Service},
     text,
 };
@@ -92,10 +93,16 @@ impl Cell {
 }
 
 impl Grid {
-    pub fn new(nodes: Vec<SmolStr>, absent: Vec<Absent>, cells: Vec<Cell>, limits: Vec<String>) -> Self {
+    pub fn new(
+        protocol: Protocol,
+        nodes: Vec<SmolStr>,
+        absent: Vec<Absent>,
+        cells: Vec<Cell>,
+        limits: Vec<String>,
+    ) -> Self {
         let blames = culprits::find(&cells, &absent);
         let worst = cells.iter().map(|cell| cell.verdict.state).max().unwrap_or(State::Ok);
-        let mut summary = headline(worst, &cells, &blames, nodes.len());
+        let mut summary = headline(protocol, worst, &cells, &blames, nodes.len());
         let unnamed = absent.iter().filter(|it| blames.iter().all(|blame| blame.culprit != Culprit::node(&it.node)));
         let unnamed: Vec<_> = unnamed.map(|it| format!("{} ({})", it.node, it.problem)).collect();
         if !unnamed.is_empty() {
@@ -106,12 +113,12 @@ impl Grid {
     }
 }
 
-fn headline(worst: State, cells: &[Cell], blames: &[Blame], traced: usize) -> String {
+fn headline(protocol: Protocol, worst: State, cells: &[Cell], blames: &[Blame], traced: usize) -> String {
     let having =
         |state: Option<State>| cells.iter().filter(move |cell| state.is_none_or(|it| cell.verdict.state == it));
     let ports = |state| having(state).map(Cell::port_id).collect::<BTreeSet<_>>().len();
     let nodes = |state| having(state).map(|cell| &cell.node).collect::<BTreeSet<_>>();
-    let all_ports = text::count(ports(None), noun(cells.iter().any(|cell| cell.is_cluster_ip)));
+    let all_ports = text::count(ports(None), &noun(protocol, cells.iter().any(|cell| cell.is_cluster_ip)));
     let all_nodes = text::count(nodes(None).len().max(traced), "node");
     let name = |blame: &Blame| match &blame.verdict.cause {
         Some(cause) => format!("{} ({})", blame.culprit, cause.code),
@@ -119,7 +126,7 @@ fn headline(worst: State, cells: &[Cell], blames: &[Blame], traced: usize) -> St
     };
     let culprits = || text::list(blames.iter().filter(|blame| blame.verdict.state == worst).map(name));
     match worst {
-        State::Ok if cells.is_empty() => format!("there is no TCP NodePort to check on {all_nodes}"),
+        State::Ok if cells.is_empty() => format!("there is no {} to check on {all_nodes}", noun(protocol, false)),
         State::Ok => format!("{all_ports} checked on {all_nodes}, none failing"),
         State::Warning => format!("at fault: {}; {} of {all_ports} with a warning", culprits(), ports(Some(worst))),
         State::Critical => format!("at fault: {}; {} of {all_ports} failing", culprits(), ports(Some(worst))),

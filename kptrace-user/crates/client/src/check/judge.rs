@@ -157,6 +157,14 @@ impl Trial<'_> {
             }
             (Some(cause), _) => Verdict::failure(cause.clone()),
             (None, Some(failure)) => Verdict::new(State::Critical, format!("{} {failure}.", self.connection())),
+            (None, None)
+                if let Some(verdict) = self
+                    .probe
+                    .dns_response
+                    .and_then(|code| endpoints::of_dns_response(self.probe.destination, code)) =>
+            {
+                verdict
+            }
             (None, None) => {
                 let by = self.report.and_then(|report| report.pod.as_ref()).map(|pod| format!(" by {pod}"));
                 Verdict::new(State::Ok, format!("Answered{}.", by.unwrap_or_default()))
@@ -174,7 +182,8 @@ fn to_endpoint(endpoint: &Endpoint, trial: Trial) -> Try {
         }
         verdict if verdict.cause.is_some() => verdict,
         _ if report.is_none() && probe.is_unrouted => {
-            let summary = format!("This node has no route to {endpoint}: connecting failed at once, and no SYN left.");
+            let summary =
+                format!("This node has no route to {endpoint}: connecting failed at once, and no packet left.");
             let fix =
                 Fix::new(format!("On this node, see `ip route get {}`, and restore the route.", endpoint.address.ip));
             about(

@@ -64,6 +64,7 @@ struct Round {
 }
 
 pub async fn run(roster: Roster, request: Request, limit: Duration) -> Result<Grid> {
+    let protocol = request.probe_protocol();
     let fleet = Fleet::start(roster, request, Work::Check).await?;
     let (offers, targets, connections, probes, reports, paths, aspects, limits) = Default::default();
     let mut round = Round { fleet, offers, targets, connections, probes, reports, paths, aspects, limits };
@@ -81,7 +82,7 @@ pub async fn run(roster: Roster, request: Request, limit: Duration) -> Result<Gr
     round.until(PATIENCE, |round| round.fleet.members.iter().zip(&nodes).all(has_ended)).await;
     let limits = round.limits().into_iter().chain(untried(&nodes, &cells)).collect();
     let names = nodes.into_iter().filter(|node| node.has_agent).map(|node| node.name).collect();
-    Ok(Grid { differences, ..Grid::new(names, absent, cells, limits) })
+    Ok(Grid { differences, ..Grid::new(protocol, names, absent, cells, limits) })
 }
 
 /// Of the ports that were tried, the ready endpoints that no node has tried.

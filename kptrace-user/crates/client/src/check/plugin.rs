@@ -2,6 +2,7 @@
 
 use model::{
     check::{State, Verdict},
+    net::Protocol,
     report::Certainty,
     text,
 };
@@ -13,8 +14,16 @@ pub fn impossible(reason: &str) -> String {
     without_bars(&format!("NODEPORTS {} - {}\n", State::Unknown, text::printable(reason)))
 }
 
-pub fn noun(has_cluster_ip: bool) -> &'static str {
-    if has_cluster_ip { "TCP port" } else { "TCP NodePort" }
+pub fn noun(protocol: Protocol, has_cluster_ip: bool) -> String {
+    format!("{} {}", protocol.name(), if has_cluster_ip { "port" } else { "NodePort" })
+}
+
+/// The limit, if there are ports of other protocols than the one that is checked.
+pub fn other_protocols(checked: Protocol, count: usize, noun: &str) -> Option<String> {
+    let other = if checked == Protocol::Tcp { Protocol::Udp } else { Protocol::Tcp };
+    let ports = text::count(count, noun);
+    (count > 0)
+        .then(|| format!("{ports} of {} or SCTP went unchecked; --protocol {other} checks the former", other.name()))
 }
 
 /// A monitoring system takes what follows a bar, on any line, for performance data.

@@ -2,6 +2,7 @@ use model::{
     check::{Endpoint, Kind, Offer, State},
     facts::cluster::Source,
     net::Family,
+    net::Protocol,
     report::{CauseCode, NodeProblem, Outcome, Pod, Service},
 };
 use output::story::Look;
@@ -77,7 +78,13 @@ fn check(mut nodes: Vec<Node>, end: impl Fn(Address, usize) -> Probe) -> Grid {
     let probes: Vec<_> = ended.map(|(client, to, number)| (client, end(to, number))).collect();
     let cells = judge::cells(&nodes, probes.iter().map(|(client, probe)| Trial { client, probe, report: None }));
     let absent = grid::Absent { node: "node0".into(), problem: NodeProblem::Down, reason: "node0 is down".into() };
-    Grid::new(nodes.iter().skip(1).map(|node| node.name.clone()).collect(), vec![absent], cells, Vec::new())
+    Grid::new(
+        Protocol::Tcp,
+        nodes.iter().skip(1).map(|node| node.name.clone()).collect(),
+        vec![absent],
+        cells,
+        Vec::new(),
+    )
 }
 
 fn culprits(grid: &Grid) -> Vec<String> {
@@ -170,7 +177,7 @@ fn a_failing_node_is_set_beside_its_twin() {
     let others: Vec<SmolStr> = (0..20).map(|number| format!("worker{number}").into()).collect();
     cells.extend(others.iter().map(|node| grid::Cell { node: node.clone(), ..cell("master3", &[report(WORKING)]) }));
     let nodes = ["master1".into(), "master3".into()].into_iter().chain(others).collect();
-    let grid = Grid { differences, ..Grid::new(nodes, Vec::new(), cells, Vec::new()) };
+    let grid = Grid { differences, ..Grid::new(Protocol::Tcp, nodes, Vec::new(), cells, Vec::new()) };
     insta::assert_snapshot!(text::text(&grid, Look { width: 100, has_colour: false }));
 }
 

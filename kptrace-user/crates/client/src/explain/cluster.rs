@@ -4,7 +4,10 @@ use std::time::{Duration, Instant};
 
 use engine::predict::Outside;
 use kubernetes::{Knowledge, Snapshot};
-use model::facts::{Answer, Topic};
+use model::{
+    facts::{Answer, Query},
+    net::Protocol,
+};
 use rules::Ruleset;
 use tokio::runtime::Handle;
 
@@ -30,8 +33,8 @@ impl Cluster {
         }
     }
 
-    pub fn answer(&mut self, topic: &Topic) -> Option<Answer> {
-        self.knowledge.answer(topic).or_else(|| {
+    pub fn answer(&mut self, Query { protocol, topic, .. }: &Query) -> Option<Answer> {
+        self.knowledge.answer(*protocol, topic).or_else(|| {
             let (client, started) = (self.client.clone().filter(|_| !self.patience.is_zero())?, Instant::now());
             let answer = self.runtime.block_on(self.knowledge.ask_server(client, topic.clone()));
             self.patience = self.patience.saturating_sub(started.elapsed());
@@ -40,6 +43,6 @@ impl Cluster {
     }
 }
 
-pub fn saved(dump: Ruleset, mut cluster: Cluster) -> Outside {
-    Outside::saved(dump, host::clock(), Box::new(move |topic| cluster.answer(topic)))
+pub fn saved(protocol: Protocol, dump: Ruleset, mut cluster: Cluster) -> Outside {
+    Outside::saved(protocol, dump, host::clock(), Box::new(move |query| cluster.answer(query)))
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use model::{facts::rules::Rule, text};
+use model::{facts::rules::Rule, net::Protocol, text};
 use rules::{Expected, Extent, ParseError, Ruleset};
 
 use super::Fragment;
@@ -17,12 +17,12 @@ pub enum Saved {
     Fragment(Fragment),
 }
 
-pub fn read(paths: &[PathBuf], port: u16) -> Result<Saved> {
+pub fn read(paths: &[PathBuf], protocol: Protocol, port: u16) -> Result<Saved> {
     let name =
         |path: &PathBuf| if path == Path::new("-") { "standard input".into() } else { path.display().to_string() };
     let (mut dump, all) = (Ruleset::default(), text::list(paths.iter().map(name)));
     let fragment = |rules: &[Rule], what: &str| {
-        Fragment::find(rules, port).map(Saved::Fragment).with_context(|| {
+        Fragment::find(rules, protocol, port).map(Saved::Fragment).with_context(|| {
             format!("{all} holds {what}, in which no Service has port {port}; save all of the rules on the node with `{HOW_TO_SAVE}`")
         })
     };

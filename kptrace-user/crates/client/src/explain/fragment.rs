@@ -5,7 +5,7 @@ use model::{
         cluster::Source,
         rules::{Action, Rule},
     },
-    net::Address,
+    net::{Address, Protocol},
     report::Service,
 };
 use rules::owner::kube_proxy::service_in_comment;
@@ -19,9 +19,10 @@ pub struct Fragment {
 
 impl Fragment {
     /// `None` unless a rule of kube-proxy's names the port. A NodePort's has no destination address.
-    pub fn find(rules: &[Rule], port: u16) -> Option<Self> {
+    pub fn find(rules: &[Rule], protocol: Protocol, port: u16) -> Option<Self> {
         let service = |rule: &Rule| service_in_comment(rule.comment.as_deref()?);
-        let for_port = rules.iter().filter(|rule| rule.tcp_ports().contains(&(port..=port)) && service(rule).is_some());
+        let for_port =
+            rules.iter().filter(|rule| rule.ports_of(protocol).contains(&(port..=port)) && service(rule).is_some());
         let found = service(for_port.min_by_key(|rule| rule.destination.is_some())?)?;
         let own = rules.iter().filter(|rule| service(rule).as_ref() == Some(&found));
         let endpoints = own.filter_map(|rule| if let Action::Dnat(to) = rule.action { to } else { None }).collect();

@@ -84,11 +84,12 @@ impl Explanation<'_> {
     }
 }
 
-fn ends(Report { client, destination, .. }: &Report) -> String {
+fn ends(Report { client, destination, udp, .. }: &Report) -> String {
+    let protocol = if udp.is_some() { "/udp" } else { "" };
     let client = if client.ip.is_unspecified() { "an outside client".into() } else { client.ip.to_string() };
     match destination {
-        Address { ip, port } if ip.is_unspecified() => format!("{client} → port {port} of the node"),
-        _ => format!("{client} → {destination}"),
+        Address { ip, port } if ip.is_unspecified() => format!("{client} → port {port}{protocol} of the node"),
+        _ => format!("{client} → {destination}{protocol}"),
     }
 }
 

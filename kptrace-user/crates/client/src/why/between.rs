@@ -15,7 +15,7 @@ use model::{
     check::{Endpoint, State, Verdict},
     culprit::Culprit,
     facts::ObjectName,
-    net::Address,
+    net::{Address, Protocol},
     report::{Cause, CauseCode, Certainty, Fix},
     text,
 };
@@ -66,9 +66,14 @@ pub async fn between(
     let roster = roster_for(agents, &selection).await?;
     let (cases, unasked) = locate_all(agents, &roster, &sources.all, &aim).await?;
 
-    let mut answer = try_all(agents, &cases, &aim, options).await?;
+    let mut answer = try_all(agents, &cases, &aim, &options).await?;
     let home = sources.all[0].pod.as_ref().map_or(namespace, |pod| &pod.name.namespace);
-    answer.blames.extend(without_connecting(agents, &cases, &aim, home).await);
+    let unanswered: Vec<_> = cases.iter().filter(|it| it.located.is_unanswered).map(|it| it.source.clone()).collect();
+    if !unanswered.is_empty() {
+        add_dns_faults(&mut answer, agents, &roster, &unanswered, &options).await;
+    }
+    let has_dns_fault = answer.tries.iter().any(|it| it.plan.protocol != aim.protocol && it.is_fault());
+    answer.blames.extend(without_connecting(agents, &cases, &aim, home).await.filter(|_| !has_dns_fault));
     let states = answer.tries.iter().map(|it| &it.verdict).chain(answer.blames.iter().map(|it| &it.verdict));
     let unasked_state = (!unasked.is_empty()).then_some(State::Unknown);
     let Some(state) = states.map(|verdict| verdict.state).chain(unasked_state).max() else {
@@ -76,8 +81,39 @@ pub async fn between(
     };
     let limits: BTreeSet<_> = cases.iter().flat_map(|case| case.goal.limits.clone()).collect();
     answer.limits.extend(limits.into_iter().chain(sources.limit).chain(unasked));
-    let summary = headline(state, &sources.name, &aim.name, &answer);
+    let summary = match aim.hosts.first().filter(|_| has_dns_fault) {
+        Some(host) => {
+            format!("{host} does not resolve, because {}", headline(state, &sources.name, &Aim::dns().name, &answer))
+        }
+        None => headline(state, &sources.name, &aim.name, &answer),
+    };
     Ok(Answer { state, summary, ..answer })
+}
+
+/// Traces a query to the DNS servers of the sources whose own queries went unanswered.
+async fn add_dns_faults(
+    answer: &mut Answer,
+    agents: &mut Agents,
+    roster: &Roster,
+    sources: &[Arc<Source>],
+    options: &Options,
+) {
+    let aim = Aim::dns();
+    let traced = match locate_all(agents, roster, sources, &aim).await {
+        Ok((cases, _)) => try_all(agents, &cases, &aim, options).await,
+        Err(error) => Err(error),
+    };
+    match traced {
+        Ok(dns) if dns.tries.iter().any(Try::is_fault) => {
+            answer.tries.extend(dns.tries);
+            answer.blames.extend(dns.blames);
+            answer.limits.extend(dns.limits);
+            answer.nodes = Vec::from_iter(BTreeSet::from_iter(answer.nodes.drain(..).chain(dns.nodes)));
+            answer.absent.extend(dns.absent);
+        }
+        Ok(_) => {}
+        Err(error) => answer.limits.push(format!("the DNS queries could not be traced: {error:#}")),
+    }
 }
 
 async fn roster_for(agents: &mut Agents, selection: &HashMap<SmolStr, BTreeSet<Address>>) -> Result<Roster> {
@@ -102,13 +138,13 @@ async fn locate_all(
             },
         }
     };
-    let located = join_all(sources.iter().map(|source| source.locate(roster, &aim.hosts, aim.port)));
+    let located = join_all(sources.iter().map(|source| source.locate(roster, aim)));
     let ((catalog, located), mut cases, mut unasked) = (tokio::join!(catalog, located), Vec::new(), Vec::new());
     for (source, located) in sources.iter().zip(located) {
         let Ok(located) = located.map_err(|error| unasked.push(format!("{error:#}"))) else { continue };
         let mut goal = match &aim.goal {
             Some(goal) => goal.clone(),
-            None => Goal::at(agents, &catalog, &located.addresses, aim.port, &source.node).await,
+            None => Goal::at(agents, &catalog, &located.addresses, aim, &source.node).await,
         };
         let is_stale = |target: &Address| goal.service.is_some() && !goal.ready.contains(target);
         let stale = located.targets.iter().map(|it| Address::from(*it)).filter(is_stale).take(MAX_STALE);
@@ -123,12 +159,18 @@ async fn locate_all(
 }
 
 impl Case {
-    fn plans(&self) -> impl Iterator<Item = Plan> {
+    fn plans(&self, protocol: Protocol) -> impl Iterator<Item = Plan> {
         let Self { source, goal, .. } = self;
         let is_used = |it: &&Endpoint| !goal.is_policy_local || it.is_stale || it.node() == Some(&source.node);
-        let endpoints = goal.endpoints.iter().filter(is_used).map(|it| (it.address, Some(it.clone())));
+        // A name or a resolver may lead to just one of a Service's families.
+        let is_in_reach = |it: &&Endpoint| {
+            goal.addresses.is_empty() || goal.addresses.iter().any(|own| own.family() == it.address.family())
+        };
+        let endpoints =
+            goal.endpoints.iter().filter(is_used).filter(is_in_reach).map(|it| (it.address, Some(it.clone())));
         let all = goal.addresses.iter().map(|address| (*address, None)).chain(endpoints);
-        let plan = |(destination, endpoint)| Plan {
+        let plan = move |(destination, endpoint)| Plan {
+            protocol,
             source: source.clone(),
             destination,
             service: goal.service.clone(),
@@ -138,8 +180,8 @@ impl Case {
     }
 }
 
-async fn try_all(agents: &mut Agents, cases: &[Case], aim: &Aim, options: Options) -> Result<Answer> {
-    let plans: Vec<_> = cases.iter().flat_map(Case::plans).collect();
+async fn try_all(agents: &mut Agents, cases: &[Case], aim: &Aim, options: &Options) -> Result<Answer> {
+    let plans: Vec<_> = cases.iter().flat_map(|case| case.plans(aim.protocol)).collect();
     if plans.is_empty() {
         return Ok(Answer::new(State::Unknown, String::new()));
     }
@@ -147,7 +189,7 @@ async fn try_all(agents: &mut Agents, cases: &[Case], aim: &Aim, options: Option
     cases.iter().for_each(|case| case.goal.add_to(&mut selection, &case.source.node));
     selection.retain(|_, addresses| !addresses.is_empty());
     let (roster, started) = (roster_for(agents, &selection).await?, Instant::now());
-    let request = Request { from: clients(cases), ..options.request };
+    let request = Request { from: clients(cases), ..options.request.clone() };
     let outcome = round::run(roster.clone(), request, selection, plans, options.timeout).await?;
     let (mut tries, mut limits): (Vec<_>, _) = (outcome.made.into_iter().map(Try::of).collect(), outcome.limits);
     if tries.iter().any(Try::is_fault) {
@@ -180,8 +222,10 @@ async fn excuse_changes(
     let service = cases.iter().find_map(|case| case.goal.service.as_ref())?;
     sleep_until(started + if tries.iter().any(Try::is_stale) { SYNC_LAG } else { CONTROLLER_LAG }).await;
     let catalog = agents.server.catalog(Some(&service.name.namespace)).await.ok()?;
-    let port =
-        catalog.services.get(&service.name).and_then(|it| it.tcp_ports().find(|port| port.name == service.port_name));
+    let port = catalog
+        .services
+        .get(&service.name)
+        .and_then(|it| it.ports_of(aim.protocol).find(|port| port.name == service.port_name));
     let listed = port.map(|port| catalog.endpoints(&service.name, port)).unwrap_or_default();
     let ready: HashSet<_> = listed.iter().filter(|it| it.is_usable).map(|it| it.address).collect();
     let mut gone = BTreeSet::new();
@@ -189,7 +233,7 @@ async fn excuse_changes(
         gone.extend(case.goal.ready.iter().filter(|it| !ready.contains(it)).map(|it| (&case.source.node, *it)));
         let mut stale = case.goal.endpoints.iter().filter(|it| it.is_stale).map(|it| it.address).peekable();
         if stale.peek().is_some()
-            && let Ok(again) = case.source.locate(roster, &aim.hosts, aim.port).await
+            && let Ok(again) = case.source.locate(roster, aim).await
         {
             let is_over =
                 |it: &Address| ready.contains(it) || again.targets.iter().all(|kept| Address::from(*kept) != *it);

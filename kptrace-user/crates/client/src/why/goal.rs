@@ -13,7 +13,7 @@ use model::{
         ObjectName,
         cluster::{self, Role},
     },
-    net::Address,
+    net::{Address, Protocol},
     report::{Pod, Service},
     text,
 };
@@ -34,6 +34,8 @@ pub struct Aim {
     /// Names or addresses.
     pub hosts: Vec<String>,
     pub port: u16,
+    /// UDP for the source's DNS servers.
+    pub protocol: Protocol,
     pub goal: Option<Goal>,
 }
 
@@ -60,8 +62,9 @@ impl Aim {
         match target {
             Target::Host(host, port) => {
                 let name = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
-                Ok(Self { name, hosts: vec![host.clone()], port: *port, goal: None })
+                Ok(Self { name, hosts: vec![host.clone()], port: *port, protocol: Protocol::Tcp, goal: None })
             }
+            Target::Dns => Ok(Self::dns()),
             Target::Pod(name, port) => Self::of_pod(server, &name.in_namespace(namespace), port.as_deref()).await,
             Target::Service(name, port) => {
                 let name = name.in_namespace(namespace);
@@ -72,6 +75,10 @@ impl Aim {
                 }
             }
         }
+    }
+
+    pub fn dns() -> Self {
+        Self { name: "its DNS".into(), hosts: Vec::new(), port: model::dns::PORT, protocol: Protocol::Udp, goal: None }
     }
 
     async fn of_pod(server: &Server, name: &ObjectName, wanted: Option<&str>) -> Result<Self> {
@@ -86,7 +93,13 @@ impl Aim {
         }
         let endpoint = |&ip| Endpoint { address: Address { ip, port }, pod: Some(pod.for_report()), is_stale: false };
         let goal = Goal { endpoints: pod.addresses.iter().map(endpoint).collect(), ..Goal::default() };
-        Ok(Self { name: format!("pod {name} on port {port}"), hosts: Vec::new(), port, goal: Some(goal) })
+        Ok(Self {
+            name: format!("pod {name} on port {port}"),
+            hosts: Vec::new(),
+            port,
+            protocol: Protocol::Tcp,
+            goal: Some(goal),
+        })
     }
 
     fn of_service(
@@ -97,7 +110,7 @@ impl Aim {
         here: &str,
     ) -> Result<Self> {
         let service = &catalog.services[name];
-        let offered = service.tcp_ports().map(|port| (port.name.as_deref(), port.port));
+        let offered = service.ports_of(Protocol::Tcp).map(|port| (port.name.as_deref(), port.port));
         // A client may ask for a port that the Service lacks, and the trace then says so.
         let number = match wanted.and_then(|port| port.parse().ok()) {
             Some(number) if !service.is_headless || service.external_name.is_some() => number,
@@ -105,15 +118,27 @@ impl Aim {
         };
         let title = format!("Service {name} on port {number}");
         if let Some(host) = &service.external_name {
-            return Ok(Self { name: title, hosts: vec![host.clone()], port: number, goal: None });
+            return Ok(Self {
+                name: title,
+                hosts: vec![host.clone()],
+                port: number,
+                protocol: Protocol::Tcp,
+                goal: None,
+            });
         }
         let cluster_ips = service.addresses.iter().filter(|(_, role)| *role == Role::ClusterIp).map(|(ip, _)| *ip);
-        let port = service.tcp_ports().find(|port| port.port == number);
+        let port = service.ports_of(Protocol::Tcp).find(|port| port.port == number);
         let mut goal = port.map(|port| Goal::behind(agents, catalog, name, port, here)).unwrap_or_default();
         goal.service.get_or_insert(Service { name: name.clone(), port_name: None, source: cluster::Source::Api });
         goal.addresses = cluster_ips.clone().map(|ip| Address { ip, port: number }).collect();
         goal.is_policy_local = service.is_internal_policy_local && !service.is_headless;
-        Ok(Self { name: title, hosts: cluster_ips.map(|ip| ip.to_string()).collect(), port: number, goal: Some(goal) })
+        Ok(Self {
+            name: title,
+            hosts: cluster_ips.map(|ip| ip.to_string()).collect(),
+            port: number,
+            protocol: Protocol::Tcp,
+            goal: Some(goal),
+        })
     }
 }
 
@@ -157,11 +182,17 @@ impl Goal {
     }
 
     /// What the addresses of a name belong to.
-    pub async fn at(agents: &Agents, catalog: &Catalog, ips: &[IpAddr], port: u16, here: &str) -> Self {
+    pub async fn at(
+        agents: &Agents,
+        catalog: &Catalog,
+        ips: &[IpAddr],
+        &Aim { protocol, port, .. }: &Aim,
+        here: &str,
+    ) -> Self {
         let (mut goal, mut strangers) = (Self::default(), 0);
         for address in ips.iter().take(BOUNDS.of_port).map(|&ip| Address { ip, port }) {
             let node = agents.node_at(address.ip);
-            let mut matches = catalog.matches(address, &[], host::now()).into_iter();
+            let mut matches = catalog.matches(protocol, address, &[], host::now()).into_iter();
             let found = matches.find(|it| it.role != Role::NodePort || node.is_some());
             match found {
                 Some(found) if found.role == Role::Endpoint => {
@@ -169,7 +200,7 @@ impl Goal {
                     goal.endpoints.push(known.unwrap_or(Endpoint { address, pod: None, is_stale: false }));
                 }
                 Some(found) if goal.service.is_none() => {
-                    let mut ports = catalog.services[&found.name].tcp_ports();
+                    let mut ports = catalog.services[&found.name].ports_of(protocol);
                     let Some(port) = ports.find(|it| it.name == found.port_name) else { continue };
                     let behind = Self::behind(agents, catalog, &found.name, port, here);
                     let is_policy_local = found.role == Role::ClusterIp && found.is_internal_policy_local;

@@ -35,6 +35,7 @@ fn probe(it: &Try) -> why::Probe<'_> {
     why::Probe {
         node: &it.plan.source.node,
         client_pod: Frozen::from_model(&it.plan.source.pod.as_ref().map(|pod| pod.for_report())),
+        protocol: Frozen::from_model(&it.plan.protocol),
         destination: Frozen::from_model(&it.plan.destination),
         service: Frozen::from_model(&it.plan.service),
         is_endpoint: it.plan.endpoint.is_some(),

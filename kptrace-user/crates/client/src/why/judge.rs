@@ -81,6 +81,11 @@ fn verdict(plan: &Plan, probe: &Probe, report: Option<&Arc<Report>>) -> Verdict 
         return about(node, Culprit::node(node), Verdict { state, ..endpoints::stale(summary) });
     }
     match (&probe.failure, cause) {
+        (None, None)
+            if let Some(verdict) = probe.dns_response.and_then(|code| endpoints::of_dns_response(reached, code)) =>
+        {
+            verdict
+        }
         (Some(_), Some(cause)) if cause.code == CauseCode::NoSourcePort => Verdict::failure(cause.clone()),
         (None, Some(cause)) if cause.code == CauseCode::StaleRule => {
             Verdict { state: State::Warning, ..Verdict::failure(cause.clone()) }
@@ -90,9 +95,12 @@ fn verdict(plan: &Plan, probe: &Probe, report: Option<&Arc<Report>>) -> Verdict 
     }
 }
 
-fn unrouted(Plan { source, destination, .. }: &Plan, probe: &Probe) -> Verdict {
+fn unrouted(Plan { source, destination, protocol, .. }: &Plan, probe: &Probe) -> Verdict {
     let failure = probe.failure.as_deref().unwrap_or_default();
-    let summary = format!("The connection from {source} to {destination} {failure}, and no SYN was seen to leave.");
+    let summary = format!(
+        "The connection from {source} to {destination} {failure}, and no {} was seen to leave.",
+        protocol.request()
+    );
     let fix =
         Fix::new(format!("In the network of {source}, see `ip route get {}`, and restore the route.", destination.ip));
     let culprit = match source.pod.as_ref().zip(source.pod_address()) {

@@ -11,7 +11,7 @@ use kubernetes::{
 use model::{
     check::State,
     culprit::{Culprit, Peer},
-    net::{Address, Family},
+    net::{Address, Family, Protocol},
     report::CauseCode::{self, *},
 };
 
@@ -22,10 +22,15 @@ const MAX_EXPLAINED: usize = 32;
 const MAY_HIDE_A_POLICY: [CauseCode; 7] =
     [FirewallDrop, FirewallReject, KernelDrop, LostInTransit, NoReply, ProxyNotVisible, TcDrop];
 
-pub fn connection<'a>(source: &'a Source, server: Address, pod: Option<&'a Pod>) -> Option<Connection<'a>> {
+pub fn connection<'a>(
+    source: &'a Source,
+    protocol: Protocol,
+    server: Address,
+    pod: Option<&'a Pod>,
+) -> Option<Connection<'a>> {
     let ip = *source.addresses.iter().find(|ip| Family::of(**ip) == server.family())?;
     let client = Party { ip, pod: source.pod.as_ref() };
-    Some(Connection { client, server: Party { ip: server.ip, pod }, port: server.port })
+    Some(Connection { client, server: Party { ip: server.ip, pod }, protocol, port: server.port })
 }
 
 /// Returns what could not be read.
@@ -57,7 +62,7 @@ pub async fn explain(server: &Server, tries: &mut [Try]) -> Option<String> {
 
 fn add(it: &mut Try, policies: &Policies, server: Option<&Pod>) {
     let source = it.plan.source.clone();
-    let Some(connection) = connection(&source, it.server().0, server) else { return };
+    let Some(connection) = connection(&source, it.plan.protocol, it.server().0, server) else { return };
     let fix = policies.fix(&connection);
     let Some(cause) = it.verdict.cause.as_mut().filter(|cause| cause.code == NetworkPolicy) else {
         if let Some(fix) = fix {

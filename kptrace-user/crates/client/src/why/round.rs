@@ -10,7 +10,7 @@ use std::{
 use anyhow::Result;
 use model::{
     check::{Endpoint, Probe},
-    net::Address,
+    net::{Address, Protocol},
     report::{Record, Report, Service, StatusEvent, StepPlace},
 };
 use remote::{Fleet, Roster, Work};
@@ -29,6 +29,8 @@ const MAX_UNCLAIMED: usize = 8192;
 /// A connection to make.
 #[derive(Clone, Debug)]
 pub struct Plan {
+    /// In UDP it is a DNS query. All the plans of a round have the same.
+    pub protocol: Protocol,
     pub source: Arc<Source>,
     pub destination: Address,
     pub service: Option<Service>,
@@ -80,6 +82,7 @@ pub async fn run(
     limit: Duration,
 ) -> Result<Outcome> {
     let selection = selection.into_iter().map(|(node, addresses)| (node, Vec::from_iter(addresses))).collect();
+    let request = Request { protocols: plans.iter().take(1).map(|plan| plan.protocol).collect(), ..request };
     let fleet = Fleet::start(roster, request, Work::Trace(selection)).await?;
     let (unbound, unfinished, ports, probes, reports, limits) = Default::default();
     let mut round = Round { fleet, unbound, unfinished, ports, probes, reports, limits };

@@ -9,7 +9,9 @@ use remote::{Agents, Roster};
 use smol_str::SmolStr;
 use wire::protocol::{Request, locate};
 
+use super::goal::Aim;
 use crate::names::{Kind, Name};
+use model::net::Protocol;
 
 /// Of a workload. They are on as many nodes as can be.
 const MAX_PODS: usize = 5;
@@ -48,12 +50,15 @@ impl Source {
     }
 
     /// Asks its node where `hosts` lead.
-    pub async fn locate(&self, roster: &Roster, hosts: &[String], port: u16) -> Result<locate::Answer> {
+    pub async fn locate(&self, roster: &Roster, aim: &Aim) -> Result<locate::Answer> {
         let pod_uid = self.pod.as_ref().map(|pod| pod.uid.clone());
-        let question = locate::Question { pod_address: self.pod_address(), pod_uid, hosts: hosts.into(), port };
+        let (hosts, port, is_for_dns) = (aim.hosts.clone(), aim.port, aim.protocol == Protocol::Udp);
+        let question = locate::Question { pod_address: self.pod_address(), pod_uid, hosts, port, is_for_dns };
         let words = [locate::COMMAND.into(), serde_json::to_string(&question)?];
         let post = roster.posts.iter().find(|post| post.node == self.node).context("its node takes no part")?;
-        let printed = remote::command::run_on(roster, post, &Request::new(), &words).await;
+        let printed =
+            remote::command::run_on(roster, post, &Request { protocols: vec![aim.protocol], ..Request::new() }, &words)
+                .await;
         let printed = printed.map_err(|trouble| anyhow!(trouble.words(&self.node)))?;
         if let Some(error) = printed.error {
             bail!("cannot connect from {self}: {}", text::naming(&error, &self.node));

@@ -12,6 +12,8 @@ pub enum Target {
     Service(Name, Option<SmolStr>),
     Pod(Name, Option<SmolStr>),
     Host(String, u16),
+    /// The servers in the source's `resolv.conf`.
+    Dns,
 }
 
 impl FromStr for Target {

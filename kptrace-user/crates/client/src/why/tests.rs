@@ -4,6 +4,7 @@ use kubernetes::{Catalog, pods::Pod, policy::Policies};
 use model::{
     check::{Probe, State},
     net::Address,
+    net::Protocol,
     report::Report,
 };
 use recording::sample;
@@ -22,6 +23,7 @@ fn targets_are_read_as_people_type_them() {
     let read = |text: &str| match text.parse() {
         Ok(Target::Service(name, port)) => format!("Service {} {port:?}", name.in_namespace(&"own".into())),
         Ok(Target::Pod(name, port)) => format!("pod {} {port:?}", name.in_namespace(&"own".into())),
+        Ok(Target::Dns) => unreachable!("only a flag asks for DNS"),
         Ok(Target::Host(host, port)) => format!("host {host} {port}"),
         Err(_) => "refused".into(),
     };
@@ -51,7 +53,13 @@ fn answered() -> (Plan, Probe, Arc<Report>) {
     let report = sample::closed(&engine.records).remove(0);
     let pod = Pod { node: Some(report.node.clone()), addresses: vec![report.client.ip], ..Pod::default() };
     let source = Arc::new(Source::of_pod(pod).unwrap());
-    let plan = Plan { source, destination: report.destination, service: report.service.clone(), endpoint: None };
+    let plan = Plan {
+        protocol: Protocol::Tcp,
+        source,
+        destination: report.destination,
+        service: report.service.clone(),
+        endpoint: None,
+    };
     let probe =
         Probe { source_port: report.client.port, started_at: Some(report.time), ..Probe::new(report.destination) };
     (plan, probe, report)
@@ -113,7 +121,7 @@ fn cluster(nodes: u16) -> (Vec<Node>, Vec<Pod>, Catalog) {
 fn a_sweep_grows_linearly_and_leaves_no_node_out() {
     for count in [3, 100] {
         let (nodes, pods, catalog) = cluster(count);
-        let sweep = plan::plan(&nodes, &pods, &catalog, &Policies::new(Vec::new(), None));
+        let sweep = plan::plan(Protocol::Tcp, &nodes, &pods, &catalog, &Policies::new(Vec::new(), None));
         assert_eq!(sweep.plans.len(), 12 * nodes.len());
         assert!(sweep.selection.values().all(|addresses| addresses.len() <= 12) && sweep.limits.is_empty());
         let reached: HashSet<_> = sweep.plans.iter().filter_map(|plan| plan.endpoint.as_ref()?.node()).collect();
@@ -128,7 +136,7 @@ fn a_sweep_plans_nothing_that_a_policy_denies() {
         json!({"metadata": {"name": kind}, "spec": {"podSelector": {"matchLabels": {"number": number}}, "policyTypes": [kind]}})
     };
     let policies = [deny("0", "Ingress"), deny("1", "Egress")].map(|it| serde_json::from_value(it).unwrap());
-    let sweep = plan::plan(&nodes, &pods, &catalog, &Policies::new(policies.into(), None));
+    let sweep = plan::plan(Protocol::Tcp, &nodes, &pods, &catalog, &Policies::new(policies.into(), None));
     assert_eq!(sweep.plans.len(), 12 * nodes.len());
     for Plan { source, service, .. } in &sweep.plans {
         assert!(!source.to_string().contains("-1 ") && !service.as_ref().unwrap().name.name.ends_with("-0"));

@@ -8,7 +8,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use model::{
     event::{FailedConnect, OuterHeader, Packet, PacketEvent, Place, RuleHit, Selected, TracedPacket},
-    net::{Hook, Namespace, Tuple},
+    net::{Hook, Namespace, Protocol, Tuple},
     report::Outcome,
     time::Moment,
 };
@@ -16,6 +16,7 @@ use model::{
 use super::{
     Attempt, TransmissionEvents,
     evicted::{Evicted, EvictedAttempts, Reported},
+    exchanges::{Departure, Exchanges},
 };
 
 const MAX_TRANSMISSIONS: usize = 3;
@@ -46,12 +47,22 @@ pub struct Assembler {
     recent: Vec<Option<AttemptId>>,
     observations: usize,
     evicted: EvictedAttempts,
+    exchanges: Exchanges,
 }
 
 impl Assembler {
     pub fn new(node: Namespace) -> Self {
-        let (attempts, index, evicted) = Default::default();
-        Self { node, opened: 0, attempts, index, recent: vec![None; RECENT_BUFFERS], observations: 0, evicted }
+        let (attempts, index, evicted, exchanges) = Default::default();
+        Self {
+            node,
+            opened: 0,
+            attempts,
+            index,
+            recent: vec![None; RECENT_BUFFERS],
+            observations: 0,
+            evicted,
+            exchanges,
+        }
     }
 
     pub fn get(&self, id: AttemptId) -> &Attempt {
@@ -67,6 +78,9 @@ impl Assembler {
         self.release_keys(id);
         if let Some((attempt, _)) = self.attempts.remove(&id) {
             self.observations -= attempt.transmissions.iter().map(size).sum::<usize>();
+            if attempt.protocol == Protocol::Udp {
+                self.exchanges.close(attempt.tuple, id);
+            }
         }
     }
 
@@ -98,6 +112,9 @@ impl Assembler {
 
     /// Returns the attempt that gained by it.
     pub fn add_event(&mut self, mut event: PacketEvent) -> Option<AttemptId> {
+        if event.udp.is_some() {
+            return self.add_datagram(event);
+        }
         let slot = (event.buffer % RECENT_BUFFERS as u64) as usize;
         let previous = self.recent[slot].take().and_then(|id| Some((id, self.continued_in(id, &event)?)));
         event.namespace = event.namespace.or(previous.and_then(|(_, namespace)| namespace));
@@ -140,11 +157,44 @@ impl Assembler {
         self.append(id, event, is_on_node)
     }
 
+    fn add_datagram(&mut self, mut event: PacketEvent) -> Option<AttemptId> {
+        let id = match self.exchanges.of(&event, |id| Some(&self.attempts.get(&id)?.0)) {
+            Some(id) => id,
+            None => self.open_exchange(&event)?,
+        };
+        let attempt = &self.attempts.get(&id)?.0;
+        let earlier = attempt.latest().events.iter().rfind(|earlier| earlier.packet.is_same_kind(event.packet));
+        (event.sequence, event.namespace) = (attempt.sequence, event.namespace.or(earlier.and_then(|it| it.namespace)));
+        let is_on_node = event.namespace == Some(self.node);
+        if is_on_node {
+            self.exchanges.note_departure(attempt.tuple, &event);
+        }
+        self.append(id, event, is_on_node)
+    }
+
+    fn open_exchange(&mut self, first: &PacketEvent) -> Option<AttemptId> {
+        let id = AttemptId(self.opened + 1);
+        let tuple = self.exchanges.open(first, id)?;
+        let events = TransmissionEvents { started: first.time, ..TransmissionEvents::default() };
+        self.attempts.insert(id, (Attempt::new(Protocol::Udp, first.sequence, tuple, events), Vec::new()));
+        self.opened += 1;
+        Some(id)
+    }
+
+    /// Another client's datagram that left with the tuple at which this attempt's was dropped.
+    pub fn rival_of(&self, attempt: &Attempt) -> Option<Departure> {
+        let dropped = attempt.requests().next_back().filter(|last| last.udp.is_some() && last.drop().is_some())?;
+        self.exchanges.departure(dropped.tuple).filter(|rival| rival.client != attempt.tuple.source)
+    }
+
     pub fn add_failed_connect(&mut self, failed: FailedConnect) -> AttemptId {
         let (tuple, started) = (failed.tuple, failed.time);
         let only = TransmissionEvents { started, failed_connect: Some(failed.into()), ..TransmissionEvents::default() };
         (self.opened, self.observations) = (self.opened + 1, self.observations + size(&only));
-        self.attempts.insert(AttemptId(self.opened), (Attempt { syns: 0, ..Attempt::new(0, tuple, only) }, Vec::new()));
+        self.attempts.insert(
+            AttemptId(self.opened),
+            (Attempt { syns: 0, ..Attempt::new(Protocol::Tcp, 0, tuple, only) }, Vec::new()),
+        );
         AttemptId(self.opened)
     }
 
@@ -188,8 +238,10 @@ impl Assembler {
         // A SYN-ACK is selected at its drop, and only while it is still on the device that it came in by.
         events.events.extend(first.packet.is_reply().then(|| PacketEvent { place: Place::Received, ..first.clone() }));
         self.observations += size(&events);
-        let mut attempt =
-            Attempt { syns: (!first.packet.is_reply()).into(), ..Attempt::new(first.sequence, tuple, events) };
+        let mut attempt = Attempt {
+            syns: (!first.packet.is_reply()).into(),
+            ..Attempt::new(Protocol::Tcp, first.sequence, tuple, events)
+        };
         attempt.evicted = self.evicted.take(first.sequence, tuple, first.time);
         let id = match attempt.evicted {
             Some(evicted) => {
@@ -232,8 +284,9 @@ impl Assembler {
 
     fn append(&mut self, id: AttemptId, event: PacketEvent, is_on_node: bool) -> Option<AttemptId> {
         let attempt = &mut self.attempts.get_mut(&id)?.0;
-        attempt.is_selected |= is_on_node && event.packet == Packet::Syn && event.selected == Selected::Yes;
+        attempt.is_selected |= is_on_node && event.packet.is_request() && event.selected == Selected::Yes;
         let is_again = match is_on_node {
+            _ if attempt.protocol == Protocol::Udp => false,
             true => is_retransmission(attempt.latest(), &event),
             // It was dropped in the namespace that made it.
             false => event.selected != Selected::No && event.time.since(attempt.latest().started) >= TRANSIT_TIME,

@@ -2,24 +2,30 @@
 
 mod assembler;
 mod evicted;
+mod exchanges;
 mod skips;
 mod transmission;
 
 pub use assembler::{Assembler, AttemptId};
 pub use evicted::{Evicted, Reported};
+pub use exchanges::Departure;
 pub use transmission::{InPod, PacketDrop, PacketPath, PathEvent, Transmission};
 
 use std::time::Duration;
 
 use model::{
-    event::{FailedConnect, PacketEvent, RuleHit},
-    net::Tuple,
+    dns,
+    event::{FailedConnect, PacketEvent, RuleHit, Udp},
+    net::{Protocol, Tuple},
     time::Moment,
 };
 
-/// One SYN, with its retransmissions and whatever answered them.
+use crate::diagnose::{DNS_PATIENCE, PATIENCE};
+
+/// One exchange: a SYN with its retransmissions, or one datagram of a flow, and whatever answered.
 #[derive(Debug)]
 pub struct Attempt {
+    pub protocol: Protocol,
     pub sequence: u32,
     /// As the client sent it.
     pub tuple: Tuple,
@@ -48,11 +54,12 @@ pub struct TransmissionEvents {
 }
 
 impl Attempt {
-    pub fn new(sequence: u32, tuple: Tuple, first: TransmissionEvents) -> Self {
+    pub fn new(protocol: Protocol, sequence: u32, tuple: Tuple, first: TransmissionEvents) -> Self {
         Self {
+            protocol,
             sequence,
             tuple,
-            syns: 1,
+            syns: (protocol == Protocol::Tcp).into(),
             transmissions: vec![first],
             forgotten_skips: 0,
             evicted: None,
@@ -67,6 +74,29 @@ impl Attempt {
 
     pub fn failed_connect(&self) -> Option<&FailedConnect> {
         self.transmissions[0].failed_connect.as_deref()
+    }
+
+    /// The packet events of its latest request, in every namespace.
+    pub fn requests(&self) -> impl DoubleEndedIterator<Item = &PacketEvent> + Clone {
+        self.latest().events.iter().filter(|event| event.packet.is_request())
+    }
+
+    /// As its datagram was first seen.
+    pub fn udp(&self) -> Option<Udp> {
+        self.requests().next()?.udp
+    }
+
+    /// By its port, or because the probes were told so. Its Service may still say so.
+    pub fn is_dns(&self) -> bool {
+        let is_dns = |event: &PacketEvent| {
+            event.udp.is_some_and(|udp| udp.dns.is_some() || event.tuple.destination.port == dns::PORT)
+        };
+        self.protocol == Protocol::Udp && self.requests().any(is_dns)
+    }
+
+    /// How long it may go without an answer before it is called unanswered.
+    pub fn patience(&self) -> Duration {
+        if self.is_dns() { DNS_PATIENCE } else { PATIENCE }
     }
 
     pub fn answered_before_eviction(&self) -> Option<Moment> {

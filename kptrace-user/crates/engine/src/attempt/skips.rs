@@ -18,8 +18,8 @@ impl Attempt {
 
     pub(super) fn skips_in(&self, index: usize, node: Namespace) -> u32 {
         let transmission = &self.transmissions[index];
-        let first = || places(&self.transmissions[0], node, |packet| packet == Packet::Syn);
-        let syn = || places(transmission, node, |packet| packet == Packet::Syn);
+        let first = || places(&self.transmissions[0], node, Packet::is_request);
+        let syn = || places(transmission, node, Packet::is_request);
         let reply = || places(transmission, node, Packet::is_reply);
         let error = || places(transmission, node, |packet| matches!(packet, Packet::IcmpError(_)));
 

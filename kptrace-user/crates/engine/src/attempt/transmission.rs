@@ -147,13 +147,13 @@ impl<'a> Transmission<'a> {
         if let Packet::IcmpError(error) = self.reply_packet()? { Some(error.meaning()) } else { None }
     }
 
-    pub fn has_syn_ack(&self) -> bool {
-        self.reply_packet() == Some(Packet::SynAck)
+    pub fn has_answer(&self) -> bool {
+        self.reply_packet().is_some_and(Packet::is_answer)
     }
 
     /// The drop that matters. TCP discards a repeated SYN after answering it, which is none.
     pub fn packet_drop(&self) -> Option<PacketDrop<'a>> {
-        self.request.packet_drop().filter(|_| !self.has_syn_ack()).or(self.reply.packet_drop())
+        self.request.packet_drop().filter(|_| !self.has_answer()).or(self.reply.packet_drop())
     }
 
     pub fn is_decided(&self) -> bool {
@@ -270,6 +270,10 @@ fn is_of_a_copy(freed: PathEvent, earlier: &[PathEvent]) -> bool {
     match freed.reason {
         Some("NETFILTER_DROP") => false,
         Some("QUEUE_PURGE" | "PACKET_SOCK_ERROR") => true,
+        // Reassembly gives a datagram the buffer of its last fragment.
+        Some(_) if freed.reason != Some("NOT_SPECIFIED") && earlier.last().is_some_and(|last| last.is_fragment()) => {
+            false
+        }
         _ => !earlier.is_empty() && !earlier.iter().any(|seen| seen.buffer == freed.buffer),
     }
 }

@@ -82,6 +82,7 @@ fn connection(case: &Case, event: &PacketEvent) -> Traffic {
     let is_reply = event.packet.is_reply();
     let server = if is_reply { event.tuple.source } else { event.tuple.destination };
     Traffic::Connection(Connection {
+        protocol: case.protocol(),
         asked: case.destination(),
         server,
         pods: pod_network(case, server.ip),

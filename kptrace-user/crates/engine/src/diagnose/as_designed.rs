@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use model::{
     facts::cluster::{Role, ServicePort},
+    net::Protocol,
     report::{Cause, CauseCode, Note, NoteCode},
     time::Moment,
 };
@@ -15,7 +16,9 @@ const WATCH_LAG: Duration = Duration::from_millis(500);
 
 /// Takes the cause out of the diagnosis if the cluster works as designed, and says so.
 pub fn excuse(case: &Case, diagnosis: &mut Diagnosis) -> Option<Note> {
-    if let Some(note) = kubelet_probe(case, diagnosis) {
+    if case.protocol() == Protocol::Tcp
+        && let Some(note) = kubelet_probe(case, diagnosis)
+    {
         return Some(note);
     }
     let note = pending_sync(case, diagnosis.cause.as_ref()?)?;

@@ -11,9 +11,9 @@ use model::{
 };
 use smol_str::SmolStr;
 
-use super::{Circumstances, PATIENCE};
+use super::Circumstances;
 use crate::{
-    attempt::{Attempt, InPod, Transmission},
+    attempt::{Attempt, Departure, InPod, Transmission},
     scheduler::SETTLE,
 };
 
@@ -36,6 +36,10 @@ pub struct Assessment<'a> {
     pub may_lack_step: bool,
     /// How many of its packets the hooks saw and a tracepoint missed.
     pub skips: u32,
+    /// Whether replies have been the rule in its UDP flow.
+    pub has_had_replies: bool,
+    /// Another client's datagram that left with the tuple to which this one was translated.
+    pub rival: Option<Departure>,
 }
 
 /// How much of an attempt there was to see.
@@ -76,7 +80,7 @@ struct End {
 impl<'a> Assessment<'a> {
     /// Fails with the moment until which the attempt's fate is open.
     pub fn choose(attempt: &'a Attempt, circumstances: &Circumstances, facts: Facts<'a>) -> Result<Self, Moment> {
-        let (now, deadline) = (circumstances.now, attempt.started() + PATIENCE);
+        let (now, deadline) = (circumstances.now, attempt.started() + attempt.patience());
         if !attempt.has_reply_or_drop() && now < deadline && !circumstances.is_last_chance {
             return Err(deadline);
         }
@@ -91,13 +95,13 @@ impl<'a> Assessment<'a> {
             .map(|sent| Transmission::new(attempt, sent, scope_of, |drop| reason(drop, facts)))
             .collect();
 
-        let first_syn_ack = transmissions.iter().position(Transmission::has_syn_ack);
+        let first_answered = transmissions.iter().position(Transmission::has_answer);
         let is_informative = |index: &usize| {
             let transmission = &transmissions[*index];
             // A kernel may skip the tracepoints' programs in the timer that sends a SYN again.
             let is_half_seen =
                 *index > 0 && transmission.reply.is_empty() && transmission.request.is_seen_only_in_hooks();
-            !is_half_seen && first_syn_ack.is_none_or(|first| *index <= first || is_news_after_answer(transmission))
+            !is_half_seen && first_answered.is_none_or(|first| *index <= first || is_news_after_answer(transmission))
         };
         let candidates: Vec<usize> = (0..transmissions.len()).filter(is_informative).collect();
         let last = candidates[candidates.len() - 1];
@@ -110,10 +114,10 @@ impl<'a> Assessment<'a> {
         let chosen = alike.take_while(same_rule).last().copied().filter(|_| !wants_latest).unwrap_or(last);
         let transmission = &transmissions[chosen];
 
-        let deadline = transmission.started + PATIENCE;
+        let deadline = transmission.started + attempt.patience();
         let (outcome, decided_at) = match transmission.last_path().last().filter(|_| transmission.is_decided()) {
             Some(last) if !transmission.is_replied => (Outcome::Dropped, last.time),
-            Some(last) if transmission.has_syn_ack() => (Outcome::Answered, last.time),
+            Some(last) if transmission.has_answer() => (Outcome::Answered, last.time),
             Some(last) => (Outcome::Refused, last.time),
             None if now >= deadline => (Outcome::Unanswered, deadline),
             None if !circumstances.is_last_chance => return Err(deadline),
@@ -126,11 +130,11 @@ impl<'a> Assessment<'a> {
             || losses.lost_events.any_between(from, to)
             || may_lack_step && !is_end_seen(transmission);
         let first_answer =
-            transmissions.iter().find(|transmission| transmission.is_replied && transmission.has_syn_ack());
+            transmissions.iter().find(|transmission| transmission.is_replied && transmission.has_answer());
         let answered_at = attempt.answered_before_eviction().or_else(|| Some(first_answer?.reply.last()?.time));
         Ok(Self {
             outcome: if is_lossy && !transmission.is_replied { Outcome::Unknown } else { outcome },
-            extent: match (transmission.request.first().map(|first| first.scope), transmission.has_syn_ack()) {
+            extent: match (transmission.request.first().map(|first| first.scope), transmission.has_answer()) {
                 (Some(Scope::ClientPod), _) => Extent::ClientPod,
                 (None, true) if !attempt.is_selected => Extent::Reply,
                 (None, false) if !attempt.is_selected => Extent::Nothing,
@@ -138,6 +142,8 @@ impl<'a> Assessment<'a> {
             },
             in_pod: (outcome != Outcome::Answered).then(|| transmission.inside_pod(attempt)).flatten(),
             came_again: answered_at.is_some_and(|time| attempt.latest().started.since(time) >= CROSSING),
+            has_had_replies: circumstances.has_had_replies,
+            rival: circumstances.rival,
             transmissions,
             chosen,
             decided_at,
@@ -177,6 +183,8 @@ impl<'a> Assessment<'a> {
             is_lossy: false,
             may_lack_step: false,
             skips: 0,
+            has_had_replies: false,
+            rival: None,
         }
     }
 
@@ -210,15 +218,14 @@ impl<'a> Assessment<'a> {
 
 /// A server that has answered may ignore the same SYN again, which says nothing new.
 fn is_news_after_answer(transmission: &Transmission) -> bool {
-    transmission.has_syn_ack() || transmission.packet_drop().is_some_and(|dropped| dropped.is_on_the_way_in())
+    transmission.has_answer() || transmission.packet_drop().is_some_and(|dropped| dropped.is_on_the_way_in())
 }
 
 /// Whether what ended it was seen, so that its cause does not rest on having seen nothing.
 fn is_end_seen(transmission: &Transmission) -> bool {
     let has_left_in_tunnel =
         transmission.request.last().is_some_and(|it| it.place == Place::Sent && it.tunnel.is_some());
-    transmission.packet_drop().is_some()
-        || transmission.is_replied && (transmission.has_syn_ack() || has_left_in_tunnel)
+    transmission.packet_drop().is_some() || transmission.is_replied && (transmission.has_answer() || has_left_in_tunnel)
 }
 
 /// Kernels before 5.17 give no reason, but a few functions drop for one reason only.
@@ -250,7 +257,7 @@ fn scopes(attempt: &Attempt, node: Namespace, facts: Facts) -> Vec<(Namespace, O
     let events = || attempt.transmissions.iter().flat_map(|sent| &sent.events);
     let is_target = |ip| {
         let mut sent = events().filter(|seen| seen.namespace == Some(node) && seen.place == Place::Sent);
-        sent.any(|seen| seen.packet == Packet::Syn && seen.tunnel.is_none() && seen.tuple.destination.ip == ip)
+        sent.any(|seen| seen.packet.is_request() && seen.tunnel.is_none() && seen.tuple.destination.ip == ip)
     };
     let mut scopes = vec![(node, Some(Scope::Node))];
     for namespace in events().filter_map(|event| event.namespace) {
@@ -278,7 +285,7 @@ fn scopes(attempt: &Attempt, node: Namespace, facts: Facts) -> Vec<(Namespace, O
 fn has_answered_next_door(attempt: &Attempt, node: Namespace, namespace: Namespace) -> bool {
     attempt.transmissions.iter().any(|sent| {
         let is_sent = |it: &&PacketEvent| it.place == Place::Sent;
-        let last_sent = sent.events.iter().filter(|it| it.packet == Packet::Syn).rfind(is_sent);
+        let last_sent = sent.events.iter().filter(|it| it.packet.is_request()).rfind(is_sent);
         let first_reply = sent.events.iter().filter(|it| it.packet.is_reply()).find(is_sent);
         last_sent.is_some_and(|it| it.namespace == Some(node) && it.tunnel.is_none())
             && first_reply

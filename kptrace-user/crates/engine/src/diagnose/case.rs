@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use model::{
-    event::{Conntrack, Packet, Place, RuleHit, TracedPacket, Verdict},
+    event::{Conntrack, IcmpMeaning, Packet, Place, RuleHit, TracedPacket, Verdict},
     facts::{
         Facts,
         counter::Count,
@@ -13,8 +13,8 @@ use model::{
         rules::{Action, Backend, ProxyEntry, ProxyRules, TableId, Treatment},
     },
     input::Start,
-    net::{Address, Family, Hook, Namespace, SocketId, Tuple},
-    report::{Direction, Outcome, Pod, Scope},
+    net::{Address, Family, Hook, Namespace, Protocol, SocketId, Tuple},
+    report::{Direction, ExpectsReply, Outcome, Pod, Scope},
 };
 use rules::owner::kube_proxy::NatChain;
 use smol_str::SmolStr;
@@ -56,6 +56,14 @@ pub struct MatchedRules {
     pub is_sent_astray: bool,
 }
 
+/// What the attempt's protocol and its packets are called in a sentence.
+pub struct Names {
+    pub protocol: &'static str,
+    pub request: &'static str,
+    pub answer: &'static str,
+    pub refusal: &'static str,
+}
+
 #[derive(Clone)]
 pub struct Case<'a> {
     pub evidence: Evidence<'a>,
@@ -89,6 +97,7 @@ impl<'a> Case<'a> {
         facts: Facts<'a>,
         evidence: Evidence<'a>,
     ) -> Self {
+        let facts = facts.of(attempt.protocol);
         let mut case = Self {
             evidence,
             attempt,
@@ -285,6 +294,56 @@ impl<'a> Case<'a> {
         self.assessment.outcome == Outcome::Answered
     }
 
+    pub fn protocol(&self) -> Protocol {
+        self.attempt.protocol
+    }
+
+    pub fn names(&self) -> Names {
+        let protocol = self.protocol();
+        Names {
+            protocol: protocol.name(),
+            request: protocol.request(),
+            answer: protocol.answer(),
+            refusal: protocol.refusal(),
+        }
+    }
+
+    pub fn is_dns(&self) -> bool {
+        self.attempt.is_dns() || self.intent.as_ref().and_then(|intent| intent.port).is_some_and(|port| port.is_dns)
+    }
+
+    /// `None` in TCP, and where a datagram needs no reply.
+    pub fn expects_reply(&self) -> Option<ExpectsReply> {
+        match self.is_dns() {
+            true => Some(ExpectsReply::Dns),
+            false => self.assessment.has_had_replies.then_some(ExpectsReply::EarlierReply),
+        }
+    }
+
+    /// Whether an answer should have come, and none has.
+    pub fn is_unanswered(&self) -> bool {
+        self.assessment.outcome == Outcome::Unanswered
+            && (self.protocol() == Protocol::Tcp || self.expects_reply().is_some())
+    }
+
+    /// Whether it was answered, or was not stopped and needs no answer.
+    pub fn may_have_worked(&self) -> bool {
+        self.is_answered() || self.assessment.outcome == Outcome::Unanswered && !self.is_unanswered()
+    }
+
+    /// Whether the host that it went to has refused it as for a port without a socket.
+    pub fn is_port_closed(&self) -> bool {
+        if self.protocol() == Protocol::Tcp {
+            return self.transmission.reply_packet() == Some(Packet::Reset);
+        }
+        // The kernel limits the rate of its ICMP errors, so the drop may be all that there is.
+        let is_turned_away =
+            self.transmission.request.packet_drop().is_some_and(|dropped| dropped.reason() == "NO_SOCKET");
+        let is_from_target = matches!(self.transmission.reply_packet(), Some(Packet::IcmpError(error))
+            if error.meaning() == IcmpMeaning::PortUnreachable && [self.target().ip, self.destination().ip].contains(&error.sender));
+        is_turned_away || is_from_target && self.netfilter_drop().is_none()
+    }
+
     pub fn packet_drop(&self) -> Option<PacketDrop<'a>> {
         self.transmission.packet_drop().map(|dropped| PacketDrop { likely_hook: self.hook, ..dropped })
     }
@@ -298,8 +357,17 @@ impl<'a> Case<'a> {
 
     /// Whether a rule queued the packet, and the queue has no reader or no room.
     pub fn is_refused_by_queue(&self, dropped: PacketDrop) -> bool {
+        self.is_freed_in("nf_queue", dropped)
+    }
+
+    /// Whether a queue's reader dropped the packet, or anything on that hook that came after it.
+    pub fn is_dropped_after_queue(&self, dropped: PacketDrop) -> bool {
+        self.is_freed_in("nf_reinject", dropped)
+    }
+
+    fn is_freed_in(&self, wanted: &str, dropped: PacketDrop) -> bool {
         let function = || self.lenient_with_old_recordings().facts.function(dropped.drop.location).known();
-        dropped.reason() == "NOT_SPECIFIED" && function().is_some_and(|name| name == "nf_queue")
+        dropped.reason() == "NOT_SPECIFIED" && function().is_some_and(|name| name == wanted)
     }
 
     /// A drop on the node that was not netfilter's.
@@ -434,7 +502,9 @@ impl<'a> Case<'a> {
                 if unseen::has_vanished(self) && self.transmission.reply.is_empty() && self.intent.is_some() =>
             {
                 last.tunnel.is_none()
-                    && self.listener(self.start.namespace, self.target()).is_some_and(Listener::is_full)
+                    && self
+                        .listener(self.start.namespace, self.target())
+                        .is_some_and(|it| it.is_full() || self.protocol() == Protocol::Udp)
             }
             Scope::Node => last.tunnel.is_none() && last.place != Place::Sent && self.is_local(self.target().ip)?,
             _ => true,
@@ -457,7 +527,7 @@ impl<'a> Case<'a> {
     pub fn taker(&self) -> Option<SocketId> {
         let (_, namespace) = self.server()?;
         match self.transmission.reply.first() {
-            Some(reply) if reply.packet != Packet::SynAck => None,
+            Some(reply) if !reply.packet.is_answer() => None,
             reply => {
                 reply.and_then(|reply| reply.listener).or_else(|| Some(self.listener(namespace, self.target())?.socket))
             }
@@ -465,7 +535,7 @@ impl<'a> Case<'a> {
     }
 
     pub fn is_taken_on_node(&self) -> bool {
-        let has_answered = self.transmission.has_syn_ack() && self.transmission.reply.is_made_on_node();
+        let has_answered = self.transmission.has_answer() && self.transmission.reply.is_made_on_node();
         has_answered || matches!(self.server(), Some((Scope::Node, _))) && self.taker().is_some()
     }
 

@@ -5,7 +5,7 @@ use model::{
     event::Conntrack,
     facts::{
         evaluation::Hazard,
-        rules::{Action, Backend, Rule, Treatment},
+        rules::{Action, Backend, Treatment},
     },
     net::Hook,
     report::Direction,
@@ -75,7 +75,7 @@ fn may_be_stopped_by_proxy(case: &Case, dropped: PacketDrop) -> bool {
 pub fn may_be_translated_natively(case: &Case) -> bool {
     let has_a_say = |hazard: &Hazard| {
         matches!(hazard.action, Action::Dnat(_) | Action::Divert | Action::NoTrack)
-            && hazard.may_apply(Rule::TCP, &[case.destination().port])
+            && hazard.may_apply(model::net::Protocol::Tcp as u8, &[case.destination().port])
     };
     let hazards = || case.facts.for_detail().hazards((case.family(), Some(case.nat_hook()))).known();
     applies(case) && hazards().is_none_or(|hazards| hazards.iter().any(has_a_say))

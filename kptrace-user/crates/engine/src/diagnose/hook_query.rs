@@ -64,6 +64,16 @@ pub fn evaluate_drop_if_tracked<'a>(case: &Case<'a>, dropped: PacketDrop, hook: 
     })
 }
 
+/// The rules that would have accepted a SYN to the same port, where a datagram was dropped.
+pub fn evaluate_as_syn<'a>(case: &Case<'a>, dropped: PacketDrop, hook: Hook) -> Option<&'a Evaluation> {
+    let query = hook_drop_query(case, dropped, hook)?;
+    evaluate(case, |detail| {
+        let query = query(detail);
+        let ended = State { mark: None, ..query.ended };
+        case.facts.evaluation(HookQuery { kind: Kind::Syn, ended, fate: Fate::Accepted, ..query }.into())
+    })
+}
+
 /// The rules that exempt a packet from conntrack, on the first hook that it meets.
 pub fn evaluate_exemptions<'a>(case: &Case<'a>, path: &PacketPath) -> Option<&'a Evaluation> {
     let (first, hook) = (path.bare().next()?, if path.is_made_on_node() { Hook::Output } else { Hook::Prerouting });
@@ -120,7 +130,7 @@ fn drop_query(
     };
     Some(move |detail| {
         let entered = state(case, entering, detail);
-        let (is_new, is_reply) = (seen.conntrack == Conntrack::New, kind == Kind::SynAck);
+        let (is_new, is_reply) = (seen.conntrack == Conntrack::New, kind.is_answer());
         let entry = match seen.conntrack {
             Conntrack::New | Conntrack::Confirmed if seen.tunnel.is_some() => {
                 let (client, server) = (entered.source, entered.destination);
@@ -168,7 +178,7 @@ pub fn evaluate_dnat<'a>(case: &Case<'a>, target: Address) -> Option<&'a Evaluat
         let query = HookQuery {
             hook,
             family: case.family(),
-            kind: Kind::Syn,
+            kind: Kind::request(case.protocol()),
             entered: State { source: client, destination: server, mark: entering.map(|seen| seen.mark) },
             ended: State { source: client, destination: party(case, target, Detail::Port), mark: None },
             input: input.clone(),
@@ -199,7 +209,7 @@ fn state(case: &Case, event: &PacketEvent, detail: Detail) -> State {
     let (of_source, of_destination) = match (event.tunnel, event.packet) {
         // A tunnel's ends are few, but its source port is a hash of the connection's.
         (Some(_), _) => (if detail == Detail::Port { detail } else { Detail::Address }, Detail::Port),
-        (None, Packet::Syn) => (detail, Detail::Port),
+        (None, Packet::Syn | Packet::Datagram) => (detail, Detail::Port),
         (None, _) => (Detail::Port, detail),
     };
     let (source, destination) = (party(case, source, of_source), party(case, destination, of_destination));
@@ -256,6 +266,8 @@ pub fn kind(event: &PacketEvent) -> Option<Kind> {
         (Some(_), _) => Some(Kind::Udp),
         (None, Packet::Syn) => Some(Kind::Syn),
         (None, Packet::SynAck) => Some(Kind::SynAck),
+        (None, Packet::Datagram) => Some(Kind::Udp),
+        (None, Packet::Reply) => Some(Kind::UdpReply),
         (None, _) => None,
     }
 }

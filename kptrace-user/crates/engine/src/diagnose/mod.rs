@@ -30,7 +30,8 @@ use std::time::Duration;
 use model::{
     facts::{Facts, counter::Count},
     input::Start,
-    report::{Cause, CauseCode, Direction, HandledBy, Outcome, Report, Rule},
+    net::Protocol,
+    report::{Cause, CauseCode, Direction, HandledBy, Outcome, Report, Rule, UdpFlow},
     time::Moment,
 };
 use smol_str::{SmolStr, format_smolstr};
@@ -41,7 +42,7 @@ use self::{
     ranking::Diagnosis,
 };
 use crate::{
-    attempt::{Attempt, AttemptId, Transmission},
+    attempt::{Attempt, AttemptId, Departure, Transmission},
     scheduler::Losses,
 };
 
@@ -52,6 +53,9 @@ pub use silence::silence;
 
 /// How long a SYN may go without an answer before it is called unanswered.
 pub const PATIENCE: Duration = Duration::from_secs(1);
+
+/// The same for a DNS query, whose server may have to ask others first.
+pub const DNS_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Circumstances<'a> {
     pub start: &'a Start,
@@ -64,6 +68,10 @@ pub struct Circumstances<'a> {
     pub reported: Option<&'a Fingerprint>,
     /// Whether it is reported even with no cause.
     pub is_wanted: bool,
+    /// Whether replies have been the rule in its UDP flow.
+    pub has_had_replies: bool,
+    /// Another client's datagram that left with the tuple to which this one was translated.
+    pub rival: Option<Departure>,
 }
 
 pub enum Judgement {
@@ -86,7 +94,9 @@ pub fn judge(attempt: &Attempt, circumstances: &Circumstances, facts: Facts) -> 
         return Judgement::Unchanged;
     }
     let has_worked = assessment.outcome == Outcome::Answered && !assessment.came_again;
-    if !circumstances.is_wanted && (has_worked || assessment.extent == Extent::Nothing) {
+    if is_no_request(attempt, circumstances.start, facts)
+        || !circumstances.is_wanted && (has_worked || assessment.extent == Extent::Nothing)
+    {
         return Judgement::Withheld(fingerprint);
     }
     let mut is_from_this_node = false;
@@ -103,8 +113,11 @@ pub fn judge(attempt: &Attempt, circumstances: &Circumstances, facts: Facts) -> 
         report(&case, format_smolstr!("{}-{}", case.start.run, circumstances.id.0))
     };
     // Recent facts can show that all is well, but a failure is explained only by facts that are known to have held.
-    let hopeful = (assessment.outcome == Outcome::Answered || assessment.is_lossy || circumstances.is_last_chance)
-        .then(|| from(facts));
+    let is_one_way =
+        attempt.protocol == Protocol::Udp && assessment.outcome == Outcome::Unanswered && !attempt.is_dns();
+    let hopeful =
+        (assessment.outcome == Outcome::Answered || is_one_way || assessment.is_lossy || circumstances.is_last_chance)
+            .then(|| from(facts));
     let is_enough = |report: &Report| {
         let is_rule_outdated = report.rule.as_ref().is_some_and(|rule| rule.position.is_none() && !facts.is_waiting());
         report.cause.is_none() && !is_rule_outdated || facts.is_waiting() || circumstances.is_last_chance
@@ -115,6 +128,18 @@ pub fn judge(attempt: &Attempt, circumstances: &Circumstances, facts: Facts) -> 
         true => Judgement::Withheld(fingerprint),
         false => Judgement::Report(report.into(), fingerprint),
     }
+}
+
+/// A datagram for a selected port may be a reply to a client that happens to have that port, or a broadcast.
+fn is_no_request(attempt: &Attempt, start: &Start, facts: Facts) -> bool {
+    let mut requests =
+        attempt.requests().filter(|event| event.namespace == Some(start.namespace) || event.drop().is_some());
+    let is_broadcast = || {
+        let mut networks = facts.recent().links(()).known().into_iter().flatten().flat_map(|link| &link.addresses);
+        networks.any(|it| it.prefix_len() < 31 && it.addr().is_ipv4() && it.broadcast() == attempt.tuple.destination.ip)
+    };
+    attempt.protocol == Protocol::Udp
+        && (requests.any(|event| event.udp.is_some_and(|udp| udp.is_conntrack_reply)) || is_broadcast())
 }
 
 /// The report that a trace would give of a predicted transmission.
@@ -144,15 +169,21 @@ fn report(case: &Case, id: SmolStr) -> Report {
     let is_whole = case.assessment.extent == Extent::Node;
     let excuse = is_whole.then(|| as_designed::excuse(case, &mut diagnosis)).flatten();
     let notes = if is_whole { notes::find(case, &diagnosis) } else { Vec::new() };
+    let is_udp = attempt.protocol == Protocol::Udp;
     let listener = is_whole.then(|| case.taker()).flatten();
     let reply_time = transmission.reply.on_node().next_back().filter(|_| transmission.is_replied);
     Report {
         id,
         time: case.start.clock.timestamp(attempt.started()),
         node: case.start.node.clone(),
-        protocol: "tcp",
+        protocol: attempt.protocol,
         syns: attempt.syns,
-        sequence: attempt.failed_connect().is_none().then_some(attempt.sequence),
+        sequence: (!is_udp && attempt.failed_connect().is_none()).then_some(attempt.sequence),
+        udp: is_udp.then(|| UdpFlow {
+            datagrams: attempt.udp().map_or(0, |udp| udp.count),
+            expects_reply: case.expects_reply(),
+            dns_response: case.transmission.reply.iter().find_map(|seen| seen.udp?.dns?.response),
+        }),
         client: case.client(),
         destination: attempt.tuple.destination,
         dnat: transmission.dnat,
@@ -164,9 +195,9 @@ fn report(case: &Case, id: SmolStr) -> Report {
         },
         outcome: outcome(case, diagnosis.cause.as_ref()),
         reply_microseconds: reply_time.map(|reply| reply.time.since(transmission.started).as_micros() as u64),
-        service: match diagnosis.cause.as_ref().map(|cause| cause.code) {
-            Some(CauseCode::WrongServicePort) => causes::wrong_service_port::service_at_address(case),
-            _ => case.intent.as_ref().map(|intent| intent.service.clone()),
+        service: match &case.intent {
+            Some(intent) => Some(intent.service.clone()),
+            None => diagnosis.cause.as_ref().and_then(|cause| causes::service_missed(case, cause.code)),
         },
         pod: case.pod(),
         client_pod: pods::client(case),

@@ -1,11 +1,12 @@
-//! Says why KUBE-FORWARD, which exists to accept a Service's packets, did not accept one.
+//! Says why a rule that is there to accept a Service's packets, such as KUBE-FORWARD's, did not accept one.
 
 use model::{
+    event::Packet,
     facts::{
         evaluation::{Finding, NearMiss, Quote},
         rules::{Action, Backend, ChainId},
     },
-    net::{Hook, Mark},
+    net::{Hook, Mark, Protocol},
     report::{Cause, Direction, Fix},
 };
 use rules::owner::{
@@ -14,7 +15,7 @@ use rules::owner::{
     raw::{self, Place},
 };
 
-use super::{allow, case::Case, decision::Decision, words};
+use super::{allow, case::Case, decision::Decision, hook_query, inference, words};
 use crate::attempt::PacketDrop;
 
 /// Gives a cause its near miss, if it has one, and its fix. `opening` lets the packet past `verdict`, and
@@ -27,6 +28,7 @@ pub fn add(
     opening: Opening,
     cause: Cause,
 ) -> Cause {
+    let cause = add_accept_for_tcp(case, dropped, verdict, cause);
     let forward = verdict.id.chain.table.chain(verdict.base_chain());
     let is_in_forward = forward.name == Hook::Forward.name()
         && forward.table.name == "filter"
@@ -43,6 +45,25 @@ pub fn add(
         Some(miss) => tell(case, dropped, cause, &miss, (&forward, verdict.is_policy()), opening),
         None => cause.fix(opening.into()),
     }
+}
+
+/// A port is often opened for TCP, and UDP forgotten.
+fn add_accept_for_tcp(case: &Case, dropped: PacketDrop, verdict: &Decision, mut cause: Cause) -> Cause {
+    let is_bare_datagram = dropped.seen.packet == Packet::Datagram && dropped.seen.tunnel.is_none();
+    let hook =
+        || dropped.known_hook().or_else(|| inference::find_suspects(&case.for_detail(), dropped).find(verdict)?.hook);
+    let evaluation = is_bare_datagram.then(|| hook_query::evaluate_as_syn(&case.for_detail(), dropped, hook()?));
+    let is_for_tcp = |accept: &&Finding| {
+        accept.excerpt.chain.table == verdict.id.chain.table
+            && accept.excerpt.rule().is_some_and(|rule| rule.protocol == Some(Protocol::Tcp as u8))
+    };
+    if let Some(accept) = evaluation.flatten().and_then(|it| it.findings.iter().find(is_for_tcp)) {
+        let name = Decision::inferred(accept).name();
+        cause.summary += &format!(" That port is accepted only for TCP, by {name}.");
+        let text = accept.texts.iter().find(|(position, _)| *position == accept.excerpt.position);
+        cause.evidence.extend(text.map(|(_, text)| format!("The rule for TCP is: {text}")));
+    }
+    cause
 }
 
 fn may_have_been_marked(case: &Case) -> bool {
@@ -90,6 +111,7 @@ fn tell(
     (forward, is_policy): (&ChainId, bool),
     mut opening: Opening,
 ) -> Cause {
+    let request = case.protocol().request();
     let (why, advice): (String, Option<String>) = match miss {
         NearMiss::NotReached { jump: None } => {
             if is_policy {
@@ -110,13 +132,13 @@ fn tell(
         NearMiss::MarkNeverSet { accept, mark } => {
             cause.evidence.push(format!(
                 "The mark is asked for by {accept}. kube-proxy sets it only on what this node masquerades: \
-                     not under traffic policy Local, and not on a SYN that another node has translated."
+                     not under traffic policy Local, and not on a packet that another node has translated."
             ));
             (format!("KUBE-FORWARD would accept it only with the mark {mark}, which it was not given."), None)
         }
         NearMiss::MarkMissing { accept, mark } => {
             cause.evidence.push(format!(
-                "The mark is asked for by {accept}. Either kube-proxy does not masquerade this SYN, or another \
+                "The mark is asked for by {accept}. Either kube-proxy does not masquerade this {request}, or another \
                      rule overwrites its mark: this kernel does not show which."
             ));
             // An accept alone is no fix if the SYN needs its mark to be masqueraded.
@@ -130,7 +152,8 @@ fn tell(
             cause.evidence.extend(text.map(|text| format!("The mark is lost at: {text}")));
             // An accept alone would leave the SYN unmasqueraded, and its reply would take another way.
             opening = allow::accept_first(case, forward, dropped.seen.event, Some(Hook::Forward));
-            let marking = |command: &str| command.replace("-j ACCEPT", &format!("--syn -j MARK --or-mark {mark}"));
+            let first = if case.protocol() == Protocol::Udp { "-m conntrack --ctstate NEW" } else { "--syn" };
+            let marking = |command: &str| command.replace("-j ACCEPT", &format!("{first} -j MARK --or-mark {mark}"));
             opening.commands.extend(opening.commands.first().map(|(command, undo)| (marking(command), marking(undo))));
             let culprit = by.as_ref().map_or("something else".into(), ToString::to_string);
             (

@@ -10,7 +10,7 @@ use crate::attempt::{PacketPath, PathEvent, Transmission};
 
 pub fn steps(transmission: &Transmission, clock: Clock) -> Vec<Step> {
     let mut steps = Vec::with_capacity((transmission.request.len() + transmission.reply.len()) * 2 / 3 + 1);
-    add_path(&mut steps, &transmission.request, !transmission.has_syn_ack(), clock);
+    add_path(&mut steps, &transmission.request, !transmission.has_answer(), clock);
     add_path(&mut steps, &transmission.reply, true, clock);
     steps
 }
@@ -39,6 +39,8 @@ fn step(place: StepPlace, verdict: StepVerdict, first: &PathEvent, last: &PathEv
     let (packet, icmp) = match last.packet {
         Packet::Syn => (StepPacket::Syn, None),
         Packet::SynAck => (StepPacket::SynAck, None),
+        Packet::Datagram => (StepPacket::Datagram, None),
+        Packet::Reply => (StepPacket::Reply, None),
         Packet::Reset | Packet::ClientReset => (StepPacket::Reset, None),
         Packet::IcmpError(error) => (StepPacket::IcmpError, Some(error.meaning().to_string())),
     };

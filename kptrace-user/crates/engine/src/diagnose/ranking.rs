@@ -99,7 +99,7 @@ pub fn choose(case: &Case, sorted_finders: &[&Finder]) -> Diagnosis {
         };
         if equals[0].effect == Effect::Misdirects {
             // The Service may have been as the SYN found it, and the connection worked.
-            if case.facts.has_any_changed() && case.is_answered() {
+            if case.facts.has_any_changed() && case.may_have_worked() {
                 continue;
             }
             if case.facts.has_any_changed() {
@@ -117,7 +117,7 @@ pub fn choose(case: &Case, sorted_finders: &[&Finder]) -> Diagnosis {
 
 /// A node-local DNS cache takes a ClusterIP for itself, and a load balancer may be a real machine.
 pub fn has_reached_right_server(case: &Case) -> bool {
-    let is_answered = case.is_answered() || case.is_predicted() && case.is_taken_on_node();
+    let is_answered = case.is_answered() || (case.is_predicted() || case.may_have_worked()) && case.is_taken_on_node();
     let is_right = |intent: &super::intent::Intent| match case.transmission.dnat {
         Some(target) => intent.has_endpoint(target) == Some(true),
         None => intent.role != Role::NodePort,

@@ -58,7 +58,14 @@ pub fn find<'a>(case: &Case<'a>, dropped: PacketDrop) -> Vec<SecondStop<'a>> {
         let (input, output) = (Port::Plain(device.name.clone()), route(tuple.destination.ip));
         sure_stop(
             case,
-            query(Hook::Forward, Kind::Syn, Party { port: None, ..source }, destination, input, output)?,
+            query(
+                Hook::Forward,
+                Kind::request(case.protocol()),
+                Party { port: None, ..source },
+                destination,
+                input,
+                output,
+            )?,
             None,
         )
     });

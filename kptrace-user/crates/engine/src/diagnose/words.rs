@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use model::{facts::kube_proxy::Distribution, net::Address, report::Cause};
+use model::{facts::kube_proxy::Distribution, net::Address, report::Cause, report::ExpectsReply};
 use rules::owner::firewalld;
 
 use super::{case::Case, decision::Basis};
@@ -86,4 +86,12 @@ pub fn address(address: Address) -> String {
 /// `otherwise` stands for an address that a prediction does not know.
 pub fn ip(ip: IpAddr, otherwise: &str) -> String {
     if ip.is_unspecified() { otherwise.into() } else { ip.to_string() }
+}
+
+/// `None` in TCP, where it always is.
+pub fn why_reply_is_expected(case: &Case) -> Option<String> {
+    Some(match case.expects_reply()? {
+        ExpectsReply::Dns => "A reply is expected because this is DNS.".into(),
+        ExpectsReply::EarlierReply => "A reply is expected because this flow has had replies before.".into(),
+    })
 }

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, sync::Arc};
 
 use model::{
     net::Tuple,
-    report::{Report, Scope, Step, StepPacket, StepPlace},
+    report::{Report, Scope, Step, StepPlace},
     time::Moment,
 };
 
@@ -28,6 +28,13 @@ pub struct Part {
     pub closed_at: Option<Moment>,
     pub weight: usize,
     arrival: Arrival,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Identity {
+    /// Its sequence number.
+    Syn(u32),
+    Flow,
 }
 
 /// How the SYN came to a node, in the order in which it can do so on one way.
@@ -65,6 +72,11 @@ impl Part {
         }
     }
 
+    /// With a tuple, what another node knows the same attempt by. A UDP flow has only its tuple.
+    pub fn identity(&self) -> Option<Identity> {
+        if self.report.udp.is_some() { Some(Identity::Flow) } else { self.report.sequence.map(Identity::Syn) }
+    }
+
     pub fn departure(&self) -> Option<&Step> {
         departure(&self.report)
     }
@@ -94,7 +106,8 @@ impl Part {
     /// Whether another node can be expected to report the rest.
     pub fn has_successor(&self, nodes: &Nodes) -> bool {
         let would_report = |node: &NodeCoverage| {
-            node.is_talking() && self.left.is_some_and(|tuple| node.selects_since(tuple).is_some())
+            node.is_talking()
+                && self.left.is_some_and(|tuple| node.selects_since(self.report.protocol, tuple).is_some())
         };
         self.next_node(nodes).iter().any(|id| would_report(&nodes[*id]))
     }
@@ -111,7 +124,7 @@ impl Part {
 }
 
 fn departure(report: &Report) -> Option<&Step> {
-    let last = report.path.iter().rfind(|step| step.packet == StepPacket::Syn)?;
+    let last = report.path.iter().rfind(|step| step.packet.is_request())?;
     (last.scope == Scope::Node && last.place == StepPlace::Sent).then_some(last)
 }
 

@@ -6,7 +6,7 @@ use model::{
     culprit::Culprit,
     facts::rules::Backend,
     report::{
-        Cause, CauseCode, Certainty, Direction, HandledBy, Hop, Note, Outcome, Report, Scope, Step, StepPacket,
+        Cause, CauseCode, Certainty, Direction, HandledBy, Hop, Note, NoteCode, Outcome, Report, Scope, Step,
         StepPlace, StepVerdict,
     },
     text::naming,
@@ -37,6 +37,8 @@ pub fn blame(chain: &[&Part]) -> Blame {
         let Some(cause) = &report.cause else {
             match (report.outcome, next) {
                 (Outcome::Unknown, Some(next)) if next.outcome == Outcome::Dropped => continue,
+                // A one-way flow's sender cannot tell what became of it.
+                (_, Some(_)) if report.is_one_way() => continue,
                 (Outcome::Answered, _) => return wrong_server(chain),
                 _ => return Blame::Nobody,
             }
@@ -73,7 +75,7 @@ fn is_refused_from_beyond(report: &Report, cause: &Cause) -> bool {
 }
 
 fn is_syn(step: &Step) -> bool {
-    step.packet == StepPacket::Syn
+    step.packet.is_request()
 }
 
 pub fn report(chain: &[&Part], blame: Blame, finding: Option<&Finding>, nodes: &Nodes) -> Arc<Report> {
@@ -107,6 +109,7 @@ pub fn report(chain: &[&Part], blame: Blame, finding: Option<&Finding>, nodes: &
     if blamed.rule.is_some() {
         report.rule.clone_from(&blamed.rule);
     }
+    report.notes.retain(|note| note.code != NoteCode::OneWay);
     if blamed.outcome == Outcome::Dropped {
         report.outcome = Outcome::Dropped;
     }
@@ -141,7 +144,10 @@ fn join(chain: &[&Part]) -> Report {
         cause: None,
         rule: reports().filter_map(|report| report.rule.as_ref()).find(|rule| rule.is_translation).cloned(),
         ipvs: reports().find_map(|report| report.ipvs.clone()),
-        notes: reports().flat_map(notes).collect(),
+        // Only the last node knows where a one-way flow ends.
+        notes: reports()
+            .flat_map(|report| notes(report).filter(move |note| note.code != NoteCode::OneWay || report.id == last.id))
+            .collect(),
         path,
         hops: reports().map(hop).collect(),
         ..**first

@@ -31,24 +31,23 @@ pub fn of(cause: &Cause, blamed: &Part, whole: &Report, nodes: &Nodes) -> Culpri
         || Culprit::Untraced(Peer { node: server.node.clone().or(next.map(|it| it.name.clone())), ..server.clone() });
     let client = || Culprit::Pod(Peer::new(own.client_pod.as_ref(), own.client.ip));
     match cause.code {
-        NeighbourTableFull => node(),
+        NeighbourTableFull | ConntrackClash => node(),
+        FragmentsLost => sender(whole, own, cause.direction),
         WrongMac if dropped_in.is_some_and(|scope| scope != Scope::Node) => node(),
         _ if own.has_failed_in_client() => client(),
         NoEndpoints | NoLocalEndpoints | StaleRule if blames_kube_proxy(cause) => node(),
-        NoEndpoints | NoLocalEndpoints | StaleRule | SourceRange | WrongServicePort => service(),
+        NoEndpoints | NoLocalEndpoints | StaleRule | SourceRange | WrongServicePort | ProtocolMismatch => service(),
         RulesMissing | PortTaken | ForeignDnat | StaleConntrack | Untracked | AddressNotServed => node(),
         BadChecksum | WrongMac => sender(whole, own, cause.direction),
         DuplicateAddress | Misrouted | NotMasqueraded | WrongTunnelPeer => node(),
         EndpointTerminating => Culprit::Pod(server),
-        NoRoute | NeighbourUnreachable
-            if has_reached_pod && own.path.iter().all(|step| step.packet == StepPacket::Syn) =>
-        {
+        NoRoute | NeighbourUnreachable if has_reached_pod && own.path.iter().all(|step| step.packet.is_request()) => {
             Culprit::Pod(server)
         }
         ReplyLost | ReplyRejected => Culprit::Way { from: Some(own.node.clone()), to: None, is_both_ways: false },
         _ if dropped_in == Some(Scope::Pod) => Culprit::Pod(server),
         NetworkPolicy | AcceptQueueFull | LoopbackBind | WrongFamilyBind | RedirectedInPod | SynQueueFull
-        | PortReuse
+        | PortReuse | ReceiveBufferFull | ReplyWrongSource | ServerSilent
             if is_for_endpoint =>
         {
             Culprit::Pod(server)
@@ -84,7 +83,7 @@ fn blames_kube_proxy(cause: &Cause) -> bool {
 }
 
 fn is_error_from_beyond(cause: &Cause, report: &Report) -> bool {
-    let reply = report.path.iter().find(|step| step.packet != StepPacket::Syn);
+    let reply = report.path.iter().find(|step| !step.packet.is_request());
     cause.certainty == Certainty::Inferred
         && reply.is_some_and(|step| step.packet == StepPacket::IcmpError && step.place == StepPlace::Received)
 }

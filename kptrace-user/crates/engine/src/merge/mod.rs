@@ -200,7 +200,9 @@ impl Merge {
         while self.open_attempts.weight() > self.max_weight || self.open_attempts.healthy_count() > MAX_HEALTHY {
             let Some(id) = self.open_attempts.oldest_healthy().or_else(|| self.open_attempts.oldest()) else { return };
             let parts = self.open_attempts.get(id).map_or(&[][..], |merged| &merged.parts);
-            for part in parts.iter().filter(|part| part.report.outcome != Outcome::Answered) {
+            for part in
+                parts.iter().filter(|part| part.report.outcome != Outcome::Answered && !part.report.is_one_way())
+            {
                 self.nodes[part.node].doubt(self.now);
             }
             let open = parts.iter().filter(|part| part.closed_at.is_none());

@@ -10,6 +10,7 @@ use foldhash::HashMap;
 use jiff::Timestamp;
 use model::{
     coverage::Coverage,
+    net::Protocol,
     net::{Address, Tuple},
     report::{Loss, NodeProblem, Report, Status, StatusEvent},
     time::Moment,
@@ -165,8 +166,11 @@ impl NodeCoverage {
     }
 
     /// Since when a SYN with this tuple has been selected, if it is.
-    pub fn selects_since(&self, tuple: Tuple) -> Option<Moment> {
-        let coverage = self.coverage.as_ref().filter(|coverage| coverage.selects(tuple))?;
+    pub fn selects_since(&self, protocol: Protocol, tuple: Tuple) -> Option<Moment> {
+        let coverage = self
+            .coverage
+            .as_ref()
+            .filter(|coverage| coverage.protocols.contains(&protocol) && coverage.selects(tuple))?;
         let by_port = coverage.has_port(tuple.destination.port).then_some(self.ports_since);
         by_port.into_iter().chain(self.addresses_since.get(&tuple.destination).copied()).min()
     }

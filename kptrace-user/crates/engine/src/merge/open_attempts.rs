@@ -13,7 +13,11 @@ use model::{
 };
 use smol_str::SmolStr;
 
-use super::{chain::Part, node_coverage::NodeId, transit::Finding};
+use super::{
+    chain::{Identity, Part},
+    node_coverage::NodeId,
+    transit::Finding,
+};
 
 /// More nodes than any SYN goes through, short of a routing loop.
 const MAX_PARTS: usize = 8;
@@ -24,7 +28,7 @@ const OVERHEAD: usize = 1536;
 pub struct OpenId(u64);
 
 /// A sequence number alone is not enough, since a scanner may use one for every SYN.
-type Key = (u32, Tuple);
+type Key = (Identity, Tuple);
 
 #[derive(Default)]
 pub struct OpenAttempt {
@@ -108,14 +112,14 @@ impl OpenAttempts {
 
     /// Whether a node other than the sender has an open attempt that began with this SYN.
     pub fn has_seen_arrive(&self, sender: &Part) -> bool {
-        let merged = sender.report.sequence.zip(sender.left).and_then(|key| self.get(*self.arrivals.get(&key)?));
+        let merged = sender.identity().zip(sender.left).and_then(|key| self.get(*self.arrivals.get(&key)?));
         merged.is_some_and(|merged| merged.parts.iter().any(|part| sender.leads_to(part)))
     }
 
     /// Returns the part's attempt, and what had been shown of any attempt that it has swallowed.
     pub fn add(&mut self, part: Part) -> (OpenId, Vec<Arc<Report>>) {
         let name = (part.node, part.report.id.clone());
-        let sequence = part.report.sequence;
+        let sequence = part.identity();
         let before = sequence.and_then(|sequence| self.departures.get(&(sequence, part.arrived)).copied());
         let after = sequence.zip(part.left).and_then(|key| self.arrivals.get(&key).copied());
         let fits = |id: &OpenId| self.get(*id).is_some_and(|merged| merged.has_room_for(std::slice::from_ref(&part)));
@@ -141,8 +145,8 @@ impl OpenAttempts {
         }
         for part in &merged.parts {
             self.by_part.insert((part.node, part.report.id.clone()), id);
-            self.arrivals.extend(part.report.sequence.map(|sequence| ((sequence, part.arrived), id)));
-            self.departures.extend(part.report.sequence.zip(part.left).map(|key| (key, id)));
+            self.arrivals.extend(part.identity().map(|sequence| ((sequence, part.arrived), id)));
+            self.departures.extend(part.identity().zip(part.left).map(|key| (key, id)));
         }
         self.attempts.insert(id, OpenAttempt { is_changed: true, finding: None, due: None, weight: 0, ..merged });
         (id, swallowed)
@@ -171,7 +175,7 @@ impl OpenAttempts {
             self.waiting.remove(&(earlier, id));
         }
         self.waiting.extend(due.map(|due| (due, id)));
-        if merged.parts.iter().all(|part| part.report.outcome == Outcome::Answered) {
+        if merged.parts.iter().all(|part| part.report.outcome == Outcome::Answered || part.report.is_one_way()) {
             if due.is_none() { &mut self.healthy } else { &mut self.hopeful }.insert(id);
         }
     }
@@ -199,7 +203,7 @@ impl OpenAttempts {
             self.by_part.remove(&(part.node, part.report.id.clone()));
             for (index, tuple) in [(&mut self.arrivals, Some(part.arrived)), (&mut self.departures, part.left)] {
                 // A later probe may have taken the key.
-                if let Some(key) = part.report.sequence.zip(tuple).filter(|key| index.get(key) == Some(&id)) {
+                if let Some(key) = part.identity().zip(tuple).filter(|key| index.get(key) == Some(&id)) {
                     index.remove(&key);
                 }
             }

@@ -3,6 +3,7 @@
 use model::{
     culprit::Culprit,
     event::TunnelKind,
+    net::Protocol,
     report::{Cause, CauseCode, Certainty, Fix, Step},
 };
 
@@ -45,6 +46,14 @@ pub fn find(chain: &[&Part], blame: Blame, nodes: &Nodes, open_attempts: &OpenAt
         }
         Blame::ReplyTo(index) => {
             let (receiver, sent) = (chain[index], chain[index + 1].last_step);
+            // A flow's record is not revised while it works, so the two may tell of different datagrams.
+            let count = |part: &Part| part.report.udp.map(|udp| udp.datagrams);
+            if count(receiver) != count(chain[index + 1]) {
+                let name = &nodes[chain[index + 1].node].name;
+                return Some(Finding::Unproven(format!(
+                    "{name} has answered this flow before, and has seen no failure of it since."
+                )));
+            }
             Some(finding(
                 receiver.node,
                 match receiver.closed_at {
@@ -66,24 +75,32 @@ fn blindness(sender: &Part, id: NodeId, nodes: &Nodes, open_attempts: &OpenAttem
         return Some(if node.is_talking() { "has not said what it traced" } else { "was not being traced" }.into());
     };
     let port = step.tunnel.filter(|tunnel| tunnel.kind != TunnelKind::Ipip).map(|tunnel| tunnel.destination.port);
-    if node.selects_since(tuple).is_none_or(|since| since > sender.last_step.from) {
-        Some(format!("was not selecting SYNs from {} to {} then", tuple.source.ip, tuple.destination))
+    if node.selects_since(sender.report.protocol, tuple).is_none_or(|since| since > sender.last_step.from) {
+        Some(format!(
+            "was not selecting {}s from {} to {} then",
+            sender.report.protocol.request(),
+            tuple.source.ip,
+            tuple.destination
+        ))
     } else if let Some(port) = port.filter(|port| !coverage.tunnel_ports.contains(port)) {
         Some(format!("has no tunnel device on UDP {port}, and does not look into such packets"))
     } else if nodes[sender.node].timing == Timing::Unknown {
         Some(format!("has a clock that could not be compared with {}'s", nodes[sender.node].name))
     } else {
-        open_attempts.has_seen_arrive(sender).then(|| "saw the same SYN in another attempt".into())
+        open_attempts
+            .has_seen_arrive(sender)
+            .then(|| format!("saw the same {} in another attempt", sender.report.protocol.request()))
     }
 }
 
 /// The cause for the last step of `sender`, which `receiver` never saw.
 pub fn cause(sender: &Part, receiver: NodeId, is_reply: bool, nodes: &Nodes) -> Option<Cause> {
     let step = sender.report.path.last()?;
+    let (protocol, request) = (sender.report.protocol, sender.report.protocol.request());
     let (sender, receiver) = (&nodes[sender.node], &nodes[receiver]);
-    let (from, to, carrier) = (&sender.name, &receiver.name, carrier(step));
-    let (subject, packet) = if is_reply { ("The reply", "reply") } else { ("It", "SYN") };
-    let lead = if is_reply { format!("{to} sent the SYN on, and {from} answered. ") } else { String::new() };
+    let (from, to, carrier) = (&sender.name, &receiver.name, carrier(protocol, step));
+    let (subject, packet) = if is_reply { ("The reply", "reply") } else { ("It", request) };
+    let lead = if is_reply { format!("{to} sent the {request} on, and {from} answered. ") } else { String::new() };
     let peer = step.tunnel.map(|tunnel| tunnel.destination.ip);
     let stranger = peer.filter(|ip| receiver.coverage.as_ref().is_some_and(|coverage| !coverage.own.contains(ip)));
     let device = step.out_device.as_deref().unwrap_or("a device");
@@ -125,10 +142,10 @@ pub fn cause(sender: &Part, receiver: NodeId, is_reply: bool, nodes: &Nodes) -> 
 }
 
 /// The packet as the network between the nodes sees it.
-fn carrier(step: &Step) -> String {
+fn carrier(protocol: Protocol, step: &Step) -> String {
     match step.tunnel {
         Some(tunnel) if tunnel.kind == TunnelKind::Ipip => "IPIP (IP protocol 4)".into(),
         Some(tunnel) => format!("UDP {}", tunnel.destination.port),
-        None => format!("TCP from {} to {}", step.source, step.destination),
+        None => format!("{} from {} to {}", protocol.name(), step.source, step.destination),
     }
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use model::{
-    facts::{Answer, Fact, Facts, Gaps, Store, Topic, ipvs::Balancing, rules::Backend},
+    facts::{Answer, Fact, Facts, Gaps, Query, Store, Topic, ipvs::Balancing, rules::Backend},
     net::{Family, Namespace},
 };
 use rules::{
@@ -30,25 +30,25 @@ pub fn with_facts<T>(outside: &Outside, work: impl Fn(Facts) -> T) -> T {
     let (store, now) = (&outside.answers.store, outside.start.clock.moment);
     loop {
         let gaps = Gaps::default();
-        let result = work(Facts::new(&store.borrow(), &gaps, now));
+        let result = work(Facts::new(&store.borrow(), &gaps, now).of(outside.protocol));
         let needs = gaps.into_needs();
         if needs.is_empty() {
             return result;
         }
         for need in needs {
-            let answer = answer(outside, &need.query.topic);
+            let answer = answer(outside, &need.query);
             store.borrow_mut().insert(Fact { query: need.query, read_at: need.not_before.max(now), answer });
         }
     }
 }
 
-fn answer(outside: &Outside, topic: &Topic) -> Option<Answer> {
+fn answer(outside: &Outside, query: &Query) -> Option<Answer> {
     let (node, rules) = (outside.node.as_ref(), |family| outside.rules(family).as_ref().ok());
-    Some(match topic {
+    Some(match &query.topic {
         Topic::Links(()) => Answer::Links(node?.links.clone().into()),
         Topic::Listeners(()) => Answer::Listeners(node?.listeners.clone().into()),
         Topic::Balancing(address) => {
-            Answer::Balancing(Balancing::of(*address, &node?.virtual_services, &node?.links).into())
+            Answer::Balancing(Balancing::of(outside.protocol, *address, &node?.virtual_services, &node?.links).into())
         }
         Topic::Proxy(address) => Answer::Proxy(kube_proxy::serving(&rules(address.family())?.proxies, *address).into()),
         Topic::ProxyPorts(address) => {
@@ -71,6 +71,6 @@ fn answer(outside: &Outside, topic: &Topic) -> Option<Answer> {
         }
         // The rules may have changed since they were evaluated.
         topic if topic.is_about_rules() => return None,
-        topic => return outside.answers.look_up.borrow_mut()(topic),
+        _ => return outside.answers.look_up.borrow_mut()(query),
     })
 }

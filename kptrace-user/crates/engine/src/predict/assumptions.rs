@@ -97,15 +97,18 @@ impl<'a> Assumptions<'a> {
             None => (Device::unlike(&INNER_DEVICES), Device::Absent),
         };
         let (source, destination) = (end(syn.from, None, false), end(to, Some(syn.port), is_local));
-        let mut packet = Packet { bridge_input, ..Packet::arriving(syn.family, Kind::Syn, source, destination, input) };
+        let mut packet = Packet {
+            bridge_input,
+            ..Packet::arriving(syn.family, Kind::request(outside.protocol), source, destination, input)
+        };
         packet.has_reverse_path = Truth::Yes;
         let is_forwarding_off = with_facts(outside, |facts| {
             let is_off = |path: &String| facts.sysctl(path.clone()).known() == Some(&Some(0));
             link.is_some_and(|link| forwarding_switch(syn.family, &link.name, is_off).is_some())
         });
-        let balancing = node
-            .zip(to)
-            .map(|(node, ip)| Balancing::of(Address { ip, port: syn.port }, &node.virtual_services, &node.links));
+        let balancing = node.zip(to).map(|(node, ip)| {
+            Balancing::of(outside.protocol, Address { ip, port: syn.port }, &node.virtual_services, &node.links)
+        });
         Some(Self {
             outside,
             syn,

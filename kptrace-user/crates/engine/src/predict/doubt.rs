@@ -47,7 +47,7 @@ impl fmt::Display for Doubt {
         match self {
             Self::Misprint(misprint) => misprint.fmt(f),
             Self::Undecided(rule) => {
-                f.write_str("the SYN's fate depends on matches that the rules alone do not decide")?;
+                f.write_str("the packet's fate depends on matches that the rules alone do not decide")?;
                 rule.iter().try_for_each(|rule| write!(f, ", as in {rule}"))
             }
             Self::Target(rule) => {
@@ -58,15 +58,15 @@ impl fmt::Display for Doubt {
                 write!(f, "the {table} table holds native nftables rules, which iptables cannot print")
             }
             Self::RivalTranslations => {
-                f.write_str("two backends have rules that translate the SYN, and either may be first")
+                f.write_str("two backends have rules that translate the packet, and either may be first")
             }
             Self::RoutingRule(priority) => {
-                write!(f, "routing rule {priority} selects by a mark, and the rules do not settle the SYN's")
+                write!(f, "routing rule {priority} selects by a mark, and the rules do not settle the packet's")
             }
             Self::FromNode => {
-                f.write_str("--from is an address of this node, and only a SYN that arrives is predicted")
+                f.write_str("--from is an address of this node, and only a packet that arrives is predicted")
             }
-            Self::Ipvs => f.write_str("in IPVS mode no rule says what becomes of the SYN"),
+            Self::Ipvs => f.write_str("in IPVS mode no rule says what becomes of the packet"),
             Self::OtherProxy(proxy) => f.write_str(&proxy.blind_spot()),
             Self::ProxyName(name) => write!(f, "the Service's label service-proxy-name leaves it to {name}"),
             Self::SyncPending => {

@@ -1,8 +1,8 @@
 //! The packet events that a trace would show of one branch.
 
 use model::{
-    event::{CodeLocation, Conntrack, Device, Drop, Packet, PacketEvent, Place, Selected},
-    net::{Hook, Mark, Tuple},
+    event::{CodeLocation, Conntrack, Device, Drop, Packet, PacketEvent, Place, Selected, Udp},
+    net::{Hook, Mark, Protocol, Tuple},
 };
 use rules::evaluate::{self, Branch, Effect, Outcome, Progress, Tracking};
 
@@ -36,13 +36,14 @@ struct Events<'a> {
 impl<'a> Events<'a> {
     fn new(assumptions: &'a Assumptions<'a>, branch: &'a Branch<'a>) -> Self {
         let (start, arriving) = (&assumptions.outside.start, &assumptions.packet);
+        let is_udp = assumptions.outside.protocol == Protocol::Udp;
         let packet = PacketEvent {
             time: start.clock.moment,
             place: Place::Received,
             namespace: Some(start.namespace),
             buffer: 0,
             sequence: 0,
-            packet: Packet::Syn,
+            packet: if is_udp { Packet::Datagram } else { Packet::Syn },
             tuple: Tuple {
                 source: assumptions.address(arriving.source),
                 destination: assumptions.address(arriving.destination),
@@ -57,6 +58,7 @@ impl<'a> Events<'a> {
             listener: None,
             server: None,
             mss: None,
+            udp: is_udp.then(Udp::default),
             headers: Default::default(),
         };
         Self { assumptions, branch, packet, events: Vec::new() }
@@ -75,7 +77,7 @@ impl<'a> Events<'a> {
     /// The device by which the SYN leaves. A branch that ends with its reply has it as its input.
     fn departure(&self) -> Option<Device> {
         let packet = &self.branch.packet;
-        self.device(if packet.kind == evaluate::Kind::SynAck { &packet.input } else { &packet.output })
+        self.device(if packet.kind.is_answer() { &packet.input } else { &packet.output })
     }
 
     fn choose_devices(&mut self, hook: Hook) {
@@ -89,7 +91,8 @@ impl<'a> Events<'a> {
     fn turn_into_reply(&mut self) {
         let client = self.assumptions.address(self.assumptions.packet.source);
         (self.packet.input, self.packet.output) = (self.departure(), self.arrival());
-        (self.packet.packet, self.packet.mark) = (Packet::SynAck, Mark(0));
+        (self.packet.packet, self.packet.mark) =
+            (if self.packet.udp.is_some() { Packet::Reply } else { Packet::SynAck }, Mark(0));
         self.packet.tuple = Tuple { source: self.packet.tuple.destination, destination: client };
     }
 

@@ -29,7 +29,7 @@ fn no_service(rules: &NodeRules, syn: Syn) -> Option<String> {
 }
 
 fn live(has_ipvs: bool) -> Vec<String> {
-    let scope = "This follows the SYN through this node alone, and not its tunnel packet, the pod or the reply.";
+    let scope = "This follows the packet through this node alone, and not its tunnel packet, the pod or the reply.";
     let ipvs = "After IPVS the reply is followed too, but only through FORWARD.";
     [scope].into_iter().chain(has_ipvs.then_some(ipvs)).map(Into::into).collect()
 }

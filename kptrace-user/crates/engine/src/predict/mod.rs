@@ -18,9 +18,9 @@ mod tests;
 use std::net::IpAddr;
 
 use model::{
-    facts::{Answer, Topic, other_proxy::OtherProxy},
+    facts::{Answer, Query, other_proxy::OtherProxy},
     input::Start,
-    net::{Family, Namespace},
+    net::{Family, Namespace, Protocol},
     report::Setup,
     time::Clock,
 };
@@ -30,10 +30,12 @@ use self::{answers::Answers, assumptions::Assumptions};
 pub use self::{doubt::Doubt, node::Node, path::PredictedPath, ruleset::NodeRules};
 
 /// Looks up a fact at once. `None` if it cannot be read.
-pub type LookUp = Box<dyn FnMut(&Topic) -> Option<Answer>>;
+pub type LookUp = Box<dyn FnMut(&Query) -> Option<Answer>>;
 
 /// A node as an outside client meets it.
 pub struct Outside {
+    /// That of the packets which it is asked about.
+    protocol: Protocol,
     /// One family's rules may be unreadable, and the other's still count.
     ipv4: Result<NodeRules, Doubt>,
     ipv6: Result<NodeRules, Doubt>,
@@ -43,7 +45,7 @@ pub struct Outside {
     answers: Answers,
 }
 
-/// The SYN to ask about.
+/// The SYN, or the first datagram of a flow, to ask about.
 #[derive(Clone, Copy, Debug)]
 pub struct Syn {
     pub port: u16,
@@ -63,20 +65,32 @@ pub enum Prediction {
 
 impl Outside {
     /// `look_up` is asked for what `rules` and `node` do not hold.
-    pub fn live(rules: [Result<NodeRules, Doubt>; 2], node: Node, clock: Clock, look_up: LookUp) -> Self {
-        Self::new(rules, Some(node), clock, look_up)
+    pub fn live(
+        protocol: Protocol,
+        rules: [Result<NodeRules, Doubt>; 2],
+        node: Node,
+        clock: Clock,
+        look_up: LookUp,
+    ) -> Self {
+        Self::new(protocol, rules, Some(node), clock, look_up)
     }
 
-    pub fn saved(dump: Ruleset, clock: Clock, look_up: LookUp) -> Self {
+    pub fn saved(protocol: Protocol, dump: Ruleset, clock: Clock, look_up: LookUp) -> Self {
         let dump = dump.into();
-        Self::new(Family::BOTH.map(|family| NodeRules::saved(&dump, family)), None, clock, look_up)
+        Self::new(protocol, Family::BOTH.map(|family| NodeRules::saved(&dump, protocol, family)), None, clock, look_up)
     }
 
-    fn new([ipv4, ipv6]: [Result<NodeRules, Doubt>; 2], node: Option<Node>, clock: Clock, look_up: LookUp) -> Self {
+    fn new(
+        protocol: Protocol,
+        [ipv4, ipv6]: [Result<NodeRules, Doubt>; 2],
+        node: Option<Node>,
+        clock: Clock,
+        look_up: LookUp,
+    ) -> Self {
         let name = node.as_ref().map(|node| node.name.clone()).unwrap_or_default();
         let (run, namespace, setup) = ("explain".into(), Namespace::default(), Setup::default());
         let start = Start { node: name, run, namespace, clock, setup, questions: crate::QUESTIONS };
-        Self { ipv4, ipv6, node, answers: Answers::new(namespace, look_up), start }
+        Self { protocol, ipv4, ipv6, node, answers: Answers::new(namespace, look_up), start }
     }
 
     fn rules(&self, family: Family) -> &Result<NodeRules, Doubt> {

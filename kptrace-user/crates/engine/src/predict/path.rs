@@ -2,7 +2,7 @@
 
 use model::{
     net::{Hook, Tuple},
-    report::{CauseCode, Outcome, Report, Scope, Step, StepPacket, StepPlace},
+    report::{CauseCode, Outcome, Report, Scope, Step, StepPlace},
     text,
 };
 use rules::evaluate::{self, AddressType, Assumption, Branch, Effect, Progress};
@@ -45,7 +45,7 @@ impl<'a> Assumptions<'a> {
             hits: Vec::new(),
             failed_connect: None,
         };
-        let attempt = Attempt::new(0, tuple, sent);
+        let attempt = Attempt::new(self.outside.protocol, 0, tuple, sent);
         let mut report = with_facts(self.outside, |facts| {
             let mut transmission =
                 Transmission::new(&attempt, attempt.latest(), |_| Some(Scope::Node), |drop| drop.reason.as_deref());
@@ -83,7 +83,7 @@ impl<'a> Assumptions<'a> {
             return Vec::from_iter(stop.map(|step| format!("dropped  [{}]", step.rule.quote(self.syn.family))));
         };
         // Of the reply, the rules are followed only through FORWARD.
-        if step.packet != StepPacket::Syn && hook != Hook::Forward {
+        if !step.packet.is_request() && hook != Hook::Forward {
             return Vec::new();
         }
         let of_rule = |step: &evaluate::Step| {
@@ -120,21 +120,25 @@ impl<'a> Assumptions<'a> {
         match assumption {
             Assumption::Rule { rule, questions, matches } => {
                 let verb = if *matches { "matches" } else { "does not match" };
-                format!("the SYN {verb} {} in {}", text::list(questions), rule.quote(self.syn.family))
+                format!("the packet {verb} {} in {}", text::list(questions), rule.quote(self.syn.family))
             }
             Assumption::Element { rule, key, .. } => {
-                format!("the SYN has {} in the map of {}", key.unwrap_or("no key that is"), rule.quote(self.syn.family))
+                format!(
+                    "the packet has {} in the map of {}",
+                    key.unwrap_or("no key that is"),
+                    rule.quote(self.syn.family)
+                )
             }
-            Assumption::NoEffect(rule) => format!("{} leaves the SYN as it is", rule.quote(self.syn.family)),
+            Assumption::NoEffect(rule) => format!("{} leaves the packet as it is", rule.quote(self.syn.family)),
             Assumption::RunsFirst { chain, .. } => format!("{chain} runs before the other chains of its priority"),
-            Assumption::Bridged(is_so) => format!("the SYN passes {} bridge", if *is_so { "a" } else { "no" }),
+            Assumption::Bridged(is_so) => format!("the packet passes {} bridge", if *is_so { "a" } else { "no" }),
             Assumption::OnDevice(chain, is_so) => {
                 let devices = if chain.devices.is_empty() {
                     format!("the device of {}", chain.name)
                 } else {
                     text::list(&chain.devices)
                 };
-                format!("the SYN {} {devices}", if *is_so { "passes" } else { "does not pass" })
+                format!("the packet {} {devices}", if *is_so { "passes" } else { "does not pass" })
             }
             Assumption::Local(true) => "the endpoint is an address of this node".into(),
             Assumption::Local(false) => "the endpoint is not an address of this node".into(),

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use model::{
     facts::rules::{Backend, ProxyRules},
-    net::Family,
+    net::{Family, Protocol},
 };
 use rules::{Ruleset, owner::kube_proxy::Proxy};
 
@@ -19,13 +19,13 @@ pub struct NodeRules {
 }
 
 impl NodeRules {
-    pub fn new(all: Arc<Ruleset>, family: Family, programs: HashMap<Backend, String>) -> Self {
-        Self { proxies: Proxy::all(&all, family).map(|proxy| proxy.rules().into()).collect(), all, programs }
+    pub fn new(all: Arc<Ruleset>, protocol: Protocol, family: Family, programs: HashMap<Backend, String>) -> Self {
+        Self { proxies: Proxy::all(&all, family).map(|proxy| proxy.rules(protocol).into()).collect(), all, programs }
     }
 
-    pub fn saved(all: &Arc<Ruleset>, family: Family) -> Result<Self, Doubt> {
+    pub fn saved(all: &Arc<Ruleset>, protocol: Protocol, family: Family) -> Result<Self, Doubt> {
         all.tables_for(family).next().ok_or(Doubt::NoRules(family))?;
-        Ok(Self::new(all.clone(), family, HashMap::new()))
+        Ok(Self::new(all.clone(), protocol, family, HashMap::new()))
     }
 
     /// A saved dump came from whichever backend the node's plain `iptables` has.

@@ -8,6 +8,7 @@ use model::{
     facts::{Answer, Topic},
     input::Input,
     net::Family,
+    net::Protocol,
     report::{Cause, CauseCode, Certainty, Report},
     time::{Clock, Moment},
 };
@@ -34,12 +35,19 @@ fn predict(rules: &str, syn: Syn, facts: Option<&str>) -> Prediction {
     };
     let (dump, clock) = (rules::parse(rules).unwrap(), Clock { moment: Moment(1 << 60), wall: Default::default() });
     let Some(Answer::Links(links)) = look_up(&Topic::Links(())) else {
-        return Outside::saved(dump, clock, Box::new(look_up)).predict_syn(syn);
+        return Outside::saved(Protocol::Tcp, dump, clock, Box::new(move |query| look_up(&query.topic)))
+            .predict_syn(syn);
     };
     let (dump, links) = (dump.into(), links.to_vec());
     let node = Node { name: "master1".into(), links, listeners: Vec::new(), virtual_services: Vec::new() };
-    Outside::live(Family::BOTH.map(|family| NodeRules::saved(&dump, family)), node, clock, Box::new(look_up))
-        .predict_syn(syn)
+    Outside::live(
+        Protocol::Tcp,
+        Family::BOTH.map(|family| NodeRules::saved(&dump, Protocol::Tcp, family)),
+        node,
+        clock,
+        Box::new(move |query| look_up(&query.topic)),
+    )
+    .predict_syn(syn)
 }
 
 fn only_cause(prediction: Prediction) -> Option<Cause> {

@@ -2,6 +2,7 @@
 //!
 //! It has no I/O and no clock, so the same inputs give the same records, live or replayed.
 
+mod flows;
 mod losses;
 
 use std::{
@@ -15,6 +16,7 @@ use model::{
     event::Selected,
     facts::{Facts, Gaps, Need, Store},
     input::{Input, Start},
+    net::Protocol,
     pod_selection::SelectedPods,
     report::{Loss, NoteCode, Record, Report, Status, StatusEvent},
     time::Moment,
@@ -25,6 +27,7 @@ use crate::{
     diagnose::{self, Circumstances, Fingerprint, Judgement},
 };
 
+use flows::Flows;
 pub use losses::Losses;
 
 /// How long an attempt must be quiet before it is judged: a reject's drop, its ICMP error and its
@@ -36,6 +39,7 @@ const TRANSLATION_WAIT: Duration = Duration::from_millis(500);
 const SILENCE: Duration = Duration::from_secs(5);
 /// An attempt closes after this quiet time, or longer if its SYNs have come further apart.
 const QUIET: Duration = Duration::from_secs(5);
+const REPLY_QUIET: Duration = Duration::from_millis(50);
 const MAX_QUIET: Duration = Duration::from_secs(130);
 /// Past this many held observations, attempts are evicted: they close early, and little of them is kept.
 const MAX_OBSERVATIONS: usize = 32_000;
@@ -45,6 +49,8 @@ pub struct Engine {
     now: Moment,
     assembler: Assembler,
     open: BTreeMap<AttemptId, Progress>,
+    /// Each exchange of a UDP flow is among `open`, and the flow has the record.
+    flows: Flows,
     timers: BinaryHeap<Reverse<(Moment, AttemptId)>>,
     /// Attempts that wait for facts.
     waiting: BTreeSet<AttemptId>,
@@ -94,6 +100,7 @@ impl Engine {
             now: start.clock.moment,
             assembler: Assembler::new(start.namespace),
             open: BTreeMap::new(),
+            flows: Flows::default(),
             timers: BinaryHeap::new(),
             waiting: BTreeSet::new(),
             has_new_facts: false,
@@ -182,7 +189,10 @@ impl Engine {
     /// When a tick would next have something to do.
     pub fn next_due(&self) -> Option<Moment> {
         let timer = self.timers.peek().map(|Reverse((moment, _))| *moment);
-        [timer, self.silence_due, self.losses.due(), self.has_new_facts.then_some(self.now)].into_iter().flatten().min()
+        [timer, self.flows.next_due(), self.silence_due, self.losses.due(), self.has_new_facts.then_some(self.now)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Whether all that was seen has been reported.
@@ -196,15 +206,22 @@ impl Engine {
         while let Some(&id) = self.open.keys().next() {
             self.close(id);
         }
+        self.flows.close_due(Moment(u64::MAX), &mut self.records);
         if self.losses.due().is_some() {
             self.report_losses();
         }
-        self.status(StatusEvent::End { attempts: self.attempts, failures: self.failures, lost: self.losses.total });
+        let (attempts, failures) = (self.attempts + self.flows.count, self.failures + self.flows.failures);
+        self.status(StatusEvent::End { attempts, failures, lost: self.losses.total });
     }
 
     fn touch(&mut self, id: AttemptId, time: Moment) {
-        if self.assembler.get(id).is_selected && self.pods.is_empty() {
+        let attempt = self.assembler.get(id);
+        // A datagram may yet turn out to be a reply.
+        if attempt.is_selected && attempt.protocol == Protocol::Tcp && self.pods.is_empty() {
             (self.has_heard, self.silence_due) = (true, None);
+        }
+        if attempt.protocol == Protocol::Udp && !self.open.contains_key(&id) {
+            self.flows.go_on(attempt);
         }
         let progress = self.open.entry(id).or_default();
         progress.last_seen = progress.last_seen.max(time);
@@ -240,6 +257,7 @@ impl Engine {
             self.schedule(id);
         }
         self.make_room();
+        self.flows.close_due(now, &mut self.records);
         self.needs.extend(self.store.take_renewals());
         if self.losses.due().is_some_and(|due| due <= now) {
             self.report_losses();
@@ -264,6 +282,7 @@ impl Engine {
     fn judge(&mut self, id: AttemptId, is_last_chance: bool) {
         let Some(progress) = self.open.get_mut(&id) else { return };
         let (attempt, gaps) = (self.assembler.get(id), Gaps::default());
+        let is_udp = attempt.protocol == Protocol::Udp;
         let circumstances = Circumstances {
             start: &self.start,
             id,
@@ -271,7 +290,12 @@ impl Engine {
             is_last_chance,
             losses: &self.losses,
             reported: progress.fingerprint.as_ref().filter(|_| !(progress.is_withheld && attempt.is_selected)),
-            is_wanted: attempt.is_selected || progress.report.is_some() || attempt.evicted.is_some(),
+            is_wanted: attempt.is_selected
+                || progress.report.is_some()
+                || attempt.evicted.is_some()
+                || is_udp && self.flows.has(attempt.tuple),
+            has_had_replies: is_udp && self.flows.has_had_replies(attempt),
+            rival: self.assembler.rival_of(attempt),
         };
         let judgement = diagnose::judge(attempt, &circumstances, Facts::new(&self.store, &gaps, attempt.started()));
         progress.missing = gaps.into_needs();
@@ -314,6 +338,10 @@ impl Engine {
                     return;
                 }
                 let report: &Arc<Report> = progress.report.insert(report.into());
+                if is_udp {
+                    let closed_early = self.flows.add(id, attempt, report, &mut self.records);
+                    return self.losses.count(Loss { closed_early, ..Loss::default() });
+                }
                 progress.has_news |= attempt.evicted.is_none_or(|evicted| evicted.result != Reported::of(report));
                 if progress.has_news {
                     self.records.push(Record::Attempt(report.clone()));
@@ -390,7 +418,7 @@ impl Engine {
         } else {
             self.silence_due = None;
             // The SYNs may be among what was lost.
-            if self.losses.total.events + self.losses.total.syns == 0 {
+            if self.losses.total.events + self.losses.total.syns == 0 && self.open.values().all(Progress::is_judged) {
                 self.status(event);
             }
         }
@@ -414,5 +442,9 @@ impl Engine {
 
 /// TCP doubles its wait between SYNs, so the next one is due within twice the last gap.
 fn quiet_time(attempt: &Attempt) -> Duration {
+    // Nothing follows the reply to a datagram.
+    if attempt.protocol == Protocol::Udp && attempt.latest().events.iter().any(|event| event.packet.is_reply()) {
+        return REPLY_QUIET;
+    }
     attempt.last_gap().map_or(QUIET, |gap| gap.mul_f32(2.5).clamp(QUIET, MAX_QUIET))
 }

@@ -9,7 +9,7 @@ use strum::IntoEnumIterator;
 use super::{Run, words};
 
 /// A scenario or a recording, how sure its cause must be, and words that it must have.
-const CAUSES: [(CauseCode, &str, Certainty, &str); 50] = [
+const CAUSES: [(CauseCode, &str, Certainty, &str); 55] = [
     (AcceptQueueFull, "accept-queue-full-in-pod", Observed, "backlog"),
     (AddressNotServed, "address-not-served-by-flag", Observed, "nodePortAddresses"),
     (BadChecksum, "bad-checksum", Observed, "checksum"),
@@ -20,6 +20,7 @@ const CAUSES: [(CauseCode, &str, Certainty, &str); 50] = [
     (FirewallReject, "firewall-reject", Observed, "rejects"),
     (ForeignDnat, "foreign-dnat-docker", Observed, "Docker"),
     (ForwardingDisabled, "forwarding-disabled", Observed, "ip_forward"),
+    (FragmentsLost, "udp-fragments-lost/iptables-nft/default.kpt", Inferred, "later fragments"),
     (HairpinOff, "hairpin-off", Observed, "hairpin"),
     (IpsecPolicy, "ipsec-policy/iptables-nft/default.kpt", Observed, "dir out"),
     (KernelDrop, "kernel-drop/iptables-nft/default.kpt", Observed, "TTL"),
@@ -37,16 +38,20 @@ const CAUSES: [(CauseCode, &str, Certainty, &str); 50] = [
     (NotMasqueraded, "not-masqueraded/iptables-nft/default.kpt", Inferred, "clusterCIDR"),
     (PortReuse, "port-reuse/iptables-nft/default.kpt", Observed, "still has a connection"),
     (PortTaken, "port-taken", Observed, "got it instead"),
+    (ProtocolMismatch, "udp-protocol-mismatch/iptables-nft/default.kpt", Observed, "for TCP only"),
     (ProxyNotVisible, "proxy-not-visible", Inferred, "Cilium"),
     (QueueDrop, "queue-drop/iptables-nft/default.kpt", Observed, "tc -s qdisc"),
+    (ReceiveBufferFull, "udp-receive-buffer-full/iptables-nft/default.kpt", Observed, "SO_RCVBUF"),
     (RedirectedInPod, "redirected-in-pod/iptables-nft/default.kpt", Observed, "Istio"),
     (ReplyLost, "reply-lost", Observed, "SYN again"),
     (ReplyMisrouted, "reply-misrouted", Inferred, "routed out by"),
     (ReplyNotTranslated, "reply-not-translated", Observed, "bridge-nf-call-iptables is 0"),
     (ReplyRejected, "reply-rejected/iptables-nft/default.kpt", Inferred, "reset"),
+    (ReplyWrongSource, "udp-reply-wrong-source/iptables-nft/default.kpt", Observed, "IP_PKTINFO"),
     (ReversePathFilter, "reverse-path-filter", Observed, "rp_filter"),
     (RoutingLoop, "routing-loop/iptables-nft/default.kpt", Observed, "TTL"),
     (RulesMissing, "rules-missing", Observed, "PREROUTING"),
+    (ServerSilent, "udp-server-silent/iptables-nft/default.kpt", Inferred, "has read the query"),
     (SnatExhausted, "snat-exhausted", Observed, "source port"),
     (SocketFilter, "socket-filter/iptables-nft/default.kpt", Observed, "filter"),
     (SourceRange, "source-range", Observed, "loadBalancerSourceRanges"),
@@ -86,16 +91,28 @@ fn a_neighbour_that_cannot_be_made_is_put_down_to_a_full_table() {
 }
 
 #[test]
+fn an_entry_that_is_refused_without_source_nat_has_clashed() {
+    let mut run = Run::of("udp-snat-exhausted/iptables-nft/default.kpt");
+    let client = run.events().next().unwrap().tuple.source;
+    run.events().for_each(|event| event.tuple.source = client);
+    let cause = run.cause();
+    assert_eq!(cause.code, ConntrackClash);
+    assert!(words(&cause).contains("single-request-reopen"));
+}
+
+#[test]
 fn every_cause_has_a_row() {
     // Only the merge of several nodes gives `lost-in-transit`, and its tests are there.
-    let codes = CauseCode::iter().filter(|code| !matches!(code, LostInTransit | NeighbourTableFull | Other(_)));
+    let codes = CauseCode::iter()
+        .filter(|code| !matches!(code, ConntrackClash | LostInTransit | NeighbourTableFull | Other(_)));
     assert_eq!(codes.collect::<Vec<_>>(), CAUSES.map(|(code, ..)| code));
 }
 
 #[test]
 fn a_connection_that_worked_has_no_cause() {
-    let is_healthy =
-        |name: &&String| (name.starts_with("healthy") || name.starts_with("look-alike")) && name.ends_with(".kpt");
+    let is_healthy = |name: &&String| {
+        ["healthy", "look-alike", "udp-healthy"].iter().any(|start| name.starts_with(start)) && name.ends_with(".kpt")
+    };
     let names: Vec<_> = recording::sample::SCENARIOS.keys().filter(is_healthy).collect();
     assert!(names.len() > 100);
     for name in names {

@@ -3,6 +3,7 @@
 mod attempts;
 mod causes;
 mod eviction;
+mod flows;
 mod ranking;
 mod scheduling;
 mod unreadable;

@@ -68,7 +68,8 @@ fn claims_absence(cause: &Cause, whole: &Cause, lost: &Topic) -> bool {
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| words(cause).contains(phrase));
     let is_new = |codes: &[_]| cause.code != whole.code && codes.contains(&cause.code);
     // Nothing listens there either, which the sockets show.
-    let is_closed_too = [DuplicateAddress, EndpointTerminating].contains(&whole.code) && *lost != Topic::Listeners(());
+    let is_closed_too =
+        [DuplicateAddress, EndpointTerminating, StaleConntrack].contains(&whole.code) && *lost != Topic::Listeners(());
     !is_closed_too && is_new(&[TargetPortClosed, NoRoute, NoEndpoints, NoLocalEndpoints])
         || match lost {
             Topic::Listeners(()) => says(&["nothing there listens", "no socket listens", "listens on no"]),

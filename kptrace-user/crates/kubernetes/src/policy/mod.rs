@@ -1,4 +1,4 @@
-//! What the NetworkPolicies say of one TCP connection, and what each lacks to allow it.
+//! What the NetworkPolicies say of one connection, and what each lacks to allow it.
 
 #[cfg(test)]
 mod tests;
@@ -21,6 +21,7 @@ use kube::{
     core::{Selector, SelectorExt},
 };
 use model::facts::ObjectName;
+use model::net::Protocol;
 use smol_str::SmolStr;
 
 use crate::{
@@ -45,6 +46,7 @@ pub struct Party<'a> {
 pub struct Connection<'a> {
     pub client: Party<'a>,
     pub server: Party<'a>,
+    pub protocol: Protocol,
     pub port: u16,
 }
 
@@ -98,8 +100,9 @@ impl Connection<'_> {
     }
 
     fn is_port(&self, port: &NetworkPolicyPort) -> bool {
-        let is_named = |name| self.server.pod.is_some_and(|pod| pod.ports.contains(&(Some(name), self.port)));
-        port.protocol.as_deref().is_none_or(|protocol| protocol == "TCP")
+        let is_named =
+            |name| self.server.pod.is_some_and(|pod| pod.ports_of(self.protocol).contains(&(Some(name), self.port)));
+        port.protocol.as_deref().unwrap_or("TCP") == self.protocol.name()
             && match &port.port {
                 Some(IntOrString::Int(first)) => (*first..=port.end_port.unwrap_or(*first)).contains(&self.port.into()),
                 Some(IntOrString::String(name)) => is_named(name.clone()),

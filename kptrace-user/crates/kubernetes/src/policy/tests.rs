@@ -24,7 +24,7 @@ fn policies(specs: &[(&str, &str, Value)]) -> Policies {
 fn with_connection<T>(client: &str, work: impl FnOnce(&Connection) -> T) -> T {
     let (client, server) = (pod(client), pod("shop/db"));
     let party = |pod, node| Party { ip: [10, 0, node, 2].into(), pod: Some(pod) };
-    work(&Connection { client: party(&client, 1), server: party(&server, 2), port: 5432 })
+    work(&Connection { protocol: Protocol::Tcp, client: party(&client, 1), server: party(&server, 2), port: 5432 })
 }
 
 fn ingress_rules() -> Vec<(Value, &'static str, &'static str)> {

@@ -52,8 +52,12 @@ impl Policies {
                 }
                 None => format!("the ipBlock {}", ipnet::IpNet::from(other.ip)),
             };
-            let (kind, way, port) = (noun(direction), preposition(direction), connection.port);
-            format!("In a NetworkPolicy that selects {}, add an {kind} rule for TCP {port} {way} {peer}.", name(own))
+            let (kind, way, protocol, port) =
+                (noun(direction), preposition(direction), connection.protocol.name(), connection.port);
+            format!(
+                "In a NetworkPolicy that selects {}, add an {kind} rule for {protocol} {port} {way} {peer}.",
+                name(own)
+            )
         };
         let denying =
             [Direction::Egress, Direction::Ingress].into_iter().filter(|it| self.fit(connection, *it) == Fit::No);
@@ -82,6 +86,7 @@ fn lack(policy: &Selecting, connection: &Connection, direction: Direction) -> St
     let peers = |rules: &[&Rule]| {
         text::list(rules.iter().flat_map(|rule| rule.peers).map(|it| peer(it, &policy.name.namespace)))
     };
+    let protocol = connection.protocol.name();
     let (with_peer, with_port, all) =
         (rules(|fit, _| fit == Fit::Yes), rules(|_, has_port| has_port), rules(|_, _| true));
     let described = match other.selectable() {
@@ -97,13 +102,13 @@ fn lack(policy: &Selecting, connection: &Connection, direction: Direction) -> St
         }
         Fit::No if all.is_empty() => format!("has no {kind} rule"),
         Fit::No if !with_peer.is_empty() => {
-            format!("allows {kind} {way} {} only on {}, not on TCP {wanted}", name(other), ports(&with_peer))
+            format!("allows {kind} {way} {} only on {}, not on {protocol} {wanted}", name(other), ports(&with_peer))
         }
         Fit::No if !with_port.is_empty() => {
-            format!("allows TCP {wanted} only {way} {}, not {way} {described}", peers(&with_port))
+            format!("allows {protocol} {wanted} only {way} {}, not {way} {described}", peers(&with_port))
         }
         Fit::No => format!(
-            "has no rule for TCP {wanted}, nor {way} {described}. Its rules are for {}, {way} {}",
+            "has no rule for {protocol} {wanted}, nor {way} {described}. Its rules are for {}, {way} {}",
             ports(&all),
             peers(&all)
         ),

@@ -1,6 +1,10 @@
 //! Whether this process is in a container's own network namespace, from which the node cannot be seen.
 
-use model::{facts::node::Link, net::Family, text};
+use model::{
+    facts::node::Link,
+    net::{Family, Protocol},
+    text,
+};
 
 use super::links;
 use crate::{netlink::Socket, rulebook::Rulebook};
@@ -12,7 +16,7 @@ pub const REMEDY: &str =
 pub fn evidence(links: &[Link]) -> Option<String> {
     let devices = container_devices(links)?;
     // A node that is itself a container, as kind makes them, has no other device until its first pod.
-    Rulebook::default().proxies(Family::Ipv4).unwrap_or_default().is_empty().then(|| {
+    Rulebook::default().proxies(Protocol::Tcp, Family::Ipv4).unwrap_or_default().is_empty().then(|| {
         format!(
             "this looks like a container's own network namespace (no device but {}, and no rules of kube-proxy's), \
              so the node's traffic and rules are out of sight",

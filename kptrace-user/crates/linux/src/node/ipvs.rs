@@ -10,7 +10,7 @@ use model::{
     net::Address,
 };
 
-use crate::rulebook::published::Protocol;
+use model::net::Protocol;
 
 /// Empty if IPVS is not loaded.
 pub fn read() -> io::Result<Vec<VirtualService>> {

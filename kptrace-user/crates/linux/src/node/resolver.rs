@@ -19,6 +19,14 @@ pub struct Resolver {
     config: resolv_conf::Config,
 }
 
+#[derive(Debug, PartialEq)]
+pub struct Unresolved {
+    /// In sentences.
+    pub reason: String,
+    /// Whether a server could not be reached, or did not answer.
+    pub is_unanswered: bool,
+}
+
 enum Reply {
     /// None if the name does not exist, or has no address.
     Addresses(Vec<IpAddr>),
@@ -31,18 +39,20 @@ impl Resolver {
         Self { hosts, config: resolv_conf::Config::parse_with_errors(resolv_conf.as_bytes()).0 }
     }
 
-    /// An error is in sentences.
-    pub fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, String> {
+    pub fn servers(&self) -> Vec<IpAddr> {
+        self.config.get_nameservers_or_local().into_iter().take(MAX_SERVERS).map(Into::into).collect()
+    }
+
+    pub fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, Unresolved> {
         let listed = self.in_hosts(name);
         if !listed.is_empty() {
             return Ok(listed);
         }
-        let mut servers: Vec<IpAddr> =
-            self.config.get_nameservers_or_local().into_iter().take(MAX_SERVERS).map(Into::into).collect();
+        let mut servers = self.servers();
         let (candidates, mut errors) = (self.candidates(name), Vec::new());
         for candidate in &candidates {
             for server in servers.clone() {
-                match ask(SocketAddr::new(server, 53), candidate) {
+                match ask(SocketAddr::new(server, model::dns::PORT), candidate) {
                     Ok(Reply::Addresses(none)) if none.is_empty() => break,
                     Ok(Reply::Addresses(found)) => return Ok(found),
                     Ok(Reply::Error(words)) => errors.push(format!("The DNS server {server} {words} for {candidate}.")),
@@ -54,14 +64,15 @@ impl Resolver {
             }
         }
         errors.truncate(MAX_SERVERS);
-        Err(match errors.is_empty() {
+        let reason = match errors.is_empty() {
             true => format!(
                 "The DNS server {} knows no address for {}.",
                 text::list(servers.first()),
                 text::list(candidates)
             ),
             false => errors.join(" "),
-        })
+        };
+        Err(Unresolved { reason, is_unanswered: servers != self.servers() })
     }
 
     fn in_hosts(&self, name: &str) -> Vec<IpAddr> {
@@ -94,6 +105,17 @@ fn unreachable(error: &io::Error) -> String {
     }
 }
 
+pub fn address_query(id: u16, name: &str) -> io::Result<Vec<u8>> {
+    query(id, name, TYPE::A)
+}
+
+fn query(id: u16, name: &str, kind: TYPE) -> io::Result<Vec<u8>> {
+    let mut query = Packet::new_query(id);
+    query.set_flags(PacketFlag::RECURSION_DESIRED);
+    query.questions.push(Question::new(Name::new_unchecked(name), kind.into(), CLASS::IN.into(), false));
+    query.build_bytes_vec().map_err(io::Error::other)
+}
+
 /// Asks for both families at once. An answer for one is enough once the other is late.
 fn ask(server: SocketAddr, name: &str) -> io::Result<Reply> {
     let any: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
@@ -104,10 +126,7 @@ fn ask(server: SocketAddr, name: &str) -> io::Result<Reply> {
     let (mut found, mut error, mut buffer) = (Vec::new(), None, [0; 4096]);
     for _ in 0..TRIES {
         for (id, kind) in &open {
-            let mut query = Packet::new_query(*id);
-            query.set_flags(PacketFlag::RECURSION_DESIRED);
-            query.questions.push(Question::new(Name::new_unchecked(name), (*kind).into(), CLASS::IN.into(), false));
-            socket.send(&query.build_bytes_vec().map_err(io::Error::other)?)?;
+            socket.send(&query(*id, name, *kind)?)?;
         }
         let deadline = Instant::now() + PATIENCE;
         while let Some(left) = deadline.checked_duration_since(Instant::now()).filter(|_| !open.is_empty()) {

@@ -8,7 +8,7 @@ use std::{
 
 use model::{
     facts::node::Listener,
-    net::{Address, Family, SocketId, Tuple},
+    net::{Address, Family, Protocol, SocketId, Tuple},
 };
 use netlink_bindings::inet_diag::{Msg, ReqV2, Request};
 
@@ -38,6 +38,11 @@ pub struct Connection {
 }
 
 /// Those of the namespace that `socket` is in.
+pub fn listeners_of(protocol: Protocol, socket: &mut Socket) -> io::Result<Vec<Listener>> {
+    if protocol == Protocol::Udp { udp_listeners(socket) } else { listeners(socket) }
+}
+
+/// Those of TCP.
 pub fn listeners(socket: &mut Socket) -> io::Result<Vec<Listener>> {
     if !TCP_DIAG.is_in_kernel() {
         return listed("tcp", LISTEN);
@@ -52,10 +57,9 @@ pub fn listeners(socket: &mut Socket) -> io::Result<Vec<Listener>> {
 
 /// The UDP sockets that take datagrams from anyone.
 pub fn udp_listeners(socket: &mut Socket) -> io::Result<Vec<Listener>> {
-    if !UDP_DIAG.is_in_kernel() {
-        return listed("udp", CLOSED);
-    }
-    dump(socket, libc::IPPROTO_UDP, CLOSED, listener)
+    let all =
+        if UDP_DIAG.is_in_kernel() { dump(socket, libc::IPPROTO_UDP, CLOSED, listener) } else { listed("udp", CLOSED) };
+    Ok(all?.into_iter().map(|it| Listener { backlog: None, has_overflows: false, ..it }).collect())
 }
 
 fn listed(protocol: &str, states: u32) -> io::Result<Vec<Listener>> {

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 
 use bytes::Bytes;
-use kptrace_ebpf::event::{self, Event, Flow, conntrack, kind, lack, point, selected, tunnel};
+use kptrace_ebpf::event::{self, Event, Flow, conntrack, datagram_flag, kind, lack, point, selected, tunnel};
 use model::{
+    dns,
     event::{
         Conntrack, Device, Drop, FailedConnect, IcmpError, Lack, OuterHeader, Packet, PacketEvent, Place, Selected,
-        Tunnel, TunnelKind,
+        Tunnel, TunnelKind, Udp,
     },
     facts::node::Process,
     input::Input,
@@ -50,13 +51,17 @@ fn event(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<PacketEve
         kind::SYN_ACK => Packet::SynAck,
         kind::RESET => Packet::Reset,
         kind::CLIENT_RESET => Packet::ClientReset,
-        kind::ICMP_ERROR => Packet::IcmpError(IcmpError {
+        kind::DATAGRAM if event.datagram.flags & datagram_flag::REPLY != 0 => Packet::Reply,
+        kind::DATAGRAM => Packet::Datagram,
+        kind::ICMP_ERROR | kind::DATAGRAM_ERROR => Packet::IcmpError(IcmpError {
             sender: tuple.source.family().ip(&event.packet.icmp_sender)?,
             kind: event.packet.icmp_type,
             code: event.packet.icmp_code,
         }),
         _ => return None,
     };
+    let transport = headers.get(usize::from(event.packet.transport_offset)..).unwrap_or_default();
+    let is_udp = matches!(event.packet.kind, kind::DATAGRAM | kind::DATAGRAM_ERROR);
     let tunnel_kind = match event.packet.tunnel {
         tunnel::VXLAN => Some(TunnelKind::Vxlan),
         tunnel::GENEVE => Some(TunnelKind::Geneve),
@@ -102,9 +107,23 @@ fn event(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<PacketEve
         server: self::tuple(&event.origin).filter(|_| packet == Packet::SynAck).and_then(|origin| {
             Some(Address { ip: origin.source.family().ip(&event.server)?, port: u16::from_be(event.server_port) })
         }),
-        mss: headers.get(usize::from(event.packet.tcp_offset) + 20..).and_then(mss),
+        mss: transport.get(20..).filter(|_| !is_udp).and_then(mss),
+        udp: is_udp.then(|| udp(&event.datagram, transport)),
         headers: Bytes::copy_from_slice(headers),
     })
+}
+
+fn udp(&event::Datagram { answers, count, drops, flags }: &event::Datagram, transport: &[u8]) -> Udp {
+    let has = |flag| flags & flag != 0;
+    Udp {
+        answers,
+        count,
+        drops,
+        is_fragment: has(datagram_flag::FRAGMENT),
+        is_conntrack_reply: has(datagram_flag::CONNTRACK_REPLY),
+        has_seen_reply: has(datagram_flag::SEEN_REPLY),
+        dns: transport.get(8..).and_then(dns::Header::parse),
+    }
 }
 
 fn drop(event: &Event, drop_reasons: &HashMap<u32, SmolStr>) -> Drop {

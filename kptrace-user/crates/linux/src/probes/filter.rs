@@ -42,6 +42,8 @@ pub struct Destinations {
     /// On any address.
     pub ports: Vec<RangeInclusive<u16>>,
     pub addresses: HashSet<Address>,
+    /// Those of `addresses` that serve DNS over UDP.
+    pub dns: HashSet<Address>,
     /// Those whose attempts are wanted only if they fail.
     pub if_failing: HashSet<Address>,
     /// A SYN must come from one of these, or go to one.
@@ -86,10 +88,11 @@ impl Filter {
         self.ends.clone_from(&destinations.ends);
 
         let everywhere = || destinations.ports.iter().cloned().flatten();
+        let dns = |address| if destinations.dns.contains(address) { selected::DNS } else { 0 };
         let if_failing =
             destinations.if_failing.difference(&destinations.addresses).map(|it| (*it, selected::IF_FAILING));
         let addresses: HashSet<_> =
-            destinations.addresses.iter().map(|it| (*it, selected::YES)).chain(if_failing).collect();
+            destinations.addresses.iter().map(|it| (*it, selected::YES | dns(it))).chain(if_failing).collect();
         let somewhere = everywhere().chain(addresses.iter().map(|(address, _)| address.port));
         let words = [bitmap(everywhere()), bitmap(somewhere)].concat();
         for (index, (new, old)) in (0..).zip(words.iter().zip(&self.words)) {

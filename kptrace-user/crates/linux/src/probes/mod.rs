@@ -27,7 +27,12 @@ use kptrace_ebpf::{
     layout::{ABSENT, Layout},
     selection::Scope,
 };
-use model::{input::Input, net::Namespace, report::Loss, time::Moment};
+use model::{
+    input::Input,
+    net::{Namespace, Protocol},
+    report::Loss,
+    time::Moment,
+};
 use smol_str::SmolStr;
 
 use self::{
@@ -54,6 +59,7 @@ const TRACEPOINTS: [(&str, &str); 3] =
 
 pub struct Options<'a> {
     pub namespace: Namespace,
+    pub protocols: &'a [Protocol],
     pub networks: &'a Networks,
     pub tunnel_ports: &'a TunnelPorts,
     pub hooks: bool,
@@ -234,6 +240,8 @@ fn create_maps(object: &mut Object, layout: &Layout, options: &Options, is_debug
     let scope = Scope {
         namespace: options.namespace.0,
         lists: options.networks.lists_in_use(),
+        has_tcp: options.protocols.contains(&Protocol::Tcp).into(),
+        has_udp: options.protocols.contains(&Protocol::Udp).into(),
         vxlan_ports: std::array::from_fn(|index| port(&options.tunnel_ports.vxlan, index)),
         geneve_ports: std::array::from_fn(|index| port(&options.tunnel_ports.geneve, index)),
     };

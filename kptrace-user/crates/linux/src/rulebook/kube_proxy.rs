@@ -14,7 +14,7 @@ use model::{
         ipvs,
         rules::{Backend, ProxyEntry, ProxyRules},
     },
-    net::{Address, Family},
+    net::{Address, Family, Protocol},
 };
 pub use rules::owner::kube_proxy::PortName;
 use rules::{
@@ -22,7 +22,7 @@ use rules::{
     owner::kube_proxy::{self, Proxy},
 };
 
-use super::{Rulebook, Tables, is_same, legacy, nft, published::Protocol};
+use super::{Rulebook, Tables, is_same, legacy, nft};
 use crate::node::links;
 
 /// What kube-proxy has written for one family.
@@ -44,22 +44,23 @@ pub(super) struct Proxies(HashMap<Family, Derived>);
 #[derive(Default)]
 struct Derived {
     tables: Vec<Arc<Table>>,
-    rules: Option<Vec<Arc<ProxyRules>>>,
+    rules: HashMap<Protocol, Vec<Arc<ProxyRules>>>,
     targets: Option<HashSet<Address>>,
 }
 
 impl Rulebook {
     /// The rules that serve a destination, with its entries alone.
-    pub fn proxy(&mut self, destination: Address) -> io::Result<Option<ProxyRules>> {
-        Ok(kube_proxy::serving(&self.proxies(destination.family())?, destination))
+    pub fn proxy(&mut self, protocol: Protocol, destination: Address) -> io::Result<Option<ProxyRules>> {
+        Ok(kube_proxy::serving(&self.proxies(protocol, destination.family())?, destination))
     }
 
     /// One for each backend that has any.
-    pub fn proxies(&mut self, family: Family) -> io::Result<Vec<Arc<ProxyRules>>> {
+    pub fn proxies(&mut self, protocol: Protocol, family: Family) -> io::Result<Vec<Arc<ProxyRules>>> {
         self.derive(family, |rules, derived| {
             derived
                 .rules
-                .get_or_insert_with(|| Proxy::all(rules, family).map(|proxy| proxy.rules().into()).collect())
+                .entry(protocol)
+                .or_insert_with(|| Proxy::all(rules, family).map(|proxy| proxy.rules(protocol).into()).collect())
                 .clone()
         })
     }
@@ -114,7 +115,7 @@ impl Rulebook {
     pub fn service_ports(&mut self, family: Family) -> io::Result<Option<ServicePorts>> {
         self.read(family, Tables::All, |rules| {
             // A change of mode can leave an old set of rules behind.
-            let all = Proxy::all(rules, family).map(|proxy| (proxy, proxy.rules()));
+            let all = Proxy::all(rules, family).map(|proxy| (proxy, proxy.rules(Protocol::Tcp)));
             let (proxy, rules) = all.min_by_key(|(_, rules)| (rules.entries.is_empty(), rules.hooked.is_empty()))?;
             let entries =
                 proxy.entries().into_iter().filter_map(|it| Some((Protocol::from_number(it.protocol)?, it.port)));

@@ -20,7 +20,11 @@ impl Rulebook {
                 // These read chains and sets of their own.
                 (_, _) = (proxy.pod_network(), proxy.is_in_ipvs_mode());
                 _ = proxy.ports_near(model::net::Address { ip: [0; 4].into(), port: 0 });
-                let node_ports = proxy.rules().entries.into_iter().filter(|entry| entry.ip.is_none() && port.is_none());
+                let node_ports = proxy
+                    .entries()
+                    .into_iter()
+                    .map(|entry| entry.port)
+                    .filter(|entry| entry.ip.is_none() && port.is_none());
                 ports.extend(node_ports.map(|entry| entry.port));
             }
             rules.tables.iter().for_each(|table| load(table, &ports));

@@ -5,7 +5,7 @@ use std::{collections::HashSet, io, ops::RangeInclusive};
 use ipnet::IpNet;
 use model::{
     facts::rules::{Action, ChainId, Rule},
-    net::{Address, Family, Hook},
+    net::{Address, Family, Hook, Protocol},
 };
 use rules::{Ruleset, Site, owner::kube_proxy};
 
@@ -13,23 +13,6 @@ use super::{Rulebook, Tables};
 
 /// The kernel allows nftables no deeper jumps, and nothing else comes near.
 const MAX_DEPTH: usize = 16;
-
-/// The protocols that a Service's port may have, numbered as in an IP header.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::AsRefStr, strum::Display, strum::EnumString,
-)]
-#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
-pub enum Protocol {
-    Tcp = 6,
-    Udp = 17,
-    Sctp = 132,
-}
-
-impl Protocol {
-    pub fn from_number(number: u8) -> Option<Self> {
-        [Self::Tcp, Self::Udp, Self::Sctp].into_iter().find(|protocol| *protocol as u8 == number)
-    }
-}
 
 /// A DNAT rule that PREROUTING leads to. It may have further conditions, which are not kept.
 #[derive(Clone, Debug, PartialEq)]

@@ -12,6 +12,7 @@ use model::{
         hook_query::{Fate, HookQuery},
         rules::{Action, Backend, Chain, ChainId, Excerpt, RuleId, TableId},
     },
+    net::Protocol,
     net::{Family, Hook},
 };
 use rules::{
@@ -125,7 +126,7 @@ impl Rulebook {
     }
 
     /// The rules of others on the INPUT hook that accept, drop or reject one TCP port by its number.
-    pub fn input_rules(&mut self, family: Family, port: u16) -> io::Result<Vec<Excerpt>> {
+    pub fn input_rules(&mut self, protocol: Protocol, family: Family, port: u16) -> io::Result<Vec<Excerpt>> {
         self.read(family, Tables::WithoutLegacyNat, |rules| {
             let mut queue: Vec<_> =
                 base_chains(rules, family, Some(Hook::Input)).filter(|id| id.table.name != "nat").collect();
@@ -136,7 +137,10 @@ impl Rulebook {
                 for (index, rule) in chain.rules.iter().map(|rule| rule.summary()).enumerate() {
                     queue.extend(rule.target().map(|target| id.table.chain(target)));
                     let is_verdict = matches!(rule.action, Action::Accept | Action::Drop | Action::Reject);
-                    if is_verdict && found.len() < 8 && rule.tcp_ports().iter().any(|range| range.contains(&port)) {
+                    if is_verdict
+                        && found.len() < 8
+                        && rule.ports_of(protocol).iter().any(|range| range.contains(&port))
+                    {
                         found.push(chain.excerpt(id.clone(), index).0);
                     }
                 }

@@ -45,7 +45,7 @@ impl ServiceLookup {
     }
 }
 
-/// One TCP port of a Service, and what a destination is to it.
+/// One port of a Service, and what a destination is to it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServicePort {
     pub name: ObjectName,
@@ -67,6 +67,8 @@ pub struct ServicePort {
     pub written_at: Option<Moment>,
     /// The label `service.kubernetes.io/service-proxy-name`, with which kube-proxy leaves the Service to another.
     pub proxy_name: Option<SmolStr>,
+    /// By its number or its `appProtocol`.
+    pub is_dns: bool,
 }
 
 impl ServicePort {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use smol_str::SmolStr;
 
-use crate::net::{Family, Hook, Mark};
+use crate::net::{Family, Hook, Mark, Protocol};
 
 /// How a packet entered a hook, and what became of it. What differs from one connection to the next
 /// is left out for as long as the answer does not depend on it, so that like attempts share one.
@@ -27,17 +27,31 @@ pub struct HookQuery {
 pub enum Kind {
     Syn,
     SynAck,
-    /// The outer packet of VXLAN or Geneve.
+    /// From a flow's client, or the outer packet of VXLAN or Geneve.
     Udp,
+    UdpReply,
     /// The outer packet of IPIP, which has no ports.
     Ipip,
 }
 
 impl Kind {
+    pub fn request(protocol: Protocol) -> Self {
+        if protocol == Protocol::Udp { Self::Udp } else { Self::Syn }
+    }
+
+    /// What a server answers this with.
+    pub fn answer(self) -> Self {
+        if self == Self::Udp { Self::UdpReply } else { Self::SynAck }
+    }
+
+    pub fn is_answer(self) -> bool {
+        matches!(self, Self::SynAck | Self::UdpReply)
+    }
+
     pub fn protocol(self) -> u8 {
         match self {
             Self::Syn | Self::SynAck => 6,
-            Self::Udp => 17,
+            Self::Udp | Self::UdpReply => 17,
             Self::Ipip => 4,
         }
     }
@@ -46,6 +60,8 @@ impl Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Fate {
     Passed,
+    /// It passed, and the question is which rules accepted it by its port.
+    Accepted,
     /// With no answer seen. A REJECT can do this too, since the kernel limits the rate of its answers.
     Dropped,
     Rejected,

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::node::Link;
-use crate::net::Address;
+use crate::net::{Address, Protocol};
 
 /// kube-proxy makes this device in IPVS mode, and gives it every Service's address.
 pub const DEVICE: &str = "kube-ipvs0";
@@ -50,7 +50,7 @@ impl VirtualService {
     }
 }
 
-/// What IPVS has for one TCP destination.
+/// What IPVS has for one destination.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Balancing {
     pub service: Option<VirtualService>,
@@ -59,9 +59,8 @@ pub struct Balancing {
 }
 
 impl Balancing {
-    pub fn of(destination: Address, table: &[VirtualService], links: &[Link]) -> Self {
-        let on_port =
-            table.iter().filter(|it| it.protocol == super::rules::Rule::TCP && it.address.port == destination.port);
+    pub fn of(protocol: Protocol, destination: Address, table: &[VirtualService], links: &[Link]) -> Self {
+        let on_port = table.iter().filter(|it| it.protocol == protocol as u8 && it.address.port == destination.port);
         let own = links.iter().filter(|link| link.name != DEVICE).flat_map(|link| &link.addresses);
         let is_other = |ip: &IpAddr| {
             *ip != destination.ip && ip.is_ipv4() == destination.ip.is_ipv4() && own.clone().any(|it| it.addr() == *ip)

@@ -79,15 +79,15 @@ pub struct XfrmPolicy {
     pub blocks: bool,
 }
 
-/// A listening TCP socket.
+/// A listening TCP socket, or a UDP socket that takes datagrams from anyone.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Listener {
     pub socket: SocketId,
     pub address: Address,
     pub is_ipv6_only: bool,
-    /// Connections that wait for `accept`.
+    /// Connections that wait for `accept`. In UDP, the bytes that wait to be read.
     pub queued: u32,
-    /// `None` if the kernel could only be asked by loading a module.
+    /// `None` if the kernel could only be asked by loading a module, and in UDP.
     pub backlog: Option<u32>,
     /// Whether it has ever dropped a SYN, in a namespace where a queue has overflowed. Without a backlog, only
     /// the second is known.

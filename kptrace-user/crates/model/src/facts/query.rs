@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     event::CodeLocation,
-    net::{Address, Family, Hook, Namespace, SocketId},
+    net::{Address, Family, Hook, Namespace, Protocol, SocketId},
     time::Moment,
 };
 
@@ -26,6 +26,8 @@ use crate::{
 pub struct Query {
     /// The network namespace that it is about. For the cluster and for the whole machine, the node's.
     pub namespace: Namespace,
+    /// TCP, unless the answer [depends on it](Topic::depends_on_protocol).
+    pub protocol: Protocol,
     pub topic: Topic,
 }
 
@@ -132,7 +134,7 @@ topics! {
     proxy: Proxy(Address) -> Option<ProxyRules>, 5 s, "kube-proxy's rules";
     /// Whether any rule of kube-proxy's translates to this address.
     proxy_targets: ProxyTargets(Address) -> bool, 5 s, "kube-proxy's rules";
-    /// The rules on the INPUT hook that name a TCP port.
+    /// The rules on the INPUT hook that name a port.
     input_rules: InputRules((Family, u16)) -> Vec<Excerpt>, 60 s;
     /// The backends that hold rules or a drop policy.
     backends: Backends(Family) -> Vec<Backend>, 60 s, "the rules";
@@ -188,6 +190,11 @@ impl Topic {
 
     pub fn is_about_translation(&self) -> bool {
         matches!(self, Self::Evaluation(query) if query.fate == Fate::Passed)
+    }
+
+    pub(super) fn depends_on_protocol(&self) -> bool {
+        use Topic::*;
+        matches!(self, Listeners(_) | Balancing(_) | Proxy(_) | InputRules(_) | Services(_))
     }
 
     pub(super) fn is_same_in_every_namespace(&self) -> bool {

@@ -6,7 +6,10 @@ use std::{
 };
 
 use super::{Answer, Need, Query, Store, Topic, history::Choice};
-use crate::{net::Namespace, time::Moment};
+use crate::{
+    net::{Namespace, Protocol},
+    time::Moment,
+};
 
 /// Only `Known` can show that something is absent.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,6 +50,7 @@ pub struct Facts<'a> {
     store: &'a Store,
     gaps: &'a Gaps,
     namespace: Namespace,
+    protocol: Protocol,
     /// When the thing to explain happened.
     moment: Moment,
     waits_for_later_reading: bool,
@@ -56,7 +60,15 @@ pub struct Facts<'a> {
 impl<'a> Facts<'a> {
     /// The node's facts at `moment`. An answer from shortly before will do.
     pub fn new(store: &'a Store, gaps: &'a Gaps, moment: Moment) -> Self {
-        Self { store, gaps, namespace: store.node, moment, waits_for_later_reading: false, is_for_detail: false }
+        Self {
+            store,
+            gaps,
+            namespace: store.node,
+            protocol: Protocol::Tcp,
+            moment,
+            waits_for_later_reading: false,
+            is_for_detail: false,
+        }
     }
 
     pub fn at(self, moment: Moment) -> Self {
@@ -65,6 +77,11 @@ impl<'a> Facts<'a> {
 
     pub fn inside(self, namespace: Namespace) -> Self {
         Self { namespace, ..self }
+    }
+
+    /// Whose sockets, Service ports and rules are meant.
+    pub fn of(self, protocol: Protocol) -> Self {
+        Self { protocol, ..self }
     }
 
     /// Waits for a reading from after the moment, which shows whether an earlier answer still held.
@@ -117,7 +134,8 @@ impl<'a> Facts<'a> {
     pub(super) fn ask(&self, topic: Topic) -> Reading<&'a Answer> {
         let words = topic.words().filter(|_| !self.is_for_detail);
         let namespace = if topic.is_same_in_every_namespace() { self.store.node } else { self.namespace };
-        let reading = self.look_up(Query { namespace, topic });
+        let protocol = if topic.depends_on_protocol() { self.protocol } else { Protocol::Tcp };
+        let reading = self.look_up(Query { namespace, protocol, topic });
         if let (None, Some(words)) = (reading.known(), words)
             && !self.gaps.unknown.borrow().contains(&words)
         {

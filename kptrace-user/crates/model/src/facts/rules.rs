@@ -7,6 +7,7 @@ use smol_str::SmolStr;
 
 use super::ObjectName;
 use crate::{
+    net::Protocol,
     net::{Address, Family, Hook},
     time::Moment,
 };
@@ -165,8 +166,6 @@ pub struct Rule {
 }
 
 impl Rule {
-    pub const TCP: u8 = 6;
-
     pub fn target(&self) -> Option<&str> {
         match &self.action {
             Action::Jump(target) => Some(target),
@@ -174,9 +173,9 @@ impl Rule {
         }
     }
 
-    /// The destination ports that it names, if it can apply to TCP.
-    pub fn tcp_ports(&self) -> &[RangeInclusive<u16>] {
-        if self.protocol.is_none_or(|protocol| protocol == Self::TCP) { &self.ports } else { &[] }
+    /// The destination ports that it names, if it can apply to that protocol.
+    pub fn ports_of(&self, wanted: Protocol) -> &[RangeInclusive<u16>] {
+        if self.protocol.is_none_or(|protocol| protocol == wanted as u8) { &self.ports } else { &[] }
     }
 }
 
@@ -239,7 +238,7 @@ pub struct ProxyRules {
     pub entries: Vec<ProxyEntry>,
 }
 
-/// What the rules do for one TCP port of a Service.
+/// What the rules do for one port of a Service.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ProxyEntry {
     pub service: ObjectName,

@@ -21,7 +21,7 @@ fn at(milliseconds: u64) -> Moment {
 fn store(readings: &[(Namespace, u64, Option<i64>)]) -> Store {
     let mut store = Store::new(NODE);
     for &(namespace, time, value) in readings {
-        let query = Query { namespace, topic: Topic::Sysctl("key".into()) };
+        let query = Query { protocol: Default::default(), namespace, topic: Topic::Sysctl("key".into()) };
         store.insert(Fact { query, read_at: at(time), answer: value.map(|value| Answer::Sysctl(Some(value).into())) });
     }
     store
@@ -63,7 +63,10 @@ fn each_namespace_has_its_own_facts_and_all_share_the_clusters() {
 #[test]
 fn what_cannot_be_read_is_named_and_not_waited_for() {
     let (mut store, gaps) = (store(&[(NODE, 0, None)]), Gaps::default());
-    store.give_up(Need { query: Query { namespace: NODE, topic: Topic::Links(()) }, not_before: at(0) });
+    store.give_up(Need {
+        query: Query { protocol: Default::default(), namespace: NODE, topic: Topic::Links(()) },
+        not_before: at(0),
+    });
     let facts = Facts::new(&store, &gaps, at(0)).confirmed();
     assert_eq!(facts.for_detail().links(()), Reading::Unreadable);
     assert_eq!(facts.sysctl("key".into()), Reading::Unreadable);
@@ -76,7 +79,7 @@ fn a_service_that_changed_after_the_packet_is_judged_as_it_was() {
     for (time, deleted_at) in [(0, None), (200, Some(at(100)))] {
         let (source, matches) = (Source::Api, Vec::new());
         let lookup = ServiceLookup { source, is_live: true, wrong_cluster: None, matches, node: None, deleted_at };
-        let query = Query { namespace: NODE, topic: Topic::Services(SERVICE) };
+        let query = Query { protocol: Default::default(), namespace: NODE, topic: Topic::Services(SERVICE) };
         store.insert(Fact { query, read_at: at(time), answer: Some(Answer::Services(lookup.into())) });
     }
     let seen_at = |time| {

@@ -11,13 +11,14 @@ use jiff::Timestamp;
 use smol_str::SmolStr;
 
 use crate::{
+    dns::ResponseCode,
     facts::{
         ObjectName,
         cluster::Source,
         node::Process,
         rules::{Backend, TableFamily},
     },
-    net::Address,
+    net::{Address, Protocol},
 };
 
 pub use self::{cause::*, codes::*, status::*, step::*};
@@ -32,17 +33,19 @@ pub enum Record {
     Status(Status),
 }
 
-/// One connection attempt.
+/// One connection attempt, or one UDP flow.
 #[derive(Clone, Debug)]
 pub struct Report {
     pub id: SmolStr,
     /// When its first SYN was seen.
     pub time: Timestamp,
     pub node: SmolStr,
-    pub protocol: &'static str,
+    pub protocol: Protocol,
     pub syns: u32,
     /// The SYN's sequence number, which every node on its way sees.
     pub sequence: Option<u32>,
+    /// `None` in TCP.
+    pub udp: Option<UdpFlow>,
     pub client: Address,
     pub destination: Address,
     pub dnat: Option<Address>,
@@ -65,6 +68,23 @@ pub struct Report {
     pub hops: Vec<Hop>,
 }
 
+/// What only a UDP flow has.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct UdpFlow {
+    /// From its client, up to the latest that was followed.
+    pub datagrams: u32,
+    /// `None` if silence is no fault.
+    pub expects_reply: Option<ExpectsReply>,
+    pub dns_response: Option<ResponseCode>,
+}
+
+/// Why a datagram should have a reply.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ExpectsReply {
+    Dns,
+    EarlierReply,
+}
+
 /// One node's share of an attempt, as that node alone would tell it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hop {
@@ -82,6 +102,21 @@ impl Report {
         if self.ipvs.is_some() { "IPVS" } else { "DNAT" }
     }
 
+    /// Whether it is a UDP flow that nothing stopped, and that needs no reply.
+    pub fn is_one_way(&self) -> bool {
+        let needs_no_reply = self.udp.is_some_and(|udp| udp.expects_reply.is_none());
+        needs_no_reply && self.outcome == Outcome::Unanswered && self.cause.is_none()
+    }
+
+    pub fn has_worked(&self) -> bool {
+        self.outcome == Outcome::Answered && self.cause.is_none() || self.is_one_way()
+    }
+
+    /// SERVFAIL, REFUSED and the like, which are the server's own answer.
+    pub fn dns_error(&self) -> Option<ResponseCode> {
+        self.udp?.dns_response.filter(|code| code.is_error())
+    }
+
     /// Whether a reader of one would learn nothing that matters from the other.
     pub fn tells_same_story(&self, other: &Self) -> bool {
         let cause = |report: &Self| report.cause.as_ref().map(|cause| (cause.code, cause.certainty, cause.direction));
@@ -89,7 +124,7 @@ impl Report {
             && (self.blamed_node(), &self.hops) == (other.blamed_node(), &other.hops)
             && (&self.service, &self.pod, &self.listener) == (&other.service, &other.pod, &other.listener)
             && (&self.rule, &self.ipvs, &self.client_pod) == (&other.rule, &other.ipvs, &other.client_pod)
-            && self.notes == other.notes
+            && (&self.notes, self.is_one_way()) == (&other.notes, other.is_one_way())
     }
 
     /// The node that its cause is about.
@@ -122,7 +157,9 @@ impl Report {
     pub fn headline(&self) -> &'static str {
         match self.outcome {
             Outcome::Answered if self.cause.is_some() => "FAULTY",
+            Outcome::Answered if self.dns_error().is_some() => "DNS-ERROR",
             Outcome::Answered => "ANSWERED",
+            Outcome::Unanswered if self.is_one_way() => "ONE-WAY",
             Outcome::Refused => "REFUSED",
             Outcome::Dropped => "DROPPED",
             Outcome::Unanswered => "UNANSWERED",

@@ -5,7 +5,7 @@ use std::fmt;
 use jiff::Timestamp;
 use smol_str::SmolStr;
 
-use crate::culprit::Finding;
+use crate::{culprit::Finding, net::Protocol};
 
 /// News about the tracing itself.
 #[derive(Clone, Debug)]
@@ -68,6 +68,7 @@ pub enum NodeProblem {
 /// What is being watched, and with which evidence.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Setup {
+    pub protocols: Vec<Protocol>,
     pub version: String,
     pub kernel: String,
     /// In words.
@@ -93,6 +94,22 @@ pub struct EvidenceChange {
 }
 
 impl Setup {
+    /// "TCP handshakes and UDP flows".
+    pub fn traffic(&self) -> String {
+        let words = |protocol: &Protocol| if *protocol == Protocol::Udp { "UDP flows" } else { "TCP handshakes" };
+        crate::text::list(self.protocols.iter().map(words))
+    }
+
+    /// "TCP and UDP".
+    pub fn protocol_names(&self) -> String {
+        crate::text::list(self.protocols.iter().map(|protocol| protocol.name()))
+    }
+
+    /// "SYN or datagram".
+    pub fn requests(&self) -> String {
+        Vec::from_iter(self.protocols.iter().map(|protocol| protocol.request())).join(" or ")
+    }
+
     pub fn apply(&mut self, change: &EvidenceChange) {
         (self.hooks, self.rule_trace) = (change.hooks, change.rule_trace);
     }
@@ -110,7 +127,7 @@ impl Setup {
 pub struct Loss {
     /// Packet events that did not fit in the ring buffer, or for which a probe was skipped.
     pub events: u64,
-    /// Selected SYNs that came faster than they could be read, and were not followed at all.
+    /// Selected SYNs and datagrams that came faster than they could be read, and were not followed at all.
     pub syns: u64,
     /// Times that the nft trace overflowed its socket.
     pub rule_traces: u64,

@@ -55,6 +55,14 @@ pub enum StepPacket {
     SynAck,
     Reset,
     IcmpError,
+    Datagram,
+    Reply,
+}
+
+impl StepPacket {
+    pub fn is_request(self) -> bool {
+        matches!(self, Self::Syn | Self::Datagram)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

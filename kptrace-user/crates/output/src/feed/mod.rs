@@ -24,7 +24,7 @@ const MAX_HELD: usize = 256;
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Output")]
 pub struct Gate {
-    /// Show only attempts that have a cause
+    /// Show only attempts that have a cause, and DNS errors such as SERVFAIL
     #[arg(long)]
     pub failures: bool,
     /// Stop after this many attempts have been shown
@@ -194,7 +194,11 @@ impl Feed {
             Record::Status(_) => true,
             Record::Closed(report) => self.admitted.remove(&report.id),
             Record::Attempt(report) if self.admitted.contains(&report.id) => true,
-            Record::Attempt(report) if self.is_full() || self.gate.failures && report.cause.is_none() => false,
+            Record::Attempt(report)
+                if self.is_full() || self.gate.failures && report.cause.is_none() && report.dns_error().is_none() =>
+            {
+                false
+            }
             Record::Attempt(report) => {
                 self.shown += 1;
                 self.admitted.insert(report.id.clone())

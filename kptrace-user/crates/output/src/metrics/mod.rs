@@ -10,6 +10,7 @@ use anyhow::Result;
 use foldhash::HashMap;
 use jiff::{SignedDuration, Timestamp};
 use model::{
+    dns::ResponseCode,
     facts::ObjectName,
     report::{CauseCode, Loss, Outcome, Record, Report, StatusEvent},
     text::printable,
@@ -18,6 +19,8 @@ use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram, info::Info},
     registry::{Registry, Unit},
 };
+
+use crate::counted::Counted;
 
 /// Past this many Services the others share one label, so that series stay bounded.
 const MAX_SERVICES: usize = 500;
@@ -35,6 +38,10 @@ type Labels = Vec<(&'static str, String)>;
 pub struct Metrics {
     attempts: Family<Labels, Counter>,
     handshakes: Family<Labels, Histogram>,
+    flows: Family<Labels, Counter>,
+    dns_responses: Family<Labels, Counter>,
+    dns_seconds: Family<Labels, Histogram>,
+    counted: Counted,
     lost: Family<[(&'static str, &'static str); 1], Counter>,
     api_lost: Gauge,
     services: HashMap<Subject, Series>,
@@ -49,10 +56,14 @@ enum Subject {
 }
 
 /// One Service's metrics, held so that counting takes no lock that a scrape could hold for long.
+#[derive(Default)]
 struct Series {
     labels: Labels,
     attempts: HashMap<(Outcome, Option<CauseCode>), Counter>,
-    handshakes: Histogram,
+    handshakes: Option<Histogram>,
+    flows: HashMap<(Outcome, Option<CauseCode>), Counter>,
+    dns_responses: HashMap<ResponseCode, Counter>,
+    dns_seconds: Option<Histogram>,
     last_attempt: Timestamp,
 }
 
@@ -69,6 +80,10 @@ impl Metrics {
         let metrics = Self {
             attempts: Family::default(),
             handshakes: Family::new_with_constructor(|| Histogram::new(SECONDS)),
+            flows: Family::default(),
+            dns_responses: Family::default(),
+            dns_seconds: Family::new_with_constructor(|| Histogram::new(SECONDS)),
+            counted: Counted::default(),
             lost: Family::default(),
             api_lost: Gauge::default(),
             services: HashMap::default(),
@@ -80,6 +95,18 @@ impl Metrics {
         let help = "From a SYN's arrival until its SYN-ACK left";
         registry.register_with_unit("handshake", help, Unit::Seconds, metrics.handshakes.clone());
         registry.register(
+            "udp_flows",
+            "UDP flows, counted when they fail or else when they close",
+            metrics.flows.clone(),
+        );
+        registry.register(
+            "dns_responses",
+            "Those flows that had a DNS response, by its code",
+            metrics.dns_responses.clone(),
+        );
+        let help = "From a DNS query's arrival until its response left";
+        registry.register_with_unit("dns_response", help, Unit::Seconds, metrics.dns_seconds.clone());
+        registry.register(
             "lost",
             "SYNs, kernel events, rule traces and output records lost, and tracepoints skipped",
             metrics.lost.clone(),
@@ -89,9 +116,11 @@ impl Metrics {
     }
 
     pub fn count(&mut self, record: &Record) {
+        if let Some(report) = self.counted.take(record) {
+            self.count_attempt(report);
+        }
         match record {
-            Record::Attempt(_) => {}
-            Record::Closed(report) => self.count_attempt(report),
+            Record::Attempt(_) | Record::Closed(_) => {}
             Record::Status(status) => match &status.event {
                 // A counter that starts at zero lets `increase` see the first loss.
                 StatusEvent::Start(_) => self.count_losses(Loss::default()),
@@ -119,17 +148,32 @@ impl Metrics {
 
     fn count_attempt(&mut self, report: &Report) {
         let subject = self.subject(report);
-        let series = self.services.entry(subject).or_insert_with_key(|subject| {
-            let labels = subject.labels();
-            let handshakes = self.handshakes.get_or_create_owned(&labels);
-            Series { labels, attempts: HashMap::default(), handshakes, last_attempt: report.time }
-        });
-        series.last_attempt = report.time;
+        let series = self
+            .services
+            .entry(subject)
+            .or_insert_with_key(|subject| Series { labels: subject.labels(), ..Series::default() });
+        series.last_attempt = series.last_attempt.max(report.time);
         let result = (report.outcome, report.cause.as_ref().map(|cause| cause.code));
-        let new_counter = || self.attempts.get_or_create_owned(&with_result(&series.labels, result));
-        series.attempts.entry(result).or_insert_with(new_counter).inc();
+        let (family, counters) = match report.udp {
+            Some(_) => (&self.flows, &mut series.flows),
+            None => (&self.attempts, &mut series.attempts),
+        };
+        counters
+            .entry(result)
+            .or_insert_with(|| family.get_or_create_owned(&with_result(&series.labels, result)))
+            .inc();
+        let (family, histogram) = match report.udp.map(|udp| udp.dns_response) {
+            None => (&self.handshakes, &mut series.handshakes),
+            Some(None) => return,
+            Some(Some(code)) => {
+                let new_counter = || self.dns_responses.get_or_create_owned(&with_code(&series.labels, code));
+                series.dns_responses.entry(code).or_insert_with(new_counter).inc();
+                (&self.dns_seconds, &mut series.dns_seconds)
+            }
+        };
+        let histogram = histogram.get_or_insert_with(|| family.get_or_create_owned(&series.labels));
         if let Some(microseconds) = report.reply_microseconds.filter(|_| report.outcome == Outcome::Answered) {
-            series.handshakes.observe(microseconds as f64 / 1e6);
+            histogram.observe(microseconds as f64 / 1e6);
         }
     }
 
@@ -149,6 +193,12 @@ impl Metrics {
         self.last_sweep = now;
         for (_, series) in self.services.extract_if(|_, series| series.last_attempt.duration_until(now) >= STALE) {
             self.handshakes.remove(&series.labels);
+            self.dns_seconds.remove(&series.labels);
+            series.flows.into_keys().for_each(|result| _ = self.flows.remove(&with_result(&series.labels, result)));
+            series
+                .dns_responses
+                .into_keys()
+                .for_each(|code| _ = self.dns_responses.remove(&with_code(&series.labels, code)));
             series
                 .attempts
                 .into_keys()
@@ -173,4 +223,8 @@ impl Subject {
 fn with_result(labels: &Labels, (outcome, cause): (Outcome, Option<CauseCode>)) -> Labels {
     let result = [("outcome", <&str>::from(outcome)), ("cause", cause.as_ref().map_or("", AsRef::as_ref))];
     labels.iter().cloned().chain(result.map(|(key, value)| (key, value.into()))).collect()
+}
+
+fn with_code(labels: &Labels, code: ResponseCode) -> Labels {
+    labels.iter().cloned().chain([("code", code.to_string())]).collect()
 }

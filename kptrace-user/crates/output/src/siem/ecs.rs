@@ -14,18 +14,19 @@ use wire::{
 };
 
 use super::{Fate, VERSION, egress, extras, ingress, is_denied, message, rule_name, trouble};
-use crate::{Stream, community_id};
+use crate::{Stream, community_id, counted::Counted};
 
 const ECS_VERSION: &str = "9.4.0";
 
-pub struct Ecs;
+#[derive(Default)]
+pub struct Ecs(Counted);
 
 impl Stream for Ecs {
     fn write(&mut self, record: &Record, out: &mut dyn Write) -> io::Result<()> {
-        match record {
-            Record::Closed(report) => write_json(&attempt(report, &community_id::of(report)), out),
-            Record::Status(news) => status(news).map_or(Ok(()), |event| write_json(&event, out)),
-            Record::Attempt(_) => Ok(()),
+        match (self.0.take(record), record) {
+            (Some(report), _) => write_json(&attempt(report, &community_id::of(report)), out),
+            (None, Record::Status(news)) => status(news).map_or(Ok(()), |event| write_json(&event, out)),
+            (None, _) => Ok(()),
         }
     }
 }
@@ -62,7 +63,7 @@ fn attempt<'a>(report: &'a Report, ids: &'a CommunityIds) -> impl Serialize {
         source: object! { ip: report.client.ip, port: report.client.port; nat: report.snat.as_ref().map(json::Address::from_model) },
         destination: object! { ip: report.destination.ip, port: report.destination.port; nat: report.dnat.as_ref().map(json::Address::from_model) },
         network: object! {
-            transport: report.protocol,
+            transport: report.protocol.as_ref(),
             iana_number: "6",
             family as "type": json::Family::from_model(&report.client.family()),
             community_id: &ids.community_id,

@@ -1,5 +1,5 @@
 //! The outputs for a SIEM, and what they share. A SIEM counts events and cannot take one back, so
-//! each attempt gives one, when it closes.
+//! each attempt gives one, when it is [counted](crate::counted).
 
 // The macro below names each type parameter after its field.
 #![allow(non_camel_case_types)]
@@ -25,7 +25,7 @@ mod tests;
 pub use ecs::Ecs;
 pub use ocsf::Ocsf;
 
-use model::report::{Outcome, Report, Rule, Scope, StatusEvent, Step, StepPacket, StepPlace};
+use model::report::{Outcome, Report, Rule, Scope, StatusEvent, Step, StepPlace};
 use serde::Serialize;
 use wire::{Frozen, json};
 
@@ -42,7 +42,7 @@ enum Fate {
 impl Fate {
     fn of(report: &Report) -> Self {
         match report.outcome {
-            Outcome::Answered if report.cause.is_none() => Self::Success,
+            _ if report.has_worked() => Self::Success,
             Outcome::Unknown => Self::Unknown,
             _ => Self::Failure,
         }
@@ -55,6 +55,7 @@ fn extras<'a>(report: &'a Report, nat_community_id: Option<&'a str>) -> impl Ser
         outcome: json::Outcome::from_model(&report.outcome),
         handled_by: json::HandledBy::from_model(&report.handled_by),
         syns: report.syns;
+        udp: report.udp.as_ref().map(json::UdpFlow::from),
         nat_community_id: nat_community_id,
         reply_microseconds: report.reply_microseconds,
         service: report.service.as_ref().map(json::Service::from_model),
@@ -96,7 +97,7 @@ fn rule_name(rule: &Rule) -> String {
 fn request(report: &Report) -> impl Iterator<Item = &Step> {
     report.path.iter().filter(|step| {
         step.scope == Scope::Node
-            && step.packet == StepPacket::Syn
+            && step.packet.is_request()
             && step.node.as_ref().is_none_or(|node| *node == report.node)
     })
 }

@@ -14,7 +14,7 @@ use wire::{
 };
 
 use super::{Fate, VERSION, extras, ingress, is_denied, message, rule_name, trouble};
-use crate::{Stream, community_id};
+use crate::{Stream, community_id, counted::Counted};
 
 const OCSF_VERSION: &str = "1.8.0";
 const NETWORK_ACTIVITY: u32 = 4001;
@@ -22,14 +22,15 @@ const OTHER: u32 = 99;
 const INFORMATIONAL: (u8, &str) = (1, "Informational");
 const LOW: (u8, &str) = (2, "Low");
 
-pub struct Ocsf;
+#[derive(Default)]
+pub struct Ocsf(Counted);
 
 impl Stream for Ocsf {
     fn write(&mut self, record: &Record, out: &mut dyn Write) -> io::Result<()> {
-        match record {
-            Record::Closed(report) => write_json(&attempt(report, &community_id::of(report)), out),
-            Record::Status(news) => status(news).map_or(Ok(()), |event| write_json(&event, out)),
-            Record::Attempt(_) => Ok(()),
+        match (self.0.take(record), record) {
+            (Some(report), _) => write_json(&attempt(report, &community_id::of(report)), out),
+            (None, Record::Status(news)) => status(news).map_or(Ok(()), |event| write_json(&event, out)),
+            (None, _) => Ok(()),
         }
     }
 }
@@ -83,8 +84,8 @@ fn attempt<'a>(report: &'a Report, ids: &'a CommunityIds) -> impl Serialize {
         connection_info: object! {
             // OCSF's directions are relative to a network's perimeter, which a node does not know.
             direction_id: 0,
-            protocol_name: report.protocol,
-            protocol_num: 6,
+            protocol_name: report.protocol.as_ref(),
+            protocol_num: report.protocol as u8,
             protocol_ver_id: if report.client.family() == Family::Ipv4 { 4 } else { 6 },
             community_uid: &ids.community_id,
         },

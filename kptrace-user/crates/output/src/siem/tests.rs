@@ -32,20 +32,20 @@ fn pretty(events: Vec<Value>) -> String {
 
 #[test]
 fn ecs_fields() {
-    insta::assert_snapshot!(pretty(events(Ecs, examples())));
+    insta::assert_snapshot!(pretty(events(Ecs::default(), examples())));
 }
 
 #[test]
 fn ocsf_fields() {
-    insta::assert_snapshot!(pretty(events(Ocsf, examples())));
+    insta::assert_snapshot!(pretty(events(Ocsf::default(), examples())));
 }
 
 #[test]
 fn each_attempt_gives_one_event_and_nothing_else_does() {
     let ids: Vec<_> = sample::reports().iter().map(|report| json!(report.id)).collect();
     let found = |events: Vec<Value>, id| -> Vec<_> { events.iter().map(|event| json!(event.pointer(id))).collect() };
-    assert_eq!(found(events(Ecs, sample::records()), "/event/id"), ids);
-    assert_eq!(found(events(Ocsf, sample::records()), "/metadata/uid"), ids);
+    assert_eq!(found(events(Ecs::default(), sample::records()), "/event/id"), ids);
+    assert_eq!(found(events(Ocsf::default(), sample::records()), "/metadata/uid"), ids);
 }
 
 #[test]
@@ -61,7 +61,8 @@ fn only_a_firewall_denies_and_only_a_faultless_answer_succeeds() {
     ] {
         let cause = code.zip(template.cause.clone()).map(|(code, cause)| model::report::Cause { code, ..cause });
         let record = Record::Closed(Arc::new(Report { outcome, cause, ..Report::clone(&template) }));
-        let (ecs, ocsf) = (&events(Ecs, [record.clone()])[0]["event"], &events(Ocsf, [record])[0]);
+        let (ecs, ocsf) =
+            (&events(Ecs::default(), [record.clone()])[0]["event"], &events(Ocsf::default(), [record])[0]);
         let found = json!([ecs["outcome"], ecs["type"], ocsf["type_uid"], ocsf["status_id"], ocsf["action_id"]]);
         assert_eq!(found, expected, "{outcome:?} {code:?}");
     }

@@ -69,7 +69,8 @@ fn facts(report: &Report) -> String {
         ("Time", Some(format!("{:.3}", report.time))),
         ("Service", report.service.as_ref().map(ToString::to_string)),
         ("Handling", Some(story::handling(report))),
-        ("SYNs", Some(report.syns.to_string())),
+        ("SYNs", report.udp.is_none().then(|| report.syns.to_string())),
+        ("UDP datagrams", report.udp.map(|udp| udp.datagrams.to_string())),
         ("Attempt", Some(report.id.to_string())),
     ];
     let lines = facts.into_iter().filter_map(|(name, value)| Some(format!("- **{name}:** {}", escape(&value?))));

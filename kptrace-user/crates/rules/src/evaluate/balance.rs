@@ -3,7 +3,7 @@
 use model::{facts::ipvs::VirtualService, net::Hook};
 
 use super::{
-    AddressType, Branch, Connection, Device, End, Kind, MarkBits, Outcome, Packet, Route, Stage, Tracking, Translation,
+    AddressType, Branch, Connection, Device, End, MarkBits, Outcome, Packet, Route, Stage, Tracking, Translation,
     Truth,
     hook::{continue_passed, through},
     walk::Budget,
@@ -67,7 +67,7 @@ fn reply<'d>(
         output: way.clone(),
         mark: MarkBits::ZERO,
         tracking,
-        ..Packet::new(syn.family, Kind::SynAck, syn.destination, client)
+        ..Packet::new(syn.family, syn.kind.answer(), syn.destination, client)
     };
     let ends = through(rules, Hook::Forward, Branch { packet, ..request.clone() }, budget).into_iter();
     ends.map(|end| match end.outcome {

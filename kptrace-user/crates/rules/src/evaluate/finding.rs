@@ -3,7 +3,7 @@
 use model::{
     facts::{
         evaluation::{Finding, Limit, Quote},
-        rules::{Backend, ChainId, Excerpt},
+        rules::{self, Backend, ChainId, Excerpt},
     },
     net::Family,
 };
@@ -37,6 +37,14 @@ impl<'d> Branch<'d> {
             _ => false,
         };
         self.steps.iter().filter(exempts).map(|step| self.finding(step, rules)).collect()
+    }
+
+    /// The first rule that accepts it by its protocol and port.
+    pub fn accept_by_port(&self, rules: &'d Ruleset) -> Option<Finding> {
+        let names_port = |rule: rules::Rule| rule.protocol.is_some() && !rule.ports.is_empty();
+        let accepts = self.steps.iter().filter(|step| step.effect == Effect::Accept && !step.rule.base.is_nat);
+        let mut by_port = accepts.filter(|step| step.rule.rule().is_some_and(|rule| names_port(rule.summary())));
+        by_port.next().map(|step| self.finding(step, rules))
     }
 
     /// Those that it enters in iptables' nat table.

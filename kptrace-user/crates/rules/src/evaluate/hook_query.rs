@@ -26,7 +26,7 @@ const MAX_FINDINGS: usize = 8;
 pub fn evaluate(rules: &Ruleset, query: &HookQuery) -> Evaluation {
     let packet = entering_packet(query);
     let mut start = Branch::start(query.hook, packet.clone());
-    start.memory.stays_tracked = query.kind == Kind::SynAck && matches!(query.entry, Entry::Tracked { .. });
+    start.memory.stays_tracked = query.kind.is_answer() && matches!(query.entry, Entry::Tracked { .. });
     let branches = through(rules, query.hook, start, &mut budget(query));
     conclude(rules, query, &packet, branches)
 }
@@ -103,6 +103,7 @@ fn add_branch(evaluation: &mut Evaluation, rules: &Ruleset, branch: &Branch, fat
             format!("a rule of the {} table that could not be read", branch.table)
         }
         (Outcome::Unknown(_), _) => "a rule that could not be followed".into(),
+        _ if fate == Fate::Accepted => return evaluation.findings.extend(branch.accept_by_port(rules)),
         (_, Some(step)) if fate != Fate::Passed || matches!(step.effect, Effect::Dnat(_)) => {
             let finding = branch.finding(step, rules);
             let place = (&finding.excerpt.chain, finding.excerpt.position);
@@ -163,7 +164,7 @@ fn tracking(hook_query: &HookQuery) -> Tracking {
     // Rules on an earlier hook, or for an earlier packet, may have marked the connection.
     let later = Connection { dnat: done(has_dnat), mark: MarkBits::UNKNOWN, ..first };
     Tracking::Tracked(match (hook_query.kind, is_new, hook_query.hook) {
-        (Kind::SynAck, ..) => Connection { stage: Stage::Reply, snat: done(has_snat), ..later },
+        (Kind::SynAck | Kind::UdpReply, ..) => Connection { stage: Stage::Reply, snat: done(has_snat), ..later },
         (_, false, _) => Connection { stage: Stage::Repeated, snat: done(has_snat), ..later },
         (_, true, Hook::Prerouting | Hook::Output) => first,
         (_, true, _) => later,
@@ -176,7 +177,8 @@ fn observed(hook_query: &HookQuery) -> Observed {
         if hook_query.family == Family::Ipv4 { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let address = |party: Party| Address { ip: party.ip.unwrap_or(any), port: party.port.unwrap_or(0) };
     let tuple = Tuple { source: address(hook_query.ended.source), destination: address(hook_query.ended.destination) };
-    Observed { fate: hook_query.fate, tuple: Some(tuple), mark: hook_query.ended.mark }
+    let fate = if hook_query.fate == Fate::Accepted { Fate::Passed } else { hook_query.fate };
+    Observed { fate, tuple: Some(tuple), mark: hook_query.ended.mark }
 }
 
 impl From<Party> for End {

@@ -24,7 +24,7 @@ pub fn published_ports(node: &dyn Node, backend: Backend, family: Family) -> Vec
     let rules =
         node.chain(TableId::new(backend, family, "nat").chain("DOCKER")).into_iter().flat_map(|chain| &chain.rules);
     let published = rules.filter(|rule| matches!(rule.action, Action::Dnat(_)));
-    published.flat_map(|rule| rule.tcp_ports()).map(|range| *range.start()).collect()
+    published.flat_map(|rule| &rule.ports).map(|range| *range.start()).collect()
 }
 
 fn allow(stop: &Stop, traffic: &Traffic) -> Option<Opening> {

@@ -22,8 +22,8 @@ fn allow(stop: &Stop, traffic: &Traffic) -> Option<Opening> {
     let (table, chain, server) = (&stop.chain.table.name, stop.base_chain().name, connection.server);
     let (address, port) = if connection.is_reply { ("src", "sport") } else { ("dst", "dport") };
     let rule = format!(
-        "{chain} -p {protocol} {ip}-{address} {} {ip}-proto tcp {ip}-{port} {} -j ACCEPT",
-        server.ip, server.port
+        "{chain} -p {protocol} {ip}-{address} {} {ip}-proto {} {ip}-{port} {} -j ACCEPT",
+        server.ip, connection.protocol, server.port
     );
     let commands = vec![(format!("ebtables -t {table} -I {rule}"), format!("ebtables -t {table} -D {rule}"))];
     Some(Opening { advice, commands, persistence: "Lasts until a reboot or a reload of the ebtables rules." })

@@ -163,10 +163,10 @@ fn rich_rules(traffic: &Traffic) -> Vec<String> {
             let side = if *is_outgoing { "destination" } else { "source" };
             peers.iter().map(|peer| format!("{side} address={peer} {what}")).collect()
         }
-        Traffic::Connection(Connection { server, pods, .. }) => {
+        Traffic::Connection(Connection { protocol, server, pods, .. }) => {
             let exact = (!server.ip.is_unspecified()).then(|| server.ip.into());
             let to = pods.or(exact).map(|to| format!("destination address={to} ")).unwrap_or_default();
-            vec![format!("{to}port port={} protocol=tcp", server.port)]
+            vec![format!("{to}port port={} protocol={protocol}", server.port)]
         }
     }
 }

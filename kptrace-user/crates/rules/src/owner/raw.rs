@@ -116,31 +116,31 @@ fn matches(traffic: &Traffic, family: Family, hook: Option<Hook>, table: TableFa
 
 fn of_connection(connection: &Connection, ip: &str, hook: Option<Hook>, table: TableFamily) -> (String, String) {
     let has_entry = connection.is_tracked && !matches!(table, TableFamily::Bridge | TableFamily::Netdev);
-    let (address, port) = (connection.asked.ip, connection.asked.port);
+    let (protocol, address, port) = (connection.protocol, connection.asked.ip, connection.asked.port);
     match (address.is_unspecified(), has_entry) {
         // A dump does not show the node's address. Each of these matches leaves out a connection between two pods.
         (true, _) if connection.is_translated => (
-            format!("-p tcp -m conntrack --ctstate DNAT --ctorigdstport {port}"),
-            format!("meta l4proto tcp ct status dnat ct original proto-dst {port}"),
+            format!("-p {protocol} -m conntrack --ctstate DNAT --ctorigdstport {port}"),
+            format!("meta l4proto {protocol} ct status dnat ct original proto-dst {port}"),
         ),
         (true, _) if matches!(hook, Some(Hook::Input) | None) => {
-            (format!("-p tcp --dport {port}"), format!("tcp dport {port}"))
+            (format!("-p {protocol} --dport {port}"), format!("{protocol} dport {port}"))
         }
         (true, _) => (
-            format!("-p tcp --dport {port} -m addrtype --dst-type LOCAL"),
-            format!("tcp dport {port} fib daddr type local"),
+            format!("-p {protocol} --dport {port} -m addrtype --dst-type LOCAL"),
+            format!("{protocol} dport {port} fib daddr type local"),
         ),
         // One match on the connection covers both directions, on either side of the NAT.
         (false, true) => (
-            format!("-p tcp -m conntrack --ctorigdst {address} --ctorigdstport {port}"),
-            format!("meta l4proto tcp ct original {ip} daddr {address} ct original proto-dst {port}"),
+            format!("-p {protocol} -m conntrack --ctorigdst {address} --ctorigdstport {port}"),
+            format!("meta l4proto {protocol} ct original {ip} daddr {address} ct original proto-dst {port}"),
         ),
         (false, false) => {
             let (side, address, port) =
                 (if connection.is_reply { 's' } else { 'd' }, connection.server.ip, connection.server.port);
             (
-                format!("-{side} {address} -p tcp --{side}port {port}"),
-                format!("{ip} {side}addr {address} tcp {side}port {port}"),
+                format!("-{side} {address} -p {protocol} --{side}port {port}"),
+                format!("{ip} {side}addr {address} {protocol} {side}port {port}"),
             )
         }
     }

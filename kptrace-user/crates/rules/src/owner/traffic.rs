@@ -1,7 +1,11 @@
 //! What a fix lets pass, and the fix.
 
 use ipnet::IpNet;
-use model::{net::Address, report::Fix, text};
+use model::{
+    net::{Address, Protocol},
+    report::Fix,
+    text,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Traffic {
@@ -17,6 +21,7 @@ pub enum Traffic {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Connection {
+    pub protocol: Protocol,
     /// What the client asks for. Its address is unspecified if that is not known.
     pub asked: Address,
     /// The server, as the rule sees it.
@@ -41,7 +46,9 @@ pub struct Tunnel {
 impl std::fmt::Display for Traffic {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Connection(Connection { asked, .. }) => write!(f, "TCP port {}", asked.port),
+            Self::Connection(Connection { protocol, asked, .. }) => {
+                write!(f, "{} port {}", protocol.name(), asked.port)
+            }
             Self::Cluster { pods: Some(pods), .. } => write!(f, "forwarded traffic to and from the pods ({pods})"),
             Self::Cluster { pods: None, .. } => f.write_str("forwarded traffic to Services"),
             Self::Tunnel(Tunnel { port, peers, is_outgoing, .. }) => {

@@ -49,10 +49,14 @@ fn allow(stop: &Stop, traffic: &Traffic) -> Option<Opening> {
             };
             peers.iter().map(rule).collect()
         }
-        Traffic::Connection(Connection { server, pods, is_reply: false, .. }) if server.port != 0 => {
+        Traffic::Connection(Connection { protocol, server, pods, is_reply: false, .. }) if server.port != 0 => {
             // A pod's address does not last.
             let exact = Some(server.ip).filter(|ip| !ip.is_unspecified()).map_or("any".into(), |ip| ip.to_string());
-            vec![format!("{out}to {} port {} proto tcp", pods.map_or(exact, |pods| pods.to_string()), server.port)]
+            vec![format!(
+                "{out}to {} port {} proto {protocol}",
+                pods.map_or(exact, |pods| pods.to_string()),
+                server.port
+            )]
         }
         Traffic::Cluster { pods: None, .. } => {
             return Some(Opening::advice(

@@ -9,21 +9,23 @@ use smol_str::SmolStr;
 use super::{Culprit, schema};
 use crate::{
     Frozen,
-    net::{Address, Backend, Hook, Mark, ObjectName, Process, Source, TableFamily, TunnelKind},
+    net::{Address, Backend, Hook, Mark, ObjectName, Process, Protocol, Source, TableFamily, TunnelKind},
 };
 
-/// One connection attempt.
+/// One connection attempt, or one UDP flow.
 #[derive(Serialize, JsonSchema)]
 pub struct Report {
     id: SmolStr,
-    /// When its first SYN was seen.
+    /// When its first SYN or datagram was seen.
     #[schemars(schema_with = "schema::time")]
     time: Timestamp,
     node: SmolStr,
-    protocol: &'static str,
+    protocol: Protocol,
     syns: u32,
     /// The SYN's sequence number, which every node on its way sees.
     sequence: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    udp: Option<UdpFlow>,
     client: Address,
     destination: Address,
     dnat: Option<Address>,
@@ -55,7 +57,8 @@ impl From<&report::Report> for Report {
             id: report.id.clone(),
             time: report.time,
             node: report.node.clone(),
-            protocol: report.protocol,
+            protocol: Frozen::from_model(&report.protocol),
+            udp: report.udp.as_ref().map(UdpFlow::from),
             syns: report.syns,
             sequence: report.sequence,
             reply_microseconds: report.reply_microseconds,
@@ -79,7 +82,29 @@ impl From<&report::Report> for Report {
     }
 }
 
+/// What only a UDP flow has.
+#[derive(Serialize, JsonSchema)]
+pub struct UdpFlow {
+    /// From its client, up to the latest that was followed.
+    datagrams: u32,
+    /// Null if silence is no fault.
+    expects_reply: Option<ExpectsReply>,
+    /// Such as `NOERROR` or `SERVFAIL`.
+    dns_response: Option<String>,
+}
+
+impl From<&report::UdpFlow> for UdpFlow {
+    fn from(flow: &report::UdpFlow) -> Self {
+        let dns_response = flow.dns_response.map(|code| code.to_string());
+        Self { datagrams: flow.datagrams, expects_reply: Frozen::from_model(&flow.expects_reply), dns_response }
+    }
+}
+
 frozen! {
+    /// Why a datagram should have a reply.
+    #[derive(JsonSchema)]
+    enum ExpectsReply = report::ExpectsReply { Dns, #[serde(other)] EarlierReply, }
+
     /// One node's share of an attempt, as that node alone would tell it.
     #[derive(JsonSchema)]
     struct Hop = report::Hop {
@@ -221,7 +246,7 @@ frozen! {
     }
 
     #[derive(JsonSchema)]
-    enum StepPacket = report::StepPacket { Syn, SynAck, Reset, IcmpError, }
+    enum StepPacket = report::StepPacket { Syn, SynAck, Reset, IcmpError, Datagram, Reply, }
 
     #[derive(JsonSchema)]
     enum StepVerdict = report::StepVerdict {

@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use smol_str::SmolStr;
 
 use super::{Finding, schema};
+use crate::net::{Protocol, tcp_alone};
 
 frozen! {
     /// News about the tracing itself.
@@ -40,7 +41,7 @@ frozen! {
         NodeBack,
         /// At the end of a cluster's trace.
         Culprit(Box<Finding>),
-        /// No SYN has been seen since the start.
+        /// No SYN or datagram has been seen since the start.
         Silence { summary: String, hints: Vec<String> },
     }
 
@@ -52,6 +53,8 @@ frozen! {
     struct Setup = report::Setup {
         version: String,
         kernel: String,
+        #[serde(default = "tcp_alone")]
+        protocols: Vec<Protocol>,
         /// In words.
         selection: String,
         /// The ports selected one by one, as opposed to by range or Service.

@@ -7,6 +7,8 @@ use super::{
     check::{Absent, State, Verdict},
 };
 
+use crate::net::Protocol;
+
 #[derive(Serialize)]
 #[serde(tag = "type", rename = "summary")]
 pub struct Summary<'a> {
@@ -33,6 +35,7 @@ pub struct Blame<'a> {
 pub struct Probe<'a> {
     pub node: &'a str,
     pub client_pod: Option<Pod>,
+    pub protocol: Protocol,
     pub destination: Address,
     pub service: Option<Service>,
     pub is_endpoint: bool,

@@ -8,7 +8,7 @@ use smol_str::SmolStr;
 
 use crate::{
     json::{Pod, Service, check::Verdict},
-    net::{Address, Family, Hook},
+    net::{Address, Family, Hook, ResponseCode},
 };
 
 frozen! {
@@ -56,6 +56,7 @@ frozen! {
         started_at: Option<Timestamp>,
         handshake: Option<Duration>,
         accepted_at: Option<Address>,
+        dns_response: Option<ResponseCode>,
     }
 
     struct Question = check::Question {

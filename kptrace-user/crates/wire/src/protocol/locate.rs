@@ -16,6 +16,9 @@ pub struct Question {
     /// Names or addresses.
     pub hosts: Vec<String>,
     pub port: u16,
+    /// Whether the hosts are the source's own DNS servers, and the port is UDP.
+    #[serde(default)]
+    pub is_for_dns: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -25,6 +28,8 @@ pub struct Answer {
     pub addresses: Vec<IpAddr>,
     /// Why there are none, in sentences.
     pub failure: Option<String>,
+    /// Whether a DNS server could not be reached, or did not answer.
+    pub is_unanswered: bool,
     /// The sources that the node may give a SYN.
     pub node_addresses: Vec<IpAddr>,
     /// Where the node's rules send those addresses, as far as they could be read.

@@ -20,7 +20,7 @@ use model::{
     check::{Aspect, Offers, Probe, Question},
     coverage::Coverage,
     facts::ObjectName,
-    net::Address,
+    net::{Address, Protocol},
     pod_selection::PodQuery,
     report::Status,
     said::Said,
@@ -38,7 +38,9 @@ use crate::{
 
 pub const PROTOCOL: u32 = 1;
 /// Raised when an agent learns something that an earlier one would silently pass over.
-pub const EDITION: u32 = 1;
+pub const EDITION: u32 = 2;
+/// The first that follows UDP.
+pub const UDP_EDITION: u32 = 2;
 /// Room for the largest, which lists the NodePorts of a node.
 pub const MAX_MESSAGE: usize = 4 << 20;
 /// A client pings far more often, so after this long it has gone without closing its connection.
@@ -53,6 +55,9 @@ pub struct Request {
     pub node: SmolStr,
     /// The start of its attempts' ids.
     pub run: SmolStr,
+    /// An earlier client does not say, and knows only TCP. An earlier agent follows TCP whatever this says.
+    #[serde(with = "As::<Vec<net::Protocol>>", default = "tcp_alone")]
+    pub protocols: Vec<Protocol>,
     pub ports: Vec<RangeInclusive<u16>>,
     #[serde(with = "As::<Vec<net::ObjectName>>")]
     pub services: Vec<ObjectName>,
@@ -86,14 +91,26 @@ pub struct Request {
     pub columns: Option<usize>,
 }
 
+fn tcp_alone() -> Vec<Protocol> {
+    vec![Protocol::Tcp]
+}
+
 impl Request {
     /// As this release asks.
     pub fn new() -> Self {
-        Self { protocol: PROTOCOL, relays: true, ..Self::default() }
+        Self { protocol: PROTOCOL, relays: true, protocols: tcp_alone(), ..Self::default() }
+    }
+
+    /// That of the probes which the agent makes: a connection, or in UDP a DNS query.
+    pub fn probe_protocol(&self) -> Protocol {
+        self.protocols.first().copied().unwrap_or_default()
     }
 
     /// The least [`EDITION`] that understands all of it.
     pub fn edition(&self) -> u32 {
+        if !self.protocols.contains(&Protocol::Tcp) {
+            return UDP_EDITION;
+        }
         u32::from(self.namespace.is_some() || !self.addresses.is_empty() || !self.pods.is_empty())
     }
 }

@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 
 use crate::{
     Frozen,
-    json::{Cause, HandledBy, Ipvs, Note, Outcome, Pod, Process, Rule, Service},
-    net::Hook,
+    json::{Cause, ExpectsReply, HandledBy, Ipvs, Note, Outcome, Pod, Process, Rule, Service},
+    net::{Hook, ResponseCode},
 };
 use jiff::Timestamp;
 use model::{
-    net::Address,
+    net::{Address, Protocol},
     report::{self, Report},
 };
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,8 @@ pub struct Packed {
     time: Timestamp,
     syns: u32,
     sequence: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    udp: Option<UdpFlow>,
     client: SocketAddr,
     destination: SocketAddr,
     dnat: Option<SocketAddr>,
@@ -45,6 +47,14 @@ pub struct Packed {
     ipvs: Option<Ipvs>,
     notes: Vec<Note>,
     path: Path,
+}
+
+frozen! {
+    struct UdpFlow = report::UdpFlow {
+        datagrams: u32,
+        expects_reply: Option<ExpectsReply>,
+        dns_response: Option<ResponseCode>,
+    }
 }
 
 /// With what the JSON output leaves out.
@@ -69,6 +79,7 @@ impl Packed {
             time: report.time,
             syns: report.syns,
             sequence: report.sequence,
+            udp: Frozen::from_model(&report.udp),
             client: socket(report.client),
             destination: socket(report.destination),
             dnat: report.dnat.map(socket),
@@ -108,7 +119,8 @@ impl Packed {
             id: self.id,
             time: self.time,
             node: node.clone(),
-            protocol: "tcp",
+            protocol: if self.udp.is_some() { Protocol::Udp } else { Protocol::Tcp },
+            udp: self.udp.into_model(),
             syns: self.syns,
             sequence: self.sequence,
             client: self.client.into(),

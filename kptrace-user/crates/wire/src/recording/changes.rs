@@ -12,7 +12,7 @@ use serde_json::Value;
 use smol_str::SmolStr;
 
 use super::{
-    events::{Conntrack, Device, Packet, Place, Selected, TracedPacket, Tunnel, Verdict},
+    events::{Conntrack, Device, Packet, Place, Selected, TracedPacket, Tunnel, Udp, Verdict},
     facts::TableId,
 };
 use crate::{
@@ -93,6 +93,7 @@ changes!(PacketChanges of PacketEvent {
     listener: Option<SocketId>,
     server: Option<Address>,
     mss: Option<u16>,
+    udp: Option<Udp>,
     headers: Base64,
 });
 

@@ -7,7 +7,7 @@ use model::{
     event::{PacketEvent, RuleHit},
     facts::Fact,
     input::{Input, Start},
-    net::Namespace,
+    net::{Namespace, Protocol},
     report::Loss,
     time::Moment,
 };
@@ -111,9 +111,10 @@ impl Encoder {
     fn fact(&mut self, fact: &Fact) {
         self.wake();
         let before = self.bytes.len();
-        if !self.write(&Line::Fact(facts::Fact::from_model(fact, self.node))) || self.bytes.len() - before >= MAX_LINE {
+        let line = if fact.query.protocol == Protocol::Udp { Line::UdpFact } else { Line::Fact };
+        if !self.write(&line(facts::Fact::from_model(fact, self.node))) || self.bytes.len() - before >= MAX_LINE {
             self.bytes.truncate(before);
-            self.write(&Line::Fact(facts::Fact::from_model(&Fact { answer: None, ..fact.clone() }, self.node)));
+            self.write(&line(facts::Fact::from_model(&Fact { answer: None, ..fact.clone() }, self.node)));
         }
     }
 

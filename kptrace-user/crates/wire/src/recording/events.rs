@@ -2,13 +2,13 @@
 
 use std::net::IpAddr;
 
-use model::event;
+use model::{dns, event};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::{
     Frozen,
-    net::{Hook, Mark, Moment, Namespace, Process, TunnelKind, Tuple},
+    net::{Hook, Mark, Moment, Namespace, Process, ResponseCode, TunnelKind, Tuple},
 };
 
 /// A boolean, or a word for what is selected only in some cases.
@@ -62,7 +62,27 @@ frozen! {
 
     newtype CodeLocation(u64) = event::CodeLocation;
 
-    enum Packet = event::Packet { Syn, SynAck, Reset, IcmpError(IcmpError), ClientReset, }
+    enum Packet = event::Packet { Syn, SynAck, Reset, IcmpError(IcmpError), ClientReset, Datagram, Reply, }
+
+    #[derive(Default)]
+    #[serde(default)]
+    struct Udp = event::Udp {
+        answers: u32,
+        count: u32,
+        drops: u32,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        is_fragment: bool,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        is_conntrack_reply: bool,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        has_seen_reply: bool,
+        dns: Option<DnsHeader>,
+    }
+
+    struct DnsHeader = dns::Header {
+        id: u16,
+        response: Option<ResponseCode>,
+    }
 
     struct IcmpError = event::IcmpError {
         sender: IpAddr,

@@ -64,6 +64,8 @@ enum Line {
     Hit(HitChanges),
     Connect(FailedConnect),
     Fact(Fact),
+    /// About UDP's sockets, Service ports or rules. A release that follows only TCP passes over it.
+    UdpFact(Fact),
     Lost {
         loss: Loss,
         from: Moment,

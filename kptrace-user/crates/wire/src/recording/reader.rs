@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use model::{
     coverage::Coverage,
     input::{Input, Start},
-    net::Namespace,
+    net::{Namespace, Protocol},
     report::Loss,
 };
 use serde::Deserialize;
@@ -90,7 +90,8 @@ impl Sums {
         };
         self.unknown += 1;
         match kind.as_str() {
-            "fact" if body["read_at"].is_u64() => Ok(without_answer(body, self.node)),
+            "fact" if body["read_at"].is_u64() => Ok(without_answer(body, self.node, Protocol::Tcp)),
+            "udp-fact" if body["read_at"].is_u64() => Ok(without_answer(body, self.node, Protocol::Udp)),
             _ if !is_unknown_value(&error) => Err(error),
             "seen" => self.packet.add_known(body).map(|()| self.packet()),
             "hit" => self.hit.add_known(body).map(|()| self.hit()),
@@ -109,7 +110,8 @@ impl Sums {
                 return self.hit();
             }
             Line::Connect(failed) => Input::Connect(failed.into_model()),
-            Line::Fact(fact) => Input::Fact(fact.into_model(self.node)),
+            Line::Fact(fact) => Input::Fact(fact.into_model(self.node, Protocol::Tcp)),
+            Line::UdpFact(fact) => Input::Fact(fact.into_model(self.node, Protocol::Udp)),
             Line::Skipped { runs, from, to } => Input::Skipped { runs, from: from.into_model(), to: to.into_model() },
             Line::Lost { loss, from, to } => {
                 Input::Lost { loss: loss.into_model(), from: from.into_model(), to: to.into_model() }
@@ -146,7 +148,7 @@ impl Sums {
 }
 
 /// A fact whose answer is not understood is unreadable. One whose question is not will never be asked for.
-fn without_answer(mut fact: Value, node: Namespace) -> Read {
+fn without_answer(mut fact: Value, node: Namespace, protocol: Protocol) -> Read {
     fact["answer"] = Value::Null;
-    Fact::deserialize(fact).map_or(Read::Skipped, |fact| Read::Input(Input::Fact(fact.into_model(node))))
+    Fact::deserialize(fact).map_or(Read::Skipped, |fact| Read::Input(Input::Fact(fact.into_model(node, protocol))))
 }

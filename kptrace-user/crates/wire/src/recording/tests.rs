@@ -66,7 +66,7 @@ fn unknown_kinds_of_line_and_fields_change_no_input() {
 fn events_with_an_unknown_value_count_as_lost_and_the_others_stay_whole() {
     let (read, _) = inputs(|mut line| {
         if line["seen"]["packet"] == "syn-ack" {
-            line["seen"]["packet"] = "datagram".into();
+            line["seen"]["packet"] = "sctp-init".into();
         }
         vec![line]
     });

@@ -14,6 +14,7 @@ mod soak;
 mod start;
 mod throughput;
 mod tools;
+mod udp;
 
 use std::{fs, thread};
 
@@ -21,7 +22,7 @@ use anyhow::{Result, ensure};
 
 type Benchmark = (&'static str, fn() -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 13] = [
+const BENCHMARKS: [Benchmark; 14] = [
     ("start", start::run),
     ("drop-report", drop_report::run),
     ("overhead", overhead::run),
@@ -29,6 +30,7 @@ const BENCHMARKS: [Benchmark; 13] = [
     ("busy", busy::run),
     ("block-list", block_list::run),
     ("flood", flood::run),
+    ("udp", udp::run),
     ("keys", keys::run),
     ("explain", explain::run),
     ("ports", ports::run),

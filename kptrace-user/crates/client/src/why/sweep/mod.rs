@@ -9,6 +9,7 @@ use kubernetes::{api::describe, pods, policy::Policies};
 use model::{
     check::{State, Verdict},
     culprit::Culprit,
+    net::Protocol,
     report::CauseCode,
     text,
 };
@@ -43,18 +44,19 @@ pub async fn sweep(agents: &mut Agents, Options { timeout, request }: Options) -
         addresses: post.addresses.clone(),
         has_agent: post.host.is_ok(),
     };
-    let sweep = plan::plan(&Vec::from_iter(roster.posts.iter().map(node)), &pods, &catalog, &policies);
-    limits.extend(sweep.limits);
-
-    let mut traced = roster.clone();
-    traced.posts.retain(|post| sweep.selection.contains_key(&post.node));
-    let from_pods = async {
+    let nodes = Vec::from_iter(roster.posts.iter().map(node));
+    let [mut sweep, dns] = Protocol::FOLLOWED.map(|protocol| plan::plan(protocol, &nodes, &pods, &catalog, &policies));
+    limits.append(&mut sweep.limits);
+    let run = async |sweep: plan::Sweep| {
+        let mut traced = roster.clone();
+        traced.posts.retain(|post| sweep.selection.contains_key(&post.node));
         match sweep.plans.is_empty() {
             true => Ok(None),
             false => round::run(traced, request.clone(), sweep.selection, sweep.plans, timeout).await.map(Some),
         }
     };
-    let (from_pods, grid) = tokio::join!(from_pods, check::run(roster, request.clone(), timeout));
+    let (from_pods, dns, grid) =
+        tokio::join!(run(sweep), run(dns), check::run(roster.clone(), request.clone(), timeout));
     let (mut grid, mut tries) = (grid?, Vec::new());
     let mut absent = std::mem::take(&mut grid.absent);
     if let Some(outcome) = from_pods? {
@@ -63,6 +65,16 @@ pub async fn sweep(agents: &mut Agents, Options { timeout, request }: Options) -
         let others: Vec<_> =
             outcome.absent.into_iter().filter(|it| absent.iter().all(|known| known.node != it.node)).collect();
         absent.extend(others);
+    }
+    // An older agent cannot ask, which does not spoil the rest.
+    match dns {
+        Ok(Some(outcome)) => {
+            tries.extend(outcome.made.into_iter().filter(|made| made.probe.is_some()).map(Try::of));
+            let others = outcome.absent.into_iter().filter(|it| absent.iter().all(|known| known.node != it.node));
+            limits.extend(others.map(|it| format!("DNS was not tried from {}: {}", it.node, it.reason)));
+        }
+        Ok(None) => {}
+        Err(error) => limits.push(format!("DNS was not tried: {error:#}")),
     }
     if tries.iter().any(Try::is_fault) {
         sleep(CONTROLLER_LAG).await;

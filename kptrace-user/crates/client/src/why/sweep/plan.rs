@@ -1,6 +1,7 @@
 //! Decides which pods connect to what. It is pure.
 //!
 //! Each node has a few sources, and each source a few targets: two ClusterIPs, and pods on the next two nodes of a ring.
+//! In UDP the targets are the cluster's DNS and its pods.
 //! So the work grows linearly with the nodes. A connection that a NetworkPolicy would deny is not planned.
 
 use std::{
@@ -9,14 +10,14 @@ use std::{
     sync::Arc,
 };
 
-use kubernetes::{Catalog, pods::Pod, policy::Policies};
+use kubernetes::{Catalog, Port, pods::Pod, policy::Policies};
 use model::{
     check::Endpoint,
     facts::{
         ObjectName,
         cluster::{self, Role},
     },
-    net::Address,
+    net::{Address, Protocol},
     report::Service,
     text,
 };
@@ -33,6 +34,7 @@ const PODS_A_NODE: usize = 2;
 const CANDIDATES: usize = 32;
 /// Each node that has one of a Service's endpoints must look for it.
 const MAX_ENDPOINTS: usize = 8;
+const MAX_DNS_ENDPOINTS: usize = 64;
 
 pub struct Node {
     pub name: SmolStr,
@@ -56,6 +58,7 @@ struct Way {
 }
 
 struct Cluster<'a> {
+    protocol: Protocol,
     pods: HashMap<&'a ObjectName, &'a Pod>,
     policies: &'a Policies,
     cluster_ips: Vec<Way>,
@@ -63,8 +66,8 @@ struct Cluster<'a> {
     servers: Vec<(SmolStr, Vec<Way>)>,
 }
 
-pub fn plan(nodes: &[Node], pods: &[Pod], catalog: &Catalog, policies: &Policies) -> Sweep {
-    let (cluster, mut sweep) = (Cluster::new(pods, catalog, policies), Sweep::default());
+pub fn plan(protocol: Protocol, nodes: &[Node], pods: &[Pod], catalog: &Catalog, policies: &Policies) -> Sweep {
+    let (cluster, mut sweep) = (Cluster::new(protocol, pods, catalog, policies), Sweep::default());
     let mut clients = HashMap::<_, Vec<_>>::new();
     for pod in pods.iter().filter(|pod| pod.own_address().is_some() && pod.state == "Running" && !pod.is_terminating) {
         clients.entry(pod.node.as_ref()).or_default().push(pod);
@@ -101,7 +104,7 @@ pub fn plan(nodes: &[Node], pods: &[Pod], catalog: &Catalog, policies: &Policies
                 }
             }
             let (service, endpoint) = (Some(way.service.clone()), way.endpoint().cloned());
-            sweep.plans.push(Plan { source: source.clone(), destination: way.address, service, endpoint });
+            sweep.plans.push(Plan { protocol, source: source.clone(), destination: way.address, service, endpoint });
         }
     }
     let limit = |words: &str, nodes: Vec<_>| (!nodes.is_empty()).then(|| format!("{words} {}", text::list(nodes)));
@@ -112,7 +115,7 @@ pub fn plan(nodes: &[Node], pods: &[Pod], catalog: &Catalog, policies: &Policies
 
 /// Every endpoint that kube-proxy should use.
 pub fn ready(catalog: &Catalog) -> HashSet<Address> {
-    let ports = catalog.services.iter().flat_map(|(name, service)| service.tcp_ports().map(move |port| (name, port)));
+    let ports = catalog.services.iter().flat_map(|(name, service)| service.ports.iter().map(move |port| (name, port)));
     ports
         .flat_map(|(name, port)| catalog.endpoints(name, port))
         .filter(|it| it.is_usable)
@@ -128,12 +131,18 @@ impl Way {
 }
 
 impl<'a> Cluster<'a> {
-    fn new(pods: &'a [Pod], catalog: &Catalog, policies: &'a Policies) -> Self {
+    fn new(protocol: Protocol, pods: &'a [Pod], catalog: &Catalog, policies: &'a Policies) -> Self {
         let pods: HashMap<_, _> = pods.iter().map(|pod| (&pod.name, pod)).collect();
         let (mut cluster_ips, mut servers, mut seen) = (Vec::new(), BTreeMap::<_, Vec<_>>::new(), HashSet::new());
-        for (name, spec, port) in
-            catalog.services.iter().filter_map(|(name, it)| Some((name, it, it.tcp_ports().next()?)))
-        {
+        // Other DNS servers are not there for the pods to ask.
+        let can_be_tried = |name: &ObjectName, port: &Port| {
+            protocol == Protocol::Tcp || port.is_dns && name.namespace == "kube-system"
+        };
+        let ports = catalog
+            .services
+            .iter()
+            .filter_map(|(name, it)| Some((name, it, it.ports_of(protocol).find(|port| can_be_tried(name, port))?)));
+        for (name, spec, port) in ports {
             let service = Service { name: name.clone(), port_name: port.name.clone(), source: cluster::Source::Api };
             let listed = catalog.endpoints(name, port);
             let ready: Vec<_> =
@@ -161,7 +170,10 @@ impl<'a> Cluster<'a> {
                 let address = Address { ip: *ip, port: port.port };
                 let endpoints: Vec<_> =
                     ready.iter().filter(|it| it.address.family() == address.family()).cloned().collect();
-                if (1..=MAX_ENDPOINTS).contains(&endpoints.len()) {
+                // DNS without an endpoint is a fault of the whole cluster.
+                if (1..=MAX_ENDPOINTS).contains(&endpoints.len())
+                    || protocol == Protocol::Udp && endpoints.len() <= MAX_DNS_ENDPOINTS
+                {
                     cluster_ips.push(Way { service: service.clone(), address, endpoints });
                 }
             }
@@ -171,7 +183,7 @@ impl<'a> Cluster<'a> {
         if cluster_ips.iter().any(has_pods) {
             cluster_ips.retain(has_pods);
         }
-        Self { pods, policies, cluster_ips, servers: Vec::from_iter(servers) }
+        Self { protocol, pods, policies, cluster_ips, servers: Vec::from_iter(servers) }
     }
 
     /// `place` is that of its node, by which the sources spread over the Services.
@@ -179,7 +191,8 @@ impl<'a> Cluster<'a> {
         let is_open = |way: &&Way| {
             way.endpoints.iter().all(|endpoint| {
                 let pod = endpoint.pod.as_ref().and_then(|pod| self.pods.get(&pod.name).copied());
-                connection(source, endpoint.address, pod).is_some_and(|connection| self.policies.allow(&connection))
+                connection(source, self.protocol, endpoint.address, pod)
+                    .is_some_and(|connection| self.policies.allow(&connection))
             })
         };
         let cluster_ips = from(&self.cluster_ips, place * SERVICES).take(CANDIDATES).filter(is_open).take(SERVICES);

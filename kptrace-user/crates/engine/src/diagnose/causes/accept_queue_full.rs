@@ -2,6 +2,7 @@ use model::report::{Outcome, Scope};
 
 use super::*;
 use crate::diagnose::words;
+use model::net::Protocol;
 
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Server, find), Finder::describes(Stage::Server, was_full)];
 
@@ -34,7 +35,10 @@ fn find(case: &Case) -> Option<Cause> {
 
 /// A live server empties its queue long before the SYN counts as unanswered, and most kernels show no drop.
 fn was_full(case: &Case) -> Option<Cause> {
-    if case.assessment.outcome != Outcome::Unanswered || !case.transmission.reply.is_empty() {
+    if case.protocol() != Protocol::Tcp
+        || case.assessment.outcome != Outcome::Unanswered
+        || !case.transmission.reply.is_empty()
+    {
         return None;
     }
     let (scope, namespace) = case.server()?;

@@ -21,7 +21,7 @@ fn find(case: &Case) -> Option<Cause> {
 fn no_virtual_service(case: &Case) -> Option<Cause> {
     let is_node_port = match &case.intent {
         Some(_) => case.untranslated()?.role == Role::NodePort,
-        None => !case.is_answered() && case.server().is_some() && case.is_for_node(),
+        None => !case.may_have_worked() && case.server().is_some() && case.is_for_node(),
     };
     let balancing =
         ipvs::balancing(case).filter(|it| is_node_port && it.service.is_none() && !it.elsewhere.is_empty())?;
@@ -35,6 +35,7 @@ fn no_virtual_service(case: &Case) -> Option<Cause> {
 }
 
 fn other_family(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let (port, family) = (case.destination().port, case.family());
     let (name, evidence) = match &case.intent {
         Some(_) => {
@@ -44,14 +45,15 @@ fn other_family(case: &Case) -> Option<Cause> {
             }
             (&service.name, format!("The Service's ipFamilies are {}.", text::list(&service.families)))
         }
-        None if case.is_answered() || case.server().is_none() || !case.is_for_node() => return None,
+        None if case.may_have_worked() || case.server().is_none() || !case.is_for_node() => return None,
         None => {
             let ip = if family == Family::Ipv4 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
             let entry = case.facts.proxy(Address { ip, port }).known()?.as_ref()?.entries.first()?;
             (&entry.service, format!("kube-proxy has {} rules for this port, and no {family} ones.", Family::of(ip)))
         }
     };
-    let summary = format!("{name} serves NodePort {port}, but not over {family}, so no rule translates this SYN.");
+    let summary =
+        format!("{name} serves NodePort {port}, but not over {family}, so no rule translates this {request}.");
     let fix = Fix::new(
         "Connect to the node's address of the other family, or make the Service dual-stack (spec.ipFamilyPolicy: PreferDualStack).",
     );

@@ -6,7 +6,7 @@ use model::{
         evaluation::{Finding, Limit},
         rules::Action,
     },
-    net::{Hook, Tuple},
+    net::{Hook, Protocol, Tuple},
     text,
 };
 use rules::owner::Meaning;
@@ -17,6 +17,7 @@ use crate::diagnose::{allow, counted, decision::Decision, inference, ipvs, near_
 pub const FINDERS: &[Finder] = &[Finder::describes(Stage::Netfilter, find)];
 
 pub fn find(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let dropped = case.netfilter_drop()?;
     let answer = case.transmission.reply_packet().filter(|_| dropped.direction() == Direction::Request);
     let has_reject_rule =
@@ -29,12 +30,12 @@ pub fn find(case: &Case) -> Option<Cause> {
     let packet = dropped.packet_name();
     let lead = match dropped.direction() {
         Direction::Request if ipvs::balancer(case).is_some() => {
-            format!("IPVS sends the SYN to {}, then ", case.target_name())
+            format!("IPVS sends the {request} to {}, then ", case.target_name())
         }
         Direction::Request if case.transmission.dnat.is_some() => {
-            format!("This node translates the SYN to {}, then ", case.target_name())
+            format!("This node translates the {request} to {}, then ", case.target_name())
         }
-        Direction::Request => "The SYN reaches this node, then ".into(),
+        Direction::Request => format!("The {request} reaches this node, then "),
         Direction::Reply => format!("{} answers, then ", case.target_name()),
     };
     let object = if dropped.seen.tunnel.is_none() && dropped.direction() == Direction::Request {
@@ -135,7 +136,7 @@ fn without_rule(case: &Case, dropped: PacketDrop, cause: Cause) -> Cause {
     }
     let hook = dropped.known_hook().map(|hook| format!(" on {hook}")).unwrap_or_default();
     let by_counters = format!("the rule{hook} whose counter rises with each try (iptables-save -c, nft list ruleset)");
-    let find = match case.start.setup.rule_trace {
+    let find = match case.start.setup.rule_trace || case.protocol() == Protocol::Udp {
         true => format!("Find {by_counters}."),
         false => format!(
             "Watch again with --trace-rules, which has the kernel name any rule that is not in a legacy table. Or find {by_counters}."
@@ -151,12 +152,13 @@ fn tunnel_evidence(dropped: PacketDrop) -> Option<String> {
 }
 
 fn traffic(case: &Case, dropped: PacketDrop) -> String {
+    let protocol = case.protocol().name();
     let (target, is_forwarded) = (words::address(case.target()), dropped.known_hook() == Some(Hook::Forward));
     match dropped.seen.tunnel.map(|tunnel| tunnel.outer.tuple.destination.port) {
         Some(0) => "IPIP between all nodes".into(),
         Some(port) => format!("UDP port {port} between all nodes"),
         None if is_forwarded => format!("forwarded traffic to the pods (here {target})"),
-        None => format!("TCP port {}", dropped.seen.request_tuple().destination.port),
+        None => format!("{protocol} port {}", dropped.seen.request_tuple().destination.port),
     }
 }
 

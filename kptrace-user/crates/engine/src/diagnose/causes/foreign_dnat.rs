@@ -11,6 +11,7 @@ use crate::diagnose::{allow, decision::Decision, format_1, hook_query, ipvs, wor
 pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::Translation, find)];
 
 fn find(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let (target, intent) = (case.transmission.dnat?, case.intent.as_ref().filter(|intent| intent.wants_translation())?);
     if intent.endpoint(target).is_some() || case.translation.as_ref().is_some_and(|rule| rule.is_kube_proxys()) {
         return None;
@@ -29,7 +30,8 @@ fn find(case: &Case) -> Option<Cause> {
     }
     let target = words::address(target);
     let who = case.translation.as_ref().map_or("a rule that is not kube-proxy's".into(), |rule| rule.name());
-    let summary = format!("The SYN was meant for {}, but {who} translated it first, to {target}.", intent.service.name);
+    let summary =
+        format!("The {request} was meant for {}, but {who} translated it first, to {target}.", intent.service.name);
     let advice = format!(
         "Two things claim port {}: move one of them to another port, or remove that rule.",
         case.destination().port
@@ -41,7 +43,7 @@ fn find(case: &Case) -> Option<Cause> {
         {
             // An accept ends only this nat chain, and another backend's then has its turn.
             let target = if case.proxy()?.backend == rule.backend() { kube_proxy::SERVICES } else { "ACCEPT" };
-            let jump = format!("-p tcp --dport {} -j {target}", case.destination().port);
+            let jump = format!("-p {} --dport {} -j {target}", case.protocol(), case.destination().port);
             let fix = Fix::new(format!("{advice} Until then, this gives the port to the Service."));
             allow::insert_iptables(case, fix, &rule.id.chain.table.chain(rule.base_chain()), &jump)
                 .lasting(raw::UNTIL_RELOAD)

@@ -9,6 +9,7 @@ use super::*;
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Forwarding, find)];
 
 fn find(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let dropped =
         case.non_netfilter_drop().filter(|dropped| matches!(dropped.reason(), "IP_INADDRERRORS" | "NOT_SPECIFIED"))?;
     dropped.before.filter(|before| matches!(before.place, Place::Passed(Hook::Prerouting) | Place::Received))?;
@@ -22,7 +23,7 @@ fn find(case: &Case) -> Option<Cause> {
     let setting = forwarding_switch(to.family(), &input.name, is_off)?;
     let what = match dropped.direction() {
         Direction::Request if case.transmission.dnat.is_some() => {
-            format!("This node translates the SYN to {}", case.target_name())
+            format!("This node translates the {request} to {}", case.target_name())
         }
         _ => format!("The {} is bound for {}", dropped.packet_name(), to.ip),
     };

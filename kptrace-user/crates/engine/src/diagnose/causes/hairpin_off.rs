@@ -6,14 +6,15 @@ use super::*;
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Bridge, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = &case.transmission.request;
+    let request = case.protocol().request();
     if case.transmission.dnat?.ip != case.client().ip || case.server().is_some() || !case.transmission.reply.is_empty()
     {
         return None;
     }
-    let port = case.link(request.inputs().next()?.index).filter(|link| link.hairpin == Some(false))?;
+    let port =
+        case.link(case.transmission.request.inputs().next()?.index).filter(|link| link.hairpin == Some(false))?;
     let summary = format!(
-        "The Service sent this pod's SYN back to the pod itself, but hairpin mode is off on its bridge port {}, so the bridge discards it.",
+        "The Service sent this pod's {request} back to the pod itself, but hairpin mode is off on its bridge port {}, so the bridge discards it.",
         port.name
     );
     let set = |state| format!("ip link set dev {} type bridge_slave hairpin {state}", text::word(&port.name));
@@ -23,6 +24,6 @@ fn find(case: &Case) -> Option<Cause> {
     .command(set("on"), set("off"))
     .lasting("Lasts as long as this pod.");
     let cause = Cause::new(CauseCode::HairpinOff, Certainty::Observed, summary)
-        .because(format!("The SYN came in by {}, and never left by it.", port.name));
+        .because(format!("The {request} came in by {}, and never left by it.", port.name));
     Some(cause.also(case.packet_drop().and_then(|dropped| words::drop_evidence(case, dropped))).fix(fix))
 }

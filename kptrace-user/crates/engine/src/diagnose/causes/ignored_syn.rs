@@ -4,6 +4,7 @@ use model::report::Outcome;
 
 use super::*;
 use crate::diagnose::words;
+use model::net::Protocol;
 
 pub const FINDERS: &[Finder] =
     &[Finder::stops(Stage::Server, syn_queue_full), Finder::stops(Stage::Server, port_reuse)];
@@ -21,9 +22,11 @@ const OF_OLD_CONNECTION: [&str; 6] = [
 ];
 
 fn syn_queue_full(case: &Case) -> Option<Cause> {
-    let (_, namespace) = case
-        .server()
-        .filter(|_| case.transmission.reply.is_empty() && case.assessment.outcome == Outcome::Unanswered)?;
+    let (_, namespace) = case.server().filter(|_| {
+        case.transmission.reply.is_empty()
+            && case.assessment.outcome == Outcome::Unanswered
+            && case.protocol() == Protocol::Tcp
+    })?;
     let listener = case.listener(namespace, case.target()).filter(|listener| !listener.is_full())?;
     let facts = case.lenient_with_old_recordings().facts.inside(namespace);
     (*facts.sysctl(SYN_COOKIES.into()).known()? == Some(0)).then_some(())?;

@@ -16,6 +16,7 @@ fn is_in_client(case: &Case) -> bool {
 }
 
 fn stopped_by_rule(case: &Case) -> Option<Cause> {
+    let Names { protocol, request, .. } = case.names();
     let dropped = case.netfilter_drop().filter(|dropped| !dropped.is_on_node())?;
     let pod = case.in_pod()?;
     let (verdict, dropped) = (pod.verdict.as_ref()?, pod.packet_drop().unwrap_or(dropped));
@@ -25,11 +26,11 @@ fn stopped_by_rule(case: &Case) -> Option<Cause> {
     let (packet, rule) = (dropped.packet_name(), verdict.name());
     let summary = match is_in_client(case) {
         true => format!("Inside the client, {}, {rule} {verb} the {packet}.", pods::client_name(case)),
-        false => format!("The SYN reaches {}. Inside the pod, {rule} {verb} the {packet}.", case.target_name()),
+        false => format!("The {request} reaches {}. Inside the pod, {rule} {verb} the {packet}.", case.target_name()),
     };
     let mut fix: Fix = allow::in_pod(&pod, dropped, verdict).into();
     fix.summary = format!(
-        "Allow TCP port {} in whatever writes the pod's rules, such as an init container or a VPN sidecar.",
+        "Allow {protocol} port {} in whatever writes the pod's rules, such as an init container or a VPN sidecar.",
         pod.target().port
     );
     let cause = Cause::new(code, Certainty::Inferred, summary).at(dropped).because(verdict.trail_evidence(&packet));
@@ -61,7 +62,9 @@ fn in_client(case: &Case) -> Option<Cause> {
 }
 
 fn stopped_by_some_rule(case: &Case, pod: &Case, dropped: PacketDrop) -> Cause {
-    let summary = format!("Inside the client, {}, the pod's own firewall stops the SYN.", pods::client_name(case));
+    let request = case.protocol().request();
+    let summary =
+        format!("Inside the client, {}, the pod's own firewall stops the {request}.", pods::client_name(case));
     let cause = Cause::new(CauseCode::FirewallDrop, Certainty::Inferred, summary).at(dropped);
     let candidates = pod.suspects.names().into_iter().map(|name| format!("It may have been {name}."));
     cause.because("Netfilter dropped it before it left the pod.").also(candidates).fix(firewall::pod_fix(case, dropped))

@@ -6,13 +6,14 @@ use crate::diagnose::{drop_reasons, words};
 pub const FINDERS: &[Finder] = &[Finder::describes(Stage::End, find)];
 
 pub fn find(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     if case.is_answered() {
         return None;
     }
     let Some(dropped) = case.packet_drop() else {
         let reply = case.transmission.reply_packet().filter(|_| case.transmission.is_replied)?;
         let summary =
-            format!("The SYN for {} was refused ({reply}), and kptrace could not see why.", case.target_name());
+            format!("The {request} for {} was refused ({reply}), and kptrace could not see why.", case.target_name());
         return Some(
             Cause::new(CauseCode::KernelDrop, Certainty::Inferred, summary)
                 .because("No drop was seen.")

@@ -4,11 +4,13 @@ mod accept_queue_full;
 mod address_not_served;
 mod asymmetric_route;
 mod bad_checksum;
+mod conntrack_clash;
 mod conntrack_full;
 mod failed_connect;
 mod firewall;
 mod foreign_dnat;
 mod forwarding_disabled;
+mod fragments_lost;
 mod hairpin_off;
 mod ignored_syn;
 mod in_pod;
@@ -25,15 +27,19 @@ mod no_reply;
 mod no_route;
 mod no_servers;
 mod not_masqueraded;
+mod protocol_mismatch;
 mod proxy_not_visible;
+mod receive_buffer_full;
 mod remote_error;
 mod reply_lost;
 mod reply_misrouted;
 mod reply_not_translated;
+mod reply_wrong_source;
 mod reset;
 mod reverse_path_filter;
 mod routing_loop;
 mod rules_missing;
+mod server_silent;
 mod snat_exhausted;
 mod source_range;
 mod stale_conntrack;
@@ -44,21 +50,30 @@ mod tunnel;
 mod untracked;
 mod wrong_mac;
 mod wrong_pod;
-pub(super) mod wrong_service_port;
+mod wrong_service_port;
 
 use std::sync::LazyLock;
 
-use model::report::{Cause, CauseCode, Certainty, Direction, Fix};
+use model::report::{Cause, CauseCode, Certainty, Direction, Fix, Service};
 
 use super::{
     assessment::Extent,
-    case::Case,
+    case::{Case, Names},
     decision::Basis,
     ranking::{self, Finder, Stage},
 };
 use crate::attempt::PacketDrop;
 
 pub use forwarding_disabled::forwarding_switch;
+
+/// The Service that a cause is about, although the destination is none of its ports.
+pub fn service_missed(case: &Case, code: CauseCode) -> Option<Service> {
+    match code {
+        CauseCode::WrongServicePort => wrong_service_port::service_at_address(case),
+        CauseCode::ProtocolMismatch => protocol_mismatch::service(case),
+        _ => None,
+    }
+}
 
 /// Each list is in the order of its finders' ranks.
 pub fn finders(extent: Extent) -> &'static [&'static Finder] {
@@ -76,10 +91,12 @@ pub static ALL_FINDERS: LazyLock<Vec<&Finder>> = LazyLock::new(|| {
         accept_queue_full::FINDERS,
         address_not_served::FINDERS,
         bad_checksum::FINDERS,
+        conntrack_clash::FINDERS,
         conntrack_full::FINDERS,
         firewall::FINDERS,
         foreign_dnat::FINDERS,
         forwarding_disabled::FINDERS,
+        fragments_lost::FINDERS,
         hairpin_off::FINDERS,
         ignored_syn::FINDERS,
         in_pod::FINDERS,
@@ -96,15 +113,19 @@ pub static ALL_FINDERS: LazyLock<Vec<&Finder>> = LazyLock::new(|| {
         no_route::FINDERS,
         no_servers::FINDERS,
         not_masqueraded::FINDERS,
+        protocol_mismatch::FINDERS,
+        receive_buffer_full::FINDERS,
         proxy_not_visible::FINDERS,
         remote_error::FINDERS,
         reply_lost::FINDERS,
         reply_misrouted::FINDERS,
         reply_not_translated::FINDERS,
+        reply_wrong_source::FINDERS,
         reset::FINDERS,
         reverse_path_filter::FINDERS,
         routing_loop::FINDERS,
         rules_missing::FINDERS,
+        server_silent::FINDERS,
         snat_exhausted::FINDERS,
         source_range::FINDERS,
         stale_conntrack::FINDERS,

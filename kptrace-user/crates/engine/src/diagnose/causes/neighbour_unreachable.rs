@@ -24,23 +24,24 @@ pub const FINDERS: &[Finder] =
     &[Finder::stops(Stage::NextHop, for_request), Finder::stops(Stage::ReplyNextHop, for_reply)];
 
 pub fn for_request(case: &Case) -> Option<Cause> {
-    let is_request = !case.transmission.has_syn_ack();
+    let is_request = !case.transmission.has_answer();
     is_request
         .then(|| wrong_pod::unplugged(case).or_else(|| toward_the_target(case)).or_else(|| toward_an_endpoint(case)))?
 }
 
 pub fn for_reply(case: &Case) -> Option<Cause> {
-    case.transmission.has_syn_ack().then(|| toward_the_target(case))?
+    case.transmission.has_answer().then(|| toward_the_target(case))?
 }
 
 /// Without hooks, a SYN-ACK that waits for its next hop has not been seen at all.
 pub fn for_unsent_reply(case: &Case) -> Option<Cause> {
-    let is_ignored = case.assessment.outcome == Outcome::Unanswered && case.transmission.reply.is_empty();
+    let answer = case.protocol().answer();
+    let is_ignored = case.is_unanswered() && case.transmission.reply.is_empty();
     let question = Question { from: case.target().ip, to: case.client().ip, mark: model::net::Mark(0), input: "lo" };
     let Choice::Route(_, route) = is_ignored.then(|| routing::choose_route(case, &question))?? else { return None };
     let hop = route.gateway.unwrap_or(question.to);
     let state = case.facts.neighbour((route.device?, hop)).known()?.filter(|state| *state != NeighbourState::Known)?;
-    let summary = format!("The next hop {hop} does not answer {}, so the SYN-ACK cannot be sent.", protocol(hop));
+    let summary = format!("The next hop {hop} does not answer {}, so the {answer} cannot be sent.", protocol(hop));
     let cause = Cause::new(CauseCode::NeighbourUnreachable, Certainty::Inferred, summary).on_reply();
     Some(cause.because(format!("Its neighbour entry is {}.", state_name(state))).fix(Fix::new(check_the_gateway(hop))))
 }
@@ -106,6 +107,7 @@ fn is_unreachable_from_here(case: &Case) -> bool {
 /// Without hooks, a SYN that waits for ARP is last seen before its DNAT, and its drop comes from a timer
 /// in which the kernel may skip the tracepoint. The neighbour table shows the wait in either case.
 fn toward_an_endpoint(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let is_waiting = case.assessment.outcome == Outcome::Unanswered
         && unseen::has_vanished(case)
         && case.transmission.reply.is_empty();
@@ -135,7 +137,7 @@ fn toward_an_endpoint(case: &Case) -> Option<Cause> {
         format!("{}{device}", hop.ip)
     };
     let summary = format!(
-        "The SYN has not left this node, and on the way to the endpoints of {} there is no answer to {} from {}.",
+        "The {request} has not left this node, and on the way to the endpoints of {} there is no answer to {} from {}.",
         intent.service.name,
         protocol(first.ip),
         text::list(hops.iter().map(name))

@@ -13,6 +13,7 @@ fn find(case: &Case) -> Option<Cause> {
 }
 
 pub fn tell(case: &Case, dropped: PacketDrop, plugin: &str, certainty: Certainty, evidence: Option<String>) -> Cause {
+    let Names { protocol, request, .. } = case.names();
     let source = dropped.seen.request_tuple().source.ip;
     let is_client = source == case.client().ip;
     let source = words::ip(source, "the client");
@@ -26,13 +27,13 @@ pub fn tell(case: &Case, dropped: PacketDrop, plugin: &str, certainty: Certainty
         format!("The policy saw the source {source}.")
     } else {
         format!(
-            "The policy saw the source {source}. If the SYN came through a NodePort, that is a node's address and not the client's."
+            "The policy saw the source {source}. If the {request} came through a NodePort, that is a node's address and not the client's."
         )
     };
     let scope =
         case.intent.as_ref().map_or("-A".into(), |intent| format!("-n {}", text::word(&intent.service.name.namespace)));
     let fix = Fix::new(format!(
-        "Allow {source} to reach TCP port {} in the policies that select either end: kubectl get networkpolicies {scope}",
+        "Allow {source} to reach {protocol} port {} in the policies that select either end: kubectl get networkpolicies {scope}",
         case.target().port
     ));
     let cause = Cause::new(CauseCode::NetworkPolicy, certainty, summary).at(dropped);

@@ -17,6 +17,7 @@ const RECENT: Duration = Duration::from_secs(3);
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Translation, find)];
 
 fn find(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let dropped = case.netfilter_drop().filter(|dropped| dropped.direction() == Direction::Request);
     let intent = case.untranslated().filter(|_| !case.is_answered())?;
     let is_its_rule = case.verdict.as_ref().is_some_and(|verdict| verdict.refusal() == Some(Refusal::NoEndpoints));
@@ -33,9 +34,12 @@ fn find(case: &Case) -> Option<Cause> {
     let name = &intent.service.name;
     let summary = match dropped {
         Some(_) => {
-            format!("{name} has no ready endpoint, so the SYN is {}.", if is_rejected { "rejected" } else { "dropped" })
+            format!(
+                "{name} has no ready endpoint, so the {request} is {}.",
+                if is_rejected { "rejected" } else { "dropped" }
+            )
         }
-        None => format!("{name} has no ready endpoint, so nothing translates the SYN."),
+        None => format!("{name} has no ready endpoint, so nothing translates the {request}."),
     };
     let (why, advice) = why(case, intent);
     let cause =
@@ -48,16 +52,19 @@ fn find(case: &Case) -> Option<Cause> {
 
 /// kube-proxy's reject may be gone before the rules are read.
 fn for_a_moment(case: &Case, intent: &Intent, dropped: PacketDrop) -> Option<Cause> {
+    let request = case.protocol().request();
     let is_recent = |until: &Moment| case.attempt.started().since(*until) < RECENT;
     let has_lost_endpoint = intent.port?.former_endpoints.iter().any(|(until, _)| is_recent(until));
     if case.verdict.is_some() || case.transmission.reply.is_empty() || !has_lost_endpoint {
         return None;
     }
-    let summary =
-        format!("{} seems to have had no ready endpoint for a moment, so the SYN was rejected.", intent.service.name);
+    let summary = format!(
+        "{} seems to have had no ready endpoint for a moment, so the {request} was rejected.",
+        intent.service.name
+    );
     let cause = Cause::new(CauseCode::NoEndpoints, Certainty::Inferred, summary).at(dropped).because(
-        "No rule translated the SYN, and the one that rejected it is not known. The Service's endpoints changed at about \
-         that time, and kube-proxy's rules have one now.",
+        format!("No rule translated the {request}, and the one that rejected it is not known. The Service's endpoints changed at about \
+         that time, and kube-proxy's rules have one now."),
     );
     Some(cause.fix(Fix::new(
         "Keep a pod ready while others are replaced, with more replicas or a rollout's maxUnavailable of 0.",

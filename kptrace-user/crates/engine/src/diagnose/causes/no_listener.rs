@@ -1,5 +1,7 @@
 use model::{
+    event::Packet,
     facts::cluster::{PortKind, Source},
+    net::Protocol,
     report::Scope,
 };
 
@@ -8,7 +10,8 @@ use super::*;
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::LocalDelivery, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    if case.intent.is_some() || case.transmission.dnat.is_some() || case.transmission.has_syn_ack() {
+    let Names { protocol, request, .. } = case.names();
+    if case.intent.is_some() || case.transmission.dnat.is_some() || case.transmission.has_answer() {
         return None;
     }
     let (destination, (Scope::Node, namespace)) = (case.destination(), case.server()?) else { return None };
@@ -20,12 +23,12 @@ fn find(case: &Case) -> Option<Cause> {
     }
     if let Some(listener) = case.listener(namespace, destination) {
         let owner = case.owner_name(listener.socket);
-        let summary = format!("No socket took the SYN for {destination}, though {owner} listens there now.");
+        let summary = format!("No socket took the {request} for {destination}, though {owner} listens there now.");
         let fix = Fix::new(
             "If the process had only just started, try again. Otherwise look for a socket that is bound to one device.",
         );
         let cause = Cause::new(CauseCode::NoListener, Certainty::Inferred, summary);
-        return Some(cause.because("The SYN reached the node's TCP untranslated.").fix(fix));
+        return Some(cause.because(format!("The {request} reached the node's {protocol} untranslated.")).fix(fix));
     }
     let port = destination.port;
     let elsewhere = listeners.iter().filter(|listener| listener.address.port == port && !listener.takes(destination));
@@ -56,13 +59,16 @@ fn find(case: &Case) -> Option<Cause> {
     let summary = match other_protocol(case) {
         Some((other, instead)) => {
             advice = instead;
-            format!("{other}, and no TCP socket listens on {destination}.")
+            format!("{other}, and no {protocol} socket listens on {destination}.")
         }
         None => format!("{claim} port {port} on this node, and no socket listens on {destination}."),
     };
-    let reply = case.transmission.reply_packet().map(|reply| format!("The node answered with a {reply}."));
+    let reply = case
+        .transmission
+        .reply_packet()
+        .map(|reply| format!("The node answered with {} {reply}.", if reply == Packet::Reset { "a" } else { "an" }));
     let cause = Cause::new(CauseCode::NoListener, Certainty::Observed, summary)
-        .because("The SYN reached the node's TCP untranslated.");
+        .because(format!("The {request} reached the node's {protocol} untranslated."));
     Some(cause.also(reply).also(evidence).also(doubt).fix(Fix::new(advice)))
 }
 
@@ -91,5 +97,6 @@ fn other_protocol(case: &Case) -> Option<(String, String)> {
         }
     }?;
     let advice = format!("Send {protocol}, or give {service} a TCP port with the same nodePort.");
-    (protocol != "TCP").then(|| (format!("NodePort {port} of {service} is {protocol} only"), advice))
+    (protocol != "TCP" && case.protocol() == Protocol::Tcp)
+        .then(|| (format!("NodePort {port} of {service} is {protocol} only"), advice))
 }

@@ -36,6 +36,7 @@ fn find(case: &Case) -> Option<Cause> {
 
 /// The summary, where the endpoints are, and the fix. `verb` says who stops the SYN, and how.
 pub fn tell(case: &Case, intent: &Intent, verb: &str) -> (String, Option<String>, Fix) {
+    let request = case.protocol().request();
     let is_internal = is_internal(case, intent);
     let policy = match is_internal {
         Some(true) => "internalTrafficPolicy",
@@ -67,7 +68,9 @@ pub fn tell(case: &Case, intent: &Intent, verb: &str) -> (String, Option<String>
             intent.kubectl("describe")
         );
         (
-            format!("{name} has {policy} Local, and kube-proxy finds no ready pod on this node, so {verb} the SYN."),
+            format!(
+                "{name} has {policy} Local, and kube-proxy finds no ready pod on this node, so {verb} the {request}."
+            ),
             Fix::new(advice),
         )
     } else {
@@ -81,7 +84,7 @@ pub fn tell(case: &Case, intent: &Intent, verb: &str) -> (String, Option<String>
             }
         };
         (
-            format!("{name} has {policy} Local and no ready pod on this node, so {verb} the SYN."),
+            format!("{name} has {policy} Local and no ready pod on this node, so {verb} the {request}."),
             Fix::new(advice)
                 .command(set("Cluster"), set("Local"))
                 .lasting("Changes the Service for the whole cluster, until its manifest is applied again."),

@@ -1,15 +1,17 @@
 use crate::diagnose::{pods, unseen};
 use model::{
     event::{PacketEvent, Place, TunnelKind, Verdict},
-    report::{Outcome, Scope},
+    report::{ExpectsReply, Scope},
 };
 
 use super::*;
+use crate::diagnose::words;
 
 pub const FINDERS: &[Finder] = &[Finder::describes(Stage::End, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    if case.assessment.outcome != Outcome::Unanswered {
+    let Names { protocol, request, .. } = case.names();
+    if !case.is_unanswered() {
         return None;
     }
     let last = case.transmission.last_path().last()?;
@@ -27,9 +29,9 @@ fn find(case: &Case) -> Option<Cause> {
             )
         }
         (_, Some((scope, _))) if case.transmission.reply.is_empty() => {
-            let place = if scope == Scope::Node { "this node's TCP".into() } else { case.target_name() };
+            let place = if scope == Scope::Node { format!("this node's {protocol}") } else { case.target_name() };
             (
-                format!("The SYN reached {place}, which sent no answer."),
+                format!("The {request} reached {place}, which sent no answer."),
                 Fix::new(
                     "Check there that the client can be routed to and answers ARP, and what nstat counts while you try.",
                 ),
@@ -37,9 +39,10 @@ fn find(case: &Case) -> Option<Cause> {
         }
         (Place::Sent, _) if !last.packet.is_reply() => left(case, last.event),
         _ if unseen::has_vanished(case) && case.transmission.reply.is_empty() => (
-            "The SYN arrived, and has neither left this node nor been dropped. Without netfilter programs, \
+            format!(
+                "The {request} arrived, and has neither left this node nor been dropped. Without netfilter programs, \
              its way in between cannot be seen."
-                .into(),
+            ),
             Fix::new(
                 "Look for a next hop that does not answer ARP (ip neigh), a full accept queue (ss -lnt), or an NFQUEUE.",
             ),
@@ -61,12 +64,16 @@ fn find(case: &Case) -> Option<Cause> {
         // Without hooks, nothing shows a tracepoint that was skipped.
         false => "No drop was seen on this node, and no loss of events was counted.",
     };
-    let cause = Cause::new(CauseCode::NoReply, Certainty::observed_if(!unseen::ends_after_postrouting(case)), summary)
-        .because(evidence);
+    // That a flow has had replies does not prove that this datagram needs one.
+    let is_sure = !unseen::ends_after_postrouting(case) && case.expects_reply() != Some(ExpectsReply::EarlierReply);
+    let cause = Cause::new(CauseCode::NoReply, Certainty::observed_if(is_sure), summary)
+        .because(evidence)
+        .also(words::why_reply_is_expected(case));
     Some(if last.packet.is_reply() { cause.on_reply() } else { cause }.fix(fix))
 }
 
 fn left(case: &Case, last: &PacketEvent) -> (String, Fix) {
+    let request = case.protocol().request();
     let (target, node) = (case.target_name(), case.far_node());
     let first = case.transmission.request.outputs().next();
     let name =
@@ -90,14 +97,17 @@ fn left(case: &Case, last: &PacketEvent) -> (String, Fix) {
         ),
         None => (format!("by {}", name(first)), "look at the routers and filters between the two".into()),
     };
-    let summary = format!("The SYN for {target} left this node {way}, and nothing came back.");
+    let summary = format!("The {request} for {target} left this node {way}, and nothing came back.");
     if node == *case.node_name() || pods::target_device(case).is_some() || is_on_pods_bridge(case) {
-        let advice = "The pod is on this node, and did not get the SYN. Check that it still runs with this address, and that the route and the neighbour entry for it lead to its device.";
+        let advice = format!(
+            "The pod is on this node, and did not get the {request}. Check that it still runs with this address, and that the route and the neighbour entry for it lead to its device."
+        );
         return (summary, Fix::new(advice));
     }
     (
         summary,
-        Fix::new(format!("Run this on {node}. If it sees no SYN, {between}.")).command(case.watch_command(), None),
+        Fix::new(format!("Run this on {node}. If it sees no {request}, {between}."))
+            .command(case.watch_command(), None),
     )
 }
 

@@ -2,8 +2,9 @@ use ipnet::IpNet;
 use model::{
     event::{Packet, Place},
     facts::node::{Route, RouteKind, RoutingRule},
+    net::Protocol,
     net::{Family, Hook, Mark},
-    report::{Outcome, Scope},
+    report::Scope,
 };
 
 use super::*;
@@ -28,8 +29,9 @@ pub fn refused_by_routing(case: &Case) -> Option<Cause> {
         case.packet_drop().filter(|dropped| dropped.is_on_node() && case.verdict.is_none() && !case.is_answered())?;
     let is_routing_step = match dropped.before.map(|before| &before.place) {
         Some(Place::Passed(Hook::Prerouting) | Place::Received | Place::Sent) => {
-            let has_reached_tcp =
-                dropped.direction() == Direction::Request && case.transmission.reply_packet() == Some(Packet::Reset);
+            let has_reached_tcp = dropped.direction() == Direction::Request
+                && (case.transmission.reply_packet() == Some(Packet::Reset)
+                    || case.protocol() == Protocol::Udp && case.server().is_some());
             case.netfilter_drop().is_none() && !dropped.reason().starts_with("TC_") && !has_reached_tcp
         }
         // A local packet is routed again after its DNAT, inside the hook.
@@ -124,7 +126,8 @@ fn despite_route(case: &Case, dropped: PacketDrop, route: &Route) -> Cause {
 
 /// TCP ignores a SYN that it could not answer, and no probe shows that.
 pub fn for_reply(case: &Case) -> Option<Cause> {
-    let is_ignored = case.assessment.outcome == Outcome::Unanswered && case.transmission.reply.is_empty();
+    let Names { protocol, request, answer, .. } = case.names();
+    let is_ignored = case.is_unanswered() && case.transmission.reply.is_empty();
     let tuple = case
         .transmission
         .request
@@ -137,24 +140,25 @@ pub fn for_reply(case: &Case) -> Option<Cause> {
     let cause = Cause::new(
         CauseCode::NoRoute,
         Certainty::Inferred,
-        format!("The SYN arrived, but {what}, so TCP cannot answer it."),
+        format!("The {request} arrived, but {what}, so {protocol} cannot answer it."),
     );
     Some(
         cause
             .on_reply()
-            .because("No SYN-ACK was made.")
+            .because(format!("No {answer} was made."))
             .fix(Fix::new(format!("Add a route to {to}, or a default route."))),
     )
 }
 
 /// A pod's address that only the default route covers, on a node whose pods are on an overlay.
 fn took_default_route(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let last = case
         .transmission
         .request
         .on_node()
         .next_back()
-        .filter(|last| last.tunnel.is_none() && case.transmission.dnat.is_some() && !case.is_answered())?;
+        .filter(|last| last.tunnel.is_none() && case.transmission.dnat.is_some() && !case.may_have_worked())?;
     let (target, output) = (case.target().ip, case.link(case.transmission.request.outputs().next()?.index)?);
     let pod_network = IpNet::new(target, if target.is_ipv4() { 16 } else { 32 }).ok()?;
     let has_pod_address =
@@ -183,7 +187,7 @@ fn took_default_route(case: &Case) -> Option<Cause> {
         return None;
     }
     let summary = format!(
-        "This node has no route to {}, so the SYN took the default route by {} instead of the overlay {}.",
+        "This node has no route to {}, so the {request} took the default route by {} instead of the overlay {}.",
         case.target_name(),
         output.name,
         overlay.name

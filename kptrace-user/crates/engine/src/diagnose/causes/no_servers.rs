@@ -11,11 +11,13 @@ pub const FINDERS: &[Finder] =
 /// With no pod on the node, kube-proxy gives a policy-Local virtual service the other nodes' pods,
 /// for the sake of clients in the cluster. It does not masquerade, so an outsider's reply goes astray.
 fn sent_to_another_node(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let is_predicted_astray = matches!(case.evidence, Evidence::Rules(rules) if rules.is_sent_astray);
     if is_predicted_astray && case.intent.is_none() {
         let port = case.destination().port;
-        let summary =
-            format!("Port {port} has traffic policy Local and no pod on this node, so no reply comes to the SYN.");
+        let summary = format!(
+            "Port {port} has traffic policy Local and no pod on this node, so no reply comes to the {request}."
+        );
         let cause = Cause::new(CauseCode::NoLocalEndpoints, Certainty::Inferred, summary);
         return Some(
             cause.because(without_snat(case)).fix(Fix::new("This is as designed. Connect to a node that has a pod.")),
@@ -53,6 +55,7 @@ fn without_snat(case: &Case) -> String {
 }
 
 fn refused(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let dropped = case.netfilter_drop()?;
     let service = ipvs::refuser(case, dropped)?;
     let is_alone = case.start.setup.rule_trace || case.suspects.all.is_empty() && !case.suspects.is_blind;
@@ -62,7 +65,7 @@ fn refused(case: &Case) -> Option<Cause> {
         cause.also(service.lack())
     };
     let Some(intent) = &case.intent else {
-        let summary = format!("IPVS has no server for {}, so it rejects the SYN.", service.address);
+        let summary = format!("IPVS has no server for {}, so it rejects the {request}.", service.address);
         let advice = "Find the Service with this port, and check its endpoints and its traffic policy.";
         return Some(cause(CauseCode::NoEndpoints, summary).fix(Fix::new(advice)));
     };
@@ -83,7 +86,9 @@ fn refused(case: &Case) -> Option<Cause> {
         let weigh = |weight| format!("ipvsadm -e -t {} -r {} -m -w {weight}", service.address, ready.address);
         fix = fix.command(weigh(1), weigh(0)).lasting("Lasts until whatever set the weight to 0 does so again.");
     }
-    let summary =
-        format!("IPVS has no server for {} that takes new connections, so it rejects the SYN.", intent.service.name);
+    let summary = format!(
+        "IPVS has no server for {} that takes new connections, so it rejects the {request}.",
+        intent.service.name
+    );
     Some(cause(CauseCode::NoEndpoints, summary).also(why).fix(fix))
 }

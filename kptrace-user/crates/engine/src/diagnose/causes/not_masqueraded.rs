@@ -4,7 +4,7 @@ use model::{
     event::Place,
     facts::cluster::{Node, Role},
     net::Mark,
-    report::{Outcome, Scope},
+    report::Scope,
 };
 
 use super::*;
@@ -14,12 +14,11 @@ pub const FINDERS: &[Finder] =
     &[Finder::stops(Stage::BeyondNode, find), Finder::stops(Stage::BeyondNode, with_foreign_source)];
 
 fn find(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let transmission = case.transmission;
     let is_unchanged = transmission.snat.is_none() && !transmission.is_client_local && transmission.reply.is_empty();
-    let last = transmission
-        .request
-        .last()
-        .filter(|last| last.place == Place::Sent && is_unchanged && case.assessment.outcome == Outcome::Unanswered)?;
+    let last =
+        transmission.request.last().filter(|last| last.place == Place::Sent && is_unchanged && case.is_unanswered())?;
     let (client, target) = (case.client().ip, case.target().ip);
     // Only these two kinds need the pods and the Nodes, which are dear to read.
     if transmission.dnat.is_none() && (last.tunnel.is_some() || case.intent.is_some()) {
@@ -40,7 +39,7 @@ fn find(case: &Case) -> Option<Cause> {
     let (summary, advice) = match far {
         Some(far) if transmission.dnat.is_some() && node_of(client).is_none() => (
             format!(
-                "This node translated the SYN to {}, and left its source {client} as it was. So {far} most likely answers the client directly, from an address that the client never called.",
+                "This node translated the {request} to {}, and left its source {client} as it was. So {far} most likely answers the client directly, from an address that the client never called.",
                 case.target_name()
             ),
             how_to_masquerade(case),
@@ -52,7 +51,7 @@ fn find(case: &Case) -> Option<Cause> {
         {
             (
                 format!(
-                    "The SYN for {target}, which belongs to no Node, left with the pod's own address {client}. Outside the overlay, most likely nothing has a route back to that."
+                    "The {request} for {target}, which belongs to no Node, left with the pod's own address {client}. Outside the overlay, most likely nothing has a route back to that."
                 ),
                 format!(
                     "Have the CNI masquerade traffic to {target}. If that lies inside the cluster's pod range, the rule skips it: move one of the two, or take it out of the ranges that are not masqueraded."
@@ -62,11 +61,12 @@ fn find(case: &Case) -> Option<Cause> {
         _ => return None,
     };
     let cause = Cause::new(CauseCode::NotMasqueraded, Certainty::Inferred, summary);
-    Some(cause.because("No rule changed the SYN's source, and nothing came back.").fix(Fix::new(advice)))
+    Some(cause.because(format!("No rule changed the {request}'s source, and nothing came back.")).fix(Fix::new(advice)))
 }
 
 /// kube-proxy masquerades a ClusterIP's clients only as it is told to, and those of any other address always.
 fn how_to_masquerade(case: &Case) -> String {
+    let request = case.protocol().request();
     let is_by_setting =
         |intent: &Intent| intent.role == Role::ClusterIp || intent.port.is_none_or(|it| it.is_external_policy_local);
     if case.intent.as_ref().is_none_or(is_by_setting) {
@@ -76,27 +76,26 @@ fn how_to_masquerade(case: &Case) -> String {
     let has_left_marked = case.transmission.request.bare().next_back().is_some_and(|last| last.mark != Mark(0));
     let suspect = match (marks().next(), has_left_marked) {
         (Some(mark), true) => format!(
-            "The SYN still had the mark {mark} when it left, so look in nat POSTROUTING for a rule ahead of kube-proxy's, or for a missing jump."
+            "The {request} still had the mark {mark} when it left, so look in nat POSTROUTING for a rule ahead of kube-proxy's, or for a missing jump."
         ),
         (Some(mark), false) => {
-            format!("The SYN lost its mark {mark} on the way, so look for a rule that overwrites marks.")
+            format!("The {request} lost its mark {mark} on the way, so look for a rule that overwrites marks.")
         }
         (None, _) => {
-            "No mark was seen on the SYN, so look for a rule that overwrites marks, and restart kube-proxy.".into()
+            format!(
+                "No mark was seen on the {request}, so look for a rule that overwrites marks, and restart kube-proxy."
+            )
         }
     };
-    format!("kube-proxy marks such a SYN, and masquerades it by that mark. {suspect}")
+    format!("kube-proxy marks such a {request}, and masquerades it by that mark. {suspect}")
 }
 
 fn with_foreign_source(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let (transmission, source) = (case.transmission, case.transmission.snat?.ip);
     let has_left =
         transmission.request.last().is_some_and(|last| last.place == Place::Sent && last.scope == Scope::Node);
-    if !has_left
-        || case.assessment.outcome != Outcome::Unanswered
-        || !transmission.reply.is_empty()
-        || case.is_local(source)?
-    {
+    if !has_left || !case.is_unanswered() || !transmission.reply.is_empty() || case.is_local(source)? {
         return None;
     }
     // Toward the outside, the network may route an address for egress to this node.
@@ -107,13 +106,17 @@ fn with_foreign_source(case: &Case) -> Option<Cause> {
         return None;
     }
     let summary = format!(
-        "The SYN for {} left with the source {source}, which this node does not have. So {far} most likely sends the reply elsewhere.",
+        "The {request} for {} left with the source {source}, which this node does not have. So {far} most likely sends the reply elsewhere.",
         case.target_name()
     );
     let fix =
         Fix::new(format!("Find the SNAT rule that sets {source}, and keep the cluster's own networks out of it."));
     let cause = Cause::new(CauseCode::NotMasqueraded, Certainty::Inferred, summary);
-    Some(cause.because("A rule changed the SYN's source to that address, and nothing came back.").fix(fix))
+    Some(
+        cause
+            .because(format!("A rule changed the {request}'s source to that address, and nothing came back."))
+            .fix(fix),
+    )
 }
 
 /// Without one, the network may well route pods' addresses.

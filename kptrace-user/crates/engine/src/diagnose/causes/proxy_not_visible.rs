@@ -10,7 +10,7 @@ pub const FINDERS: &[Finder] = &[Finder::describes(Stage::OtherProxy, find)];
 fn find(case: &Case) -> Option<Cause> {
     let intent = case.intent.as_ref().filter(|intent| intent.wants_translation())?;
     // A firewall's verdict is true whoever translates, and so is what follows a translation that was seen.
-    if case.is_answered() || case.transmission.dnat.is_some() || case.netfilter_drop().is_some() {
+    if case.may_have_worked() || case.transmission.dnat.is_some() || case.netfilter_drop().is_some() {
         return None;
     }
     let (blind_spot, advice) = match intent.proxy_name().filter(|_| case.entry().is_none()) {

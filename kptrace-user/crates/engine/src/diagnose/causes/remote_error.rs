@@ -7,6 +7,7 @@ use super::*;
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::BeyondNode, find)];
 
 fn find(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let Some(Packet::IcmpError(error)) =
         case.transmission.reply_packet().filter(|_| !case.transmission.reply.is_made_on_node())
     else {
@@ -25,11 +26,15 @@ fn find(case: &Case) -> Option<Cause> {
         IcmpMeaning::Other { .. } => return None,
     };
     let summary = format!(
-        "The SYN left this node for {target}, and {} answered with ICMP {}: most likely {meaning}.",
+        "The {request} left this node for {target}, and {} answered with ICMP {}: most likely {meaning}.",
         error.sender,
         error.meaning()
     );
     let fix = Fix::new(format!("The fault is beyond this node. Run this on {}.", case.far_node()))
         .command(case.watch_command(), None);
-    Some(Cause::new(code, Certainty::Inferred, summary).because("Nothing on this node stopped the SYN.").fix(fix))
+    Some(
+        Cause::new(code, Certainty::Inferred, summary)
+            .because(format!("Nothing on this node stopped the {request}."))
+            .fix(fix),
+    )
 }

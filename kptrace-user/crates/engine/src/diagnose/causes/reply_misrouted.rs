@@ -6,10 +6,11 @@ use super::*;
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::ReplyRouting, find)];
 
 fn find(case: &Case) -> Option<Cause> {
+    let Names { request, answer, .. } = case.names();
     let transmission = case.transmission;
     let is_stuck = case.assessment.outcome == Outcome::Unanswered
         || case.packet_drop().is_some_and(|dropped| dropped.is_on_node());
-    if !transmission.has_syn_ack() || !(case.assessment.came_again || is_stuck) {
+    if !transmission.has_answer() || !(case.assessment.came_again || is_stuck) {
         return None;
     }
     // A bridge or bond and its ports are one way in.
@@ -33,8 +34,10 @@ fn find(case: &Case) -> Option<Cause> {
     let client = case.client().ip;
     let sequel =
         if case.assessment.came_again { "and the client sent its SYN again" } else { "where it got no further" };
-    let summary =
-        format!("The SYN came in by {}, but the SYN-ACK was routed out by {}, {sequel}.", arrival.name, departure.name);
+    let summary = format!(
+        "The {request} came in by {}, but the {answer} was routed out by {}, {sequel}.",
+        arrival.name, departure.name
+    );
     let route = routing::route_off_link(case, client, case.destination().ip, arrival);
     let fix = match route {
         Some(route) => routing::delete_route(

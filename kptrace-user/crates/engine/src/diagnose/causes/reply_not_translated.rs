@@ -7,6 +7,7 @@ pub const FINDERS: &[Finder] =
     &[Finder::stops(Stage::ReplyTranslation, find), Finder::stops(Stage::ReplyTranslation, kept_by_node)];
 
 fn find(case: &Case) -> Option<Cause> {
+    let answer = case.protocol().answer();
     let target = case.transmission.dnat.filter(|_| case.is_answered())?;
     let reply = &case.transmission.reply;
     // Without hooks, a local client's reply is last seen before it is translated back.
@@ -23,7 +24,7 @@ fn find(case: &Case) -> Option<Cause> {
         format!("net/bridge/bridge-nf-call-{}", if case.family() == Family::Ipv4 { "iptables" } else { "ip6tables" });
     let value = case.facts.sysctl(setting.clone()).known();
     let summary = format!(
-        "The SYN-ACK reaches the client from {target}, not from {}, so the client does not recognise it.",
+        "The {answer} reaches the client from {target}, not from {}, so the client does not recognise it.",
         case.destination()
     );
     let bridge = bridge.filter(|bridge| !bridge.calls_iptables && value != Some(&Some(1)));
@@ -51,13 +52,14 @@ fn find(case: &Case) -> Option<Cause> {
 
 /// After SNAT the reply is addressed to this node, whose own TCP gets it unless conntrack knows it.
 fn kept_by_node(case: &Case) -> Option<Cause> {
+    let Names { protocol, answer, .. } = case.names();
     let (snat, reply) = (case.transmission.snat?, &case.transmission.reply);
     let dropped =
         case.non_netfilter_drop().filter(|it| it.direction() == Direction::Reply && it.reason() == "NO_SOCKET")?;
     if dropped.seen.tunnel.is_some() || dropped.seen.tuple.destination != snat {
         return None;
     }
-    let end = format!("so it was not translated back from {snat}, and this node's own TCP refused it");
+    let end = format!("so it was not translated back from {snat}, and this node's own {protocol} refused it");
     let cause = if reply.bare().any(|event| event.conntrack == Conntrack::Untracked) {
         let exemptions =
             hook_query::evaluate_exemptions(&case.for_detail(), reply).into_iter().flat_map(|it| &it.exemptions);
@@ -71,7 +73,7 @@ fn kept_by_node(case: &Case) -> Option<Cause> {
         Cause::new(
             CauseCode::Untracked,
             Certainty::Observed,
-            format!("A notrack rule exempts the SYN-ACK from conntrack, {end}."),
+            format!("A notrack rule exempts the {answer} from conntrack, {end}."),
         )
         .also(rule.map(|rule| format!("It matched {}.", rule.name())))
         .fix(fix)
@@ -82,7 +84,7 @@ fn kept_by_node(case: &Case) -> Option<Cause> {
         Cause::new(
             CauseCode::ReplyNotTranslated,
             Certainty::Observed,
-            format!("Conntrack did not recognise the SYN-ACK, {end}."),
+            format!("Conntrack did not recognise the {answer}, {end}."),
         )
         .fix(fix)
     };

@@ -1,6 +1,6 @@
 //! Why an endpoint resets a SYN, although its server is as the Service says.
 
-use model::{event::Packet, facts::node::Listener, report::Scope};
+use model::{facts::node::Listener, report::Scope};
 
 use super::*;
 use crate::diagnose::pods;
@@ -10,7 +10,7 @@ pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Server, find)];
 pub fn is_from_target(case: &Case) -> bool {
     let is_predicted_here = case.is_predicted() && case.known_dnat().is_some() && case.server().is_some();
     // An untranslated SYN never came to the Service's target.
-    (case.transmission.reply_packet() == Some(Packet::Reset) || is_predicted_here) && case.untranslated().is_none()
+    (case.is_port_closed() || is_predicted_here) && case.untranslated().is_none()
 }
 
 fn find(case: &Case) -> Option<Cause> {
@@ -18,12 +18,13 @@ fn find(case: &Case) -> Option<Cause> {
 }
 
 pub fn redirected(case: &Case) -> Option<Cause> {
+    let Names { protocol, request, .. } = case.names();
     let pod = case.in_pod()?;
     let (to, rule) = (pod.transmission.dnat?, pod.translation.as_ref());
     let listeners = pod.facts.listeners(()).known().filter(|all| !all.iter().any(|listener| listener.takes(to)));
     let lead = match pod.transmission.is_client_local {
-        true => format!("The SYN never left the client, {}.", pods::client_name(case)),
-        false => format!("The SYN reached {}.", case.target_name()),
+        true => format!("The {request} never left the client, {}.", pods::client_name(case)),
+        false => format!("The {request} reached {}.", case.target_name()),
     };
     let summary = format!(
         "{lead} Inside the pod, {} redirects it to port {}, where no socket took it.",
@@ -45,10 +46,16 @@ pub fn redirected(case: &Case) -> Option<Cause> {
         to.port
     ));
     let cause = Cause::new(CauseCode::RedirectedInPod, Certainty::observed_if(listeners.is_some()), summary);
-    Some(cause.because(format!("The pod's TCP got the SYN as one for {to}, and reset it.")).also(server).fix(fix))
+    Some(
+        cause
+            .because(format!("The pod's {protocol} got the {request} as one for {to}, and refused it."))
+            .also(server)
+            .fix(fix),
+    )
 }
 
 fn terminating(case: &Case) -> Option<Cause> {
+    let Names { request, refusal, .. } = case.names();
     let target = case.target();
     case.intent.as_ref()?.endpoint(target).filter(|endpoint| endpoint.is_terminating && !case.is_predicted())?;
     let listeners = case.server().and_then(|(_, namespace)| case.for_detail().listeners(namespace));
@@ -61,11 +68,14 @@ fn terminating(case: &Case) -> Option<Cause> {
         "Stop the server later, as with a preStop delay of some seconds, and keep another pod ready during a rollout.",
     );
     let cause = Cause::new(CauseCode::EndpointTerminating, Certainty::observed_if(listeners.is_some()), summary)
-        .because("Its EndpointSlice lists it as terminating, and the SYN was answered with a reset.");
+        .because(format!(
+            "Its EndpointSlice lists it as terminating, and the {request} was answered with a {refusal}."
+        ));
     Some(cause.also(listeners.map(|_| format!("No socket there has port {} any more.", target.port))).fix(fix))
 }
 
 fn bound_elsewhere(case: &Case) -> Option<Cause> {
+    let Names { protocol, request, refusal, .. } = case.names();
     let ((scope, namespace), target) = (case.server()?, case.target());
     let on_port: Vec<&Listener> =
         case.listeners(namespace)?.iter().filter(|it| it.address.port == target.port).collect();
@@ -83,7 +93,7 @@ fn bound_elsewhere(case: &Case) -> Option<Cause> {
             (
                 listener,
                 CauseCode::WrongFamilyBind,
-                format!("for {own} alone, and this SYN came by {}", case.family()),
+                format!("for {own} alone, and this {request} came by {}", case.family()),
                 advice,
             )
         }
@@ -94,8 +104,11 @@ fn bound_elsewhere(case: &Case) -> Option<Cause> {
         }
     };
     let (name, owner) = (case.target_name(), case.owner_name(listener.socket));
-    let summary = format!("The SYN reached {name}, but {owner} listens only on {}, {why}.", listener.address);
-    let from = format!("The reset came from {}.", if scope == Scope::Node { "this node's TCP" } else { "the pod" });
+    let summary = format!("The {request} reached {name}, but {owner} listens only on {}, {why}.", listener.address);
+    let from = format!(
+        "The {refusal} came from {}.",
+        if scope == Scope::Node { format!("this node's {protocol}") } else { "the pod".into() }
+    );
     Some(
         Cause::new(code, Certainty::Observed, summary)
             .also((!case.is_predicted()).then_some(from))

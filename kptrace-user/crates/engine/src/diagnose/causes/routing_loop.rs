@@ -12,6 +12,7 @@ const MIN_HOPS: u8 = 16;
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Routing, find)];
 
 fn find(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     fn arrival<'a>(transmission: &Transmission<'a>) -> Option<&'a PacketEvent> {
         transmission.request.bare().next()
     }
@@ -23,7 +24,7 @@ fn find(case: &Case) -> Option<Cause> {
     }
     let (to, from) = (last.tuple.destination.ip, last.input.as_ref()?);
     let summary = format!(
-        "The SYN for {to} goes round in a loop: this node sends it on, and it comes back by {} until its TTL runs out.",
+        "The {request} for {to} goes round in a loop: this node sends it on, and it comes back by {} until its TTL runs out.",
         from.name
     );
     let route = match routing::choose_route(&case.for_detail(), &Question::about(last)) {
@@ -36,5 +37,10 @@ fn find(case: &Case) -> Option<Cause> {
         "Another machine routes {to} to this node, and this node routes it away. If the address should be here, restore its route or its Service. If not, remove the other machine's route. To see this node's: ip route get {to}"
     ));
     let cause = Cause::new(CauseCode::RoutingLoop, Certainty::Observed, summary);
-    Some(cause.because(format!("The same SYN came with a TTL of {most}, and then of {least}.")).also(route).fix(fix))
+    Some(
+        cause
+            .because(format!("The same {request} came with a TTL of {most}, and then of {least}."))
+            .also(route)
+            .fix(fix),
+    )
 }

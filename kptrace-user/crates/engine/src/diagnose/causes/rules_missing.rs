@@ -16,9 +16,10 @@ use crate::diagnose::{allow, intent::Intent, ipvs, words};
 const FIND_THE_PROXY: &str = "If this cluster uses kube-proxy, find why it does not run on this node: \
                               kubectl -n kube-system get pods -o wide. If another program serves its Services, ask that one.";
 
-const UNCHANGED: &str = "The Service has an entry in kube-proxy's rules, yet the SYN passed the nat chains unchanged.";
+const UNCHANGED: &str =
+    "The Service has an entry in kube-proxy's rules, yet the packet passed the nat chains unchanged.";
 
-const OLD_ENTRY: &str = "Without seeing inside netfilter's hooks, kptrace cannot rule out that the SYN met an older \
+const OLD_ENTRY: &str = "Without seeing inside netfilter's hooks, kptrace cannot rule out that the packet met an older \
                          conntrack entry, for which the nat chains do not run.";
 
 const ONLY_RESERVES: &str =
@@ -28,6 +29,7 @@ const TRY_ANOTHER_PORT: &str = "First connect from another source port: if that 
 pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::Translation, find)];
 
 fn find(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let intent = case.untranslated()?;
     if is_served_without_rules(case, intent) {
         return None;
@@ -42,8 +44,9 @@ fn find(case: &Case) -> Option<Cause> {
     // Without hooks, an old conntrack entry cannot be told from rules that are there and do not match.
     let may_be_old_entry = !case.sees_hooks() && evidence == UNCHANGED;
     let is_current = intent.service.source != Source::File && changed.is_none() && !may_be_old_entry;
-    let recent = changed
-        .map(|_| "The Service changed within two seconds of the SYN, so kube-proxy may only have been late.".into());
+    let recent = changed.map(|_| {
+        format!("The Service changed within two seconds of the {request}, so kube-proxy may only have been late.")
+    });
     // Rules that could not be read may be all there, and not meant for this SYN.
     let has_read_rules = case.facts.proxy(destination).known().is_some() || ipvs::balancing(case).is_some();
     let certainty = Certainty::observed_if(is_current && has_read_rules);
@@ -52,13 +55,14 @@ fn find(case: &Case) -> Option<Cause> {
             let (owner, port) = (case.owner_name(socket), destination.port);
             let is_reserving = case.facts.owner(socket).known().is_some_and(|owner| owner.process == "kube-proxy");
             let summary = format!(
-                "No rule translated this SYN for {name}, so {owner}, which listens on port {port}, got it instead."
+                "No rule translated this {request} for {name}, so {owner}, which listens on port {port}, got it instead."
             );
             Cause::new(CauseCode::PortTaken, certainty, summary).also(is_reserving.then(|| ONLY_RESERVES.into()))
         }
         None => {
             let destination = text::capitalized(&words::address(destination));
-            let summary = format!("{destination} belongs to {name}, but {nothing} on this node translated the SYN.");
+            let summary =
+                format!("{destination} belongs to {name}, but {nothing} on this node translated the {request}.");
             Cause::new(CauseCode::RulesMissing, certainty, summary)
         }
     };
@@ -95,6 +99,7 @@ fn is_served_without_rules(case: &Case, intent: &Intent) -> bool {
 }
 
 fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
+    let request = case.protocol().request();
     let (hook, name) = (case.nat_hook(), &intent.service.name);
     let is_judged = case.netfilter_drop().is_some();
     let restart = restart(case);
@@ -104,8 +109,9 @@ fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
         return ipvs::balancing(case)?.service.is_none().then_some((evidence, restart));
     }
     let Some(rules) = case.facts.proxy(case.destination()).known() else {
-        return (!is_judged)
-            .then(|| ("The SYN passed the nat chains unchanged, and the rules could not be read.".into(), restart));
+        return (!is_judged).then(|| {
+            (format!("The {request} passed the nat chains unchanged, and the rules could not be read."), restart)
+        });
     };
     let Some(rules) = rules else {
         let is_absent = case
@@ -153,7 +159,7 @@ fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
     let is_nat = |table: &TableId, base_chain: &str| (table.name.as_str(), base_chain) == ("nat", hook.name());
     match case.matched_rule(is_nat, |action| matches!(action, Action::Accept | Action::Return)) {
         Some(rule) if !kube_proxy::keeps(&rule.id.chain) && !case.has_met(NatChain::NodePorts) => Some((
-            format!("The SYN matched {}, ahead of the Service's rules.", rule.name()),
+            format!("The {request} matched {}, ahead of the Service's rules.", rule.name()),
             restore_jump("Put kube-proxy's rules first, or remove that rule."),
         )),
         _ => (!is_judged).then(|| (UNCHANGED.into(), restart)),

@@ -10,6 +10,7 @@ use crate::diagnose::words;
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::ServiceMatch, find)];
 
 fn find(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let dropped = case.netfilter_drop().filter(|dropped| dropped.direction() == Direction::Request);
     if case.transmission.dnat.is_some() || dropped.is_none() {
         return None;
@@ -29,7 +30,7 @@ fn find(case: &Case) -> Option<Cause> {
         return None;
     }
     let summary = format!(
-        "The client {} is outside the loadBalancerSourceRanges of {}, so kube-proxy drops its SYN before DNAT.",
+        "The client {} is outside the loadBalancerSourceRanges of {}, so kube-proxy drops its {request} before DNAT.",
         words::ip(client, "of this path"),
         intent.service.name
     );

@@ -14,6 +14,7 @@ const SYNC_LAG: Duration = Duration::from_secs(2);
 pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::Translation, find)];
 
 fn find(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let target = case.known_dnat()?;
     let intent = case.intent.as_ref().filter(|intent| intent.wants_translation())?;
     if intent.port.is_some() && intent.has_endpoint(target) != Some(false) {
@@ -21,7 +22,7 @@ fn find(case: &Case) -> Option<Cause> {
     }
     let lookup = case.facts.services(case.destination()).known().filter(|lookup| lookup.source != Source::Rules)?;
     // A file may be old, or hold only some namespaces, so it cannot fault a connection that worked.
-    if case.is_answered() && !lookup.is_live {
+    if case.may_have_worked() && !lookup.is_live {
         return None;
     }
     let is_kube_proxys = match &case.translation {
@@ -38,11 +39,11 @@ fn find(case: &Case) -> Option<Cause> {
     let is_recent = changed_at.is_some_and(|changed| case.attempt.started().since(changed) < SYNC_LAG);
     let is_endpoint = port.is_some_and(|port| port.is_or_was_usable(target, case.attempt.started()));
     let is_frozen = || case.facts.kube_proxy(()).known().is_some_and(|health| health.is_stopped);
-    if is_endpoint || is_recent && case.is_answered() && !is_frozen() {
+    if is_endpoint || is_recent && case.may_have_worked() && !is_frozen() {
         return None;
     }
     let is_in_time = as_designed::is_sync_pending(case, port, lookup.deleted_at);
-    if is_in_time && (case.is_answered() || case.is_predicted()) {
+    if is_in_time && (case.may_have_worked() || case.is_predicted()) {
         return None;
     }
     let name = &intent.service.name;
@@ -60,12 +61,13 @@ fn find(case: &Case) -> Option<Cause> {
         ),
     };
     let means = if ipvs::balancer(case).is_some() { "IPVS servers" } else { "rules" };
-    let summary =
-        format!("kube-proxy's {means} on this node are out of date: they sent the SYN to {target}, which {what}.");
+    let summary = format!(
+        "kube-proxy's {means} on this node are out of date: they sent the {request} to {target}, which {what}."
+    );
     let lag = match as_designed::allowed_delay(case) {
         Some(delay) if is_in_time => Some(format!("That had only just changed, and {delay}.")),
         _ if is_recent => {
-            Some("That changed within two seconds of the SYN, so kube-proxy may only have been late.".into())
+            Some(format!("That changed within two seconds of the {request}, so kube-proxy may only have been late."))
         }
         _ => case.is_predicted().then(|| "If the Service has only just changed, kube-proxy may only be late.".into()),
     };

@@ -59,6 +59,7 @@ fn no_peer(case: &Case) -> Option<Cause> {
 }
 
 fn wrong_peer(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let last = case
         .transmission
         .request
@@ -71,7 +72,7 @@ fn wrong_peer(case: &Case) -> Option<Cause> {
     let right = nodes.iter().find(|node| node.name == owner).filter(|node| !has_peer(node))?;
     let (wrong, device) = (nodes.iter().find(has_peer)?, case.transmission.request.outputs().next()?);
     let summary = format!(
-        "{} sent the SYN for {} to {peer}, which is {} and not {owner}. Nothing came back.",
+        "{} sent the {request} for {} to {peer}, which is {} and not {owner}. Nothing came back.",
         device.name,
         case.target_name(),
         wrong.name

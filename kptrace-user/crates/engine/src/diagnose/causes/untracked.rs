@@ -15,13 +15,14 @@ pub const FINDERS: &[Finder] =
     &[Finder::misdirects(Stage::Conntrack, find), Finder::stops(Stage::Conntrack, defeats_accept)];
 
 fn find(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let intent = case.untranslated()?;
     let event = case.transmission.request.bare().find(|event| event.conntrack == Conntrack::Untracked)?;
     let is_candidate = |table: &TableId, _: &str| table.backend == Backend::Nftables || table.name == "raw";
     let rule = case.matched_rule(is_candidate, |action| *action == Action::NoTrack);
     let chain = rule.as_ref().map(|rule| rule.id.chain.table.chain(rule.base_chain())).or_else(|| raw_chain(case));
     let summary = format!(
-        "A notrack rule exempts this SYN from conntrack, so the nat chains never ran and {} could not translate it.",
+        "A notrack rule exempts this {request} from conntrack, so the nat chains never ran and {} could not translate it.",
         intent.service.name
     );
     let advice = "Keep this port out of the notrack rule: a Service needs conntrack.".to_owned();
@@ -37,6 +38,7 @@ fn find(case: &Case) -> Option<Cause> {
 
 /// A firewall that lets in the replies of known connections does not know one that conntrack has not seen.
 fn defeats_accept(case: &Case) -> Option<Cause> {
+    let answer = case.protocol().answer();
     let dropped = case
         .netfilter_drop()
         .filter(|it| it.is_on_node() && it.seen.tunnel.is_none() && it.direction() == Direction::Reply)?;
@@ -56,7 +58,7 @@ fn defeats_accept(case: &Case) -> Option<Cause> {
     let exemptions = evaluations.into_iter().flatten().flat_map(|it| &it.exemptions).map(Decision::inferred);
     let mut exemptions = exemptions.filter(|rule| rule.summary().is_some_and(|it| it.action == Action::NoTrack));
     let summary = format!(
-        "{} exempts this connection from conntrack, so its SYN-ACK is not an established connection's, and {} drops it.",
+        "{} exempts this connection from conntrack, so its {answer} is not an established connection's, and {} drops it.",
         exemptions.next().map_or("A notrack rule".into(), |rule| format!("A notrack rule, {},", rule.name())),
         verdict.name()
     );

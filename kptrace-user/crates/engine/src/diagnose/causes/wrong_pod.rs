@@ -1,7 +1,6 @@
 //! The SYN is for a pod, and goes to another place or to none.
 
 use model::{
-    event::Packet,
     facts::node::{Link, Route, RouteKind, WiredPod},
     report::Scope,
     text,
@@ -23,7 +22,7 @@ pub const FINDERS: &[Finder] = &[
 fn holders<'a>(case: &Case<'a>) -> Option<Vec<(&'a WiredPod, &'a Link)>> {
     let is_elsewhere = case.pod().and_then(|pod| pod.node).is_some_and(|node| node != *case.node_name());
     let is_stopped_here = case.netfilter_drop().is_some_and(|dropped| dropped.is_on_node());
-    if case.transmission.has_syn_ack() || is_elsewhere || is_stopped_here || case.is_local(case.target().ip)? {
+    if case.transmission.has_answer() || is_elsewhere || is_stopped_here || case.is_local(case.target().ip)? {
         return None;
     }
     let pods = pods::with_address(case, case.target().ip)?;
@@ -55,6 +54,7 @@ fn missed<'a>(case: &Case<'a>) -> Option<(&'a Link, &'a Route)> {
 
 /// The pod's device, or its bridge, is down, or the two have been parted.
 pub fn unplugged(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let (port, taken) = missed(case).filter(|_| !case.is_in_pod)?;
     let (right, routed) = (leading_to(case, port)?, case.link(taken.device?)?);
     let set = |link: &Link, state: &str| format!("ip link set {} {state}", text::word(&link.name));
@@ -67,11 +67,12 @@ pub fn unplugged(case: &Case) -> Option<Cause> {
         }
         None => return None,
     };
-    let summary = format!("{} is behind {}, and {fault}, so the SYN cannot reach it.", case.target_name(), port.name);
+    let summary =
+        format!("{} is behind {}, and {fault}, so the {request} cannot reach it.", case.target_name(), port.name);
     // A device that goes down takes its routes with it.
     let (code, effect) = match is_for_its_subnet {
         true => (CauseCode::NeighbourUnreachable, format!("The pod cannot even answer ARP on {}.", routed.name)),
-        false => (CauseCode::NoRoute, format!("The SYN took the route {}.", routing::route_words(case, taken))),
+        false => (CauseCode::NoRoute, format!("The {request} took the route {}.", routing::route_words(case, taken))),
     };
     let fix =
         Fix::new("Connect the pod again, and find what changed its device. Deleting the pod makes its network anew.");
@@ -89,6 +90,7 @@ fn has_route_by(case: &Case, link: &Link) -> bool {
 }
 
 pub fn misrouted(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let ((port, taken), to) = (missed(case)?, case.target().ip);
     let right = leading_to(case, port)?;
     let wrong = case.link(taken.device?).filter(|link| link.index != right.index)?;
@@ -99,8 +101,12 @@ pub fn misrouted(case: &Case) -> Option<Cause> {
     let Some(unused) = routing.routes.iter().find(|route| route.device == Some(right.index)) else {
         return without_route(case, right, taken);
     };
-    let summary =
-        format!("{} is behind {}, but this node routes the SYN by {}.", case.target_name(), right.name, wrong.name);
+    let summary = format!(
+        "{} is behind {}, but this node routes the {request} by {}.",
+        case.target_name(),
+        right.name,
+        wrong.name
+    );
     let advice = format!(
         "Give {} a network that the pods do not use, or remove it. Until then, take its route away.",
         wrong.name
@@ -118,6 +124,7 @@ pub fn misrouted(case: &Case) -> Option<Cause> {
 
 /// A route that is meant for the address may be a CNI's own way to its pods, so only the default route shows a fault.
 fn without_route(case: &Case, right: &Link, taken: &Route) -> Option<Cause> {
+    let request = case.protocol().request();
     let to = Some(case.target().ip).filter(|_| taken.network.prefix_len() == 0)?;
     let subnet = right.addresses.iter().find(|network| network.contains(&to)).map_or(to.into(), ipnet::IpNet::trunc);
     let summary = format!("{} is behind {}, and this node has no route to it there.", case.target_name(), right.name);
@@ -125,17 +132,17 @@ fn without_route(case: &Case, right: &Link, taken: &Route) -> Option<Cause> {
         |verb| format!("{} route {verb} {subnet} dev {}", case.family().ip_command(), text::word(&right.name));
     let fix = Fix::new("Restore the route, and find what removed it.").command(command("add"), command("del"));
     let cause = Cause::new(CauseCode::NoRoute, Certainty::Observed, summary);
-    let instead = format!("The SYN took the route {}.", routing::route_words(case, taken));
+    let instead = format!("The {request} took the route {}.", routing::route_words(case, taken));
     Some(cause.because(instead).fix(fix.lasting("Lasts until a reboot, or until the device goes down.")))
 }
 
 /// The pod is on another node, and this node's own TCP got the SYN. One that a transparent proxy answers is no fault.
 fn taken_by_node(case: &Case) -> Option<Cause> {
-    let own = case.facts.services(case.destination()).known()?.node.as_ref().filter(|_| !case.is_answered())?;
+    let request = case.protocol().request();
+    let own = case.facts.services(case.destination()).known()?.node.as_ref().filter(|_| !case.may_have_worked())?;
     let (target, to) = (case.target(), case.target().ip);
     let far = case.intent.as_ref()?.endpoint(target)?.node.as_ref().filter(|node| *node != own)?;
-    let is_reset_here =
-        case.transmission.reply_packet() == Some(Packet::Reset) && case.transmission.reply.is_made_on_node();
+    let is_reset_here = case.is_port_closed() && case.transmission.reply.is_made_on_node();
     if !is_reset_here || case.netfilter_drop().is_some() {
         return None;
     }
@@ -156,11 +163,13 @@ fn taken_by_node(case: &Case) -> Option<Cause> {
             (format!("The local route {} covers it.", routing::route_words(case, route)), fix)
         }
     };
-    let summary = format!("{} is on {far}, but this node takes {to} for its own address, and refuses the SYN.", target);
+    let summary =
+        format!("{} is on {far}, but this node takes {to} for its own address, and refuses the {request}.", target);
     Some(Cause::new(CauseCode::Misrouted, Certainty::Observed, summary).because(evidence).fix(fix))
 }
 
 fn duplicate_address(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let sent = case.transmission.request.bare().next_back().filter(|_| !case.is_predicted())?.output.as_ref()?;
     let holders = holders(case)?;
     let (_, winner) = holders.iter().find(|(_, link)| link.index == sent.index)?;
@@ -171,7 +180,7 @@ fn duplicate_address(case: &Case) -> Option<Cause> {
     }
     let devices = text::list(rivals.iter().map(|(_, link)| &link.name));
     let summary = format!(
-        "More than one pod on this node has the address {}, behind {devices}. The SYN went to the one behind {}.",
+        "More than one pod on this node has the address {}, behind {devices}. The {request} went to the one behind {}.",
         case.target().ip,
         winner.name
     );

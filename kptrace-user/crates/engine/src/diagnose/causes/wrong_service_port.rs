@@ -1,6 +1,7 @@
 use model::{
     event::Packet,
     facts::cluster::{OfferedPort, Source},
+    net::Protocol,
     report::Service,
     text,
 };
@@ -17,7 +18,7 @@ pub fn service_at_address(case: &Case) -> Option<Service> {
 }
 
 /// The ports at the destination's address, and how they are known.
-fn offered<'a>(case: &Case<'a>) -> Option<(Vec<&'a OfferedPort>, Source)> {
+pub fn offered<'a>(case: &Case<'a>) -> Option<(Vec<&'a OfferedPort>, Source)> {
     let destination = case.destination();
     let source = case.facts.services(destination).known().map_or(Source::Rules, |lookup| lookup.source);
     let ports = match source {
@@ -29,11 +30,12 @@ fn offered<'a>(case: &Case<'a>) -> Option<(Vec<&'a OfferedPort>, Source)> {
 }
 
 fn find(case: &Case) -> Option<Cause> {
+    let request = case.protocol().request();
     let destination = case.destination();
     // A node-local DNS cache takes a ClusterIP for itself, on ports of its own choice.
     if case.intent.is_some()
         || case.transmission.dnat.is_some()
-        || case.transmission.has_syn_ack()
+        || case.transmission.has_answer()
         || case.is_taken_on_node()
         || format_1::applies(case)
     {
@@ -42,7 +44,10 @@ fn find(case: &Case) -> Option<Cause> {
     let lookup = case.facts.services(destination).known().filter(|lookup| lookup.source != Source::Rules);
     let ports = offered(case)?.0;
     let (service, port) = (&ports.first()?.service, destination.port);
-    if ports.iter().any(|offered| offered.port == port && offered.protocol == "TCP") {
+    // For a datagram, another protocol on that port is `protocol-mismatch`.
+    if ports.iter().any(|offered| {
+        offered.port == port && (offered.protocol == case.protocol().name() || case.protocol() == Protocol::Udp)
+    }) {
         return None;
     }
     let lack = match ports.iter().find(|offered| offered.port == port) {
@@ -51,11 +56,14 @@ fn find(case: &Case) -> Option<Cause> {
     };
     let is_balancer = ports[0].is_load_balancer;
     // That address may be a node's or another machine's too, with ports of its own.
-    if is_balancer && (case.is_for_node() || case.transmission.reply_packet() == Some(Packet::Reset)) {
+    if is_balancer
+        && (case.is_for_node() || case.may_have_worked() || case.transmission.reply_packet() == Some(Packet::Reset))
+    {
         return None;
     }
     let role = if is_balancer { "load balancer" } else { "ClusterIP" };
-    let summary = format!("{} is the {role} of {service}, {lack}, so no rule translates the SYN.", destination.ip);
+    let summary =
+        format!("{} is the {role} of {service}, {lack}, so no rule translates the {request}.", destination.ip);
     let offered = text::list(ports.iter().map(|offered| format!("{}/{}", offered.port, offered.protocol)));
     let source = if lookup.is_some() { "The Service has" } else { "By kube-proxy's rules, the Service has" };
     let as_target = case

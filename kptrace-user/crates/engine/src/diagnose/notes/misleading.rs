@@ -21,6 +21,7 @@ pub fn listener_bypassed(case: &Case) -> Option<String> {
 }
 
 pub fn input_rule_irrelevant(case: &Case) -> Option<String> {
+    let request = case.protocol().request();
     let target = case.transmission.dnat.filter(|_| case.is_for_node() && !case.transmission.is_client_local)?;
     let port = case.destination().port;
     if case.has_passed(Hook::Input) || ipvs::balancer(case).is_some() || case.is_local(target.ip)? {
@@ -29,7 +30,7 @@ pub fn input_rule_irrelevant(case: &Case) -> Option<String> {
     let rules = case.facts.input_rules((case.family(), port)).known()?;
     let first = rules.first()?;
     Some(format!(
-        "Rule {} of {} names port {port}, but has no effect on this traffic: DNAT comes first, and the SYN then goes through FORWARD, not INPUT.",
+        "Rule {} of {} names port {port}, but has no effect on this traffic: DNAT comes first, and the {request} then goes through FORWARD, not INPUT.",
         first.position, first.chain
     ))
 }

@@ -1,6 +1,7 @@
 //! True things that mislead people, or will bite later.
 
 mod misleading;
+mod udp;
 mod warnings;
 
 use model::report::{Note, NoteCode};
@@ -28,6 +29,9 @@ pub fn find(case: &Case, diagnosis: &Diagnosis) -> Vec<Note> {
         (NoteCode::LocalClient, misleading::local_client(case)),
         (NoteCode::TwoRuleSets, warnings::two_rule_sets(case)),
         (NoteCode::MssExceedsMtu, warnings::mss_exceeds_mtu(case)),
+        (NoteCode::DnsError, udp::dns_error(case)),
+        (NoteCode::OneWay, udp::one_way(case, cause)),
+        (NoteCode::DatagramsDropped, udp::unfollowed_drops(case, cause)),
         (NoteCode::EarlierSynFailed, warnings::earlier_syn_failed(case)),
     ];
     other_fault

@@ -6,7 +6,7 @@ use model::{
     culprit::{Culprit, Peer},
     facts::ObjectName,
     net::Address,
-    report::{CauseCode, Outcome, Report},
+    report::{CauseCode, Report},
 };
 
 use super::history::History;
@@ -106,7 +106,7 @@ impl Fate {
     pub fn of(report: &Report) -> Self {
         match report.outcome {
             _ if report.cause.is_some() => Self::Failed,
-            Outcome::Answered => Self::Answered,
+            _ if report.has_worked() => Self::Answered,
             _ => Self::Unknown,
         }
     }

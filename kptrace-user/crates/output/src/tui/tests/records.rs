@@ -6,6 +6,7 @@ use model::{
         cluster::Source,
         rules::{Backend, TableFamily},
     },
+    net::Protocol,
     net::{Address, Hook, Mark},
     report::*,
 };
@@ -22,6 +23,7 @@ pub fn status(event: StatusEvent) -> Record {
 
 pub fn start() -> Record {
     status(StatusEvent::Start(Setup {
+        protocols: Protocol::FOLLOWED.into(),
         version: "0.1.0".into(),
         kernel: "6.8.0".into(),
         selection: "any NodePort".into(),
@@ -72,7 +74,8 @@ pub fn answered(number: u32, second: i64, pod: u32) -> Report {
         id: format!("run-{number}").into(),
         time,
         node: "master1".into(),
-        protocol: "tcp",
+        protocol: Protocol::Tcp,
+        udp: None,
         syns: 1,
         sequence: Some(number),
         hops: Vec::new(),

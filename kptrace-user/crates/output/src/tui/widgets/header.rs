@@ -27,7 +27,7 @@ pub fn lines(context: Context, width: u16) -> Vec<Line<'static>> {
     let Some(setup) = &tracing.setup else { return vec![span("kptrace: starting", STRONG).into()] };
     let mut first = Line::from(vec![
         span("kptrace:", ACCENT.bold()),
-        span(" watching TCP handshakes to ", PLAIN),
+        span(format!(" watching {} to ", setup.protocol_names()), PLAIN),
         span(&setup.selection, STRONG),
         span(" on ", PLAIN),
         span(

@@ -127,7 +127,7 @@ fn facts(page: &mut Page, report: &Report) {
     let facts = [
         Some(format!("{} on {}", time_of_day(report.time), report.route())),
         report.service.as_ref().map(|service| format!("to {service}")),
-        Some(text::count(report.syns as usize, "SYN")),
+        Some(text::count(report.udp.map_or(report.syns, |udp| udp.datagrams) as usize, report.protocol.request())),
         report.reply_microseconds.map(|time| format!("reply after {time} µs")),
         report.listener.as_ref().map(|listener| format!("taken by {listener}")),
     ];

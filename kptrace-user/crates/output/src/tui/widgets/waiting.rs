@@ -15,12 +15,13 @@ pub fn draw(Context { snapshot, view, .. }: Context, area: Rect, buffer: &mut Bu
     let frame = theme::frame(false).padding(Padding::new(side, side, area.height / 5, 0));
     let mut page = Page::new(&frame, area);
     let selection = snapshot.tracing.setup.as_ref().map_or("the selection", |setup| &setup.selection);
+    let requests = snapshot.tracing.setup.as_ref().map_or("packet".into(), |setup| setup.requests());
     if snapshot.timeline.is_replay {
         let words =
             if snapshot.is_complete { "The recording has no attempt to show." } else { "Reading the recording." };
         page.paragraph(Vec::new(), words, STRONG);
     } else {
-        page.paragraph(Vec::new(), &format!("Waiting for a TCP SYN to {selection}."), STRONG);
+        page.paragraph(Vec::new(), &format!("Waiting for a {requests} to {selection}."), STRONG);
         page.gap();
         let advice = "Make a new connection, from another machine if you can. One that is already open sends no SYN, \
                       and with --failures one that works is not shown.";

@@ -7,9 +7,9 @@ use model::{
     facts::{
         ObjectName,
         cluster::OfferedPort,
-        rules::{self, Backend, ProxyEntry, ProxyRules, Treatment},
+        rules::{Backend, ProxyEntry, ProxyRules, Treatment},
     },
-    net::{Address, Family, Hook},
+    net::{Address, Family, Hook, Protocol},
 };
 
 use super::{SERVICES, TABLE, service_in_chain, service_in_comment};
@@ -73,9 +73,9 @@ impl<'r> Proxy<'r> {
         !self.is_native() && self.table.chain("KUBE-NODE-PORT").is_some()
     }
 
-    /// With the entries for TCP alone.
-    pub fn rules(self) -> ProxyRules {
-        let entries = self.entries().into_iter().filter(|entry| entry.protocol == rules::Rule::TCP);
+    /// With the entries for one protocol alone.
+    pub fn rules(self, protocol: Protocol) -> ProxyRules {
+        let entries = self.entries().into_iter().filter(|entry| entry.protocol == protocol as u8);
         let (node_port_addresses, excluded_addresses) = self.node_port_addresses();
         ProxyRules {
             backend: self.backend,
@@ -153,7 +153,7 @@ impl<'r> Proxy<'r> {
         }
         let ip = summary.destination.filter(|_| chain.name != NODE_PORTS).map(|network| network.addr());
         Some(Entry {
-            protocol: summary.protocol.unwrap_or(rules::Rule::TCP),
+            protocol: summary.protocol.unwrap_or(Protocol::Tcp as u8),
             port: ProxyEntry { service, port_name, ip, port: *summary.ports.first()?.start(), treatment },
             is_cluster_ip: chain.name == SERVICES
                 && (comment.ends_with(" cluster IP") || treatment != Treatment::Translate),
@@ -183,7 +183,7 @@ impl<'r> Proxy<'r> {
     pub fn health_checks(self) -> Vec<(u16, ObjectName)> {
         let health_check = |rule: &Rule| {
             let comment = rule.comment.as_deref().filter(|comment| comment.ends_with(" health check node port"))?;
-            Some((*rule.summary().tcp_ports().first()?.start(), service_in_comment(comment)?.0))
+            Some((*rule.summary().ports_of(Protocol::Tcp).first()?.start(), service_in_comment(comment)?.0))
         };
         let accepts = self.filter.filter(|_| !self.is_native()).and_then(|filter| filter.chain(NODE_PORTS));
         accepts.iter().flat_map(|chain| &chain.rules).filter_map(health_check).collect()

@@ -35,6 +35,8 @@ frozen! {
         written_at: Option<Moment>,
         #[serde(skip_serializing_if = "Option::is_none")]
         proxy_name: Option<SmolStr>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_dns: bool,
     }
 
     enum Role = cluster::Role { Endpoint, ClusterIp, ExternalIp, LoadBalancer, NodePort, }

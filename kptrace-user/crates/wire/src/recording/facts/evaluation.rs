@@ -22,9 +22,9 @@ frozen! {
         fate: Fate,
     }
 
-    enum Kind = hook_query::Kind { Syn, SynAck, Udp, Ipip, }
+    enum Kind = hook_query::Kind { Syn, SynAck, Udp, UdpReply, Ipip, }
 
-    enum Fate = hook_query::Fate { Passed, Dropped, Rejected, Queued, }
+    enum Fate = hook_query::Fate { Passed, Accepted, Dropped, Rejected, Queued, }
 
     struct State = hook_query::State {
         source: Party,

@@ -42,12 +42,12 @@ impl Fact {
         Self { query, namespace, read_at: Frozen::from_model(&fact.read_at), answer: Frozen::from_model(&fact.answer) }
     }
 
-    pub fn into_model(self, node: net::Namespace) -> facts::Fact {
+    pub fn into_model(self, node: net::Namespace, protocol: net::Protocol) -> facts::Fact {
         let namespace = match self.query {
             Topic::Listeners(ListenersOf(namespace)) => namespace.into_model(),
             _ => self.namespace.into_model().unwrap_or(node),
         };
-        let query = facts::Query { namespace, topic: self.query.into_model() };
+        let query = facts::Query { namespace, protocol, topic: self.query.into_model() };
         facts::Fact { query, read_at: self.read_at.into_model(), answer: self.answer.into_model() }
     }
 }

@@ -59,7 +59,7 @@ impl Tracer {
             let (working, done) = mpsc::channel::<()>();
             let visitor = scope.spawn(move || -> Result<()> {
                 while is_busy && done.recv_timeout(VISIT_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                    Dial { to: Node::Master1.node_port(), source_port: 0 }
+                    Dial { to: Node::Master1.node_port(), source_port: 0, udp: None }
                         .expect(client, &Sees::greeting(DASHBOARD))?;
                 }
                 Ok(())
