@@ -279,7 +279,10 @@ impl Slot {
             _ if !buffer.is_locally_made() => true,
             // A tunnel clears the input device.
             _ if self.has_arrived == 1 => is_same && position.has(Position::IN_TUNNEL),
-            point => is_same || point == point::HOOK_PASSED || self.last_point == u32::from(point::HOOK_ENTERED),
+            // This is where the host's next datagram starts.
+            point::HOOK_ENTERED => is_same || self.last_point == u32::from(point::HOOK_ENTERED),
+            point::HOOK_PASSED => true,
+            _ => is_same || matches!(self.last_point as u8, point::HOOK_ENTERED | point::HOOK_PASSED),
         }
     }
 }

@@ -261,5 +261,8 @@ fn the_stream_and_the_metrics_do_not_wait_for_a_flow_to_end() -> Result<()> {
     ensure!(stream.wait()?.success(), "{}", stream.log());
     let events = events(&stream.stdout_text())?;
     ensure!(events.len() == 1, "one flow gave {events:?}");
-    pattern::require(&json!({"network": {"transport": "udp"}, "event": {"outcome": "failure"}}), &events[0])
+    pattern::require(
+        &json!({"network": {"transport": "udp", "iana_number": "17"}, "event": {"outcome": "failure"}}),
+        &events[0],
+    )
 }

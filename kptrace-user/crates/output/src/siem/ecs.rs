@@ -64,7 +64,7 @@ fn attempt<'a>(report: &'a Report, ids: &'a CommunityIds) -> impl Serialize {
         destination: object! { ip: report.destination.ip, port: report.destination.port; nat: report.dnat.as_ref().map(json::Address::from_model) },
         network: object! {
             transport: report.protocol.as_ref(),
-            iana_number: "6",
+            iana_number: (report.protocol as u8).to_string(),
             family as "type": json::Family::from_model(&report.client.family()),
             community_id: &ids.community_id,
         },

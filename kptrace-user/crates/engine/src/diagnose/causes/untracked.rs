@@ -1,6 +1,7 @@
 use model::{
     event::Conntrack,
     facts::rules::{Action, Backend, ChainId, TableId, Treatment},
+    net::Protocol,
 };
 
 use rules::owner::Opening;
@@ -17,9 +18,13 @@ pub const FINDERS: &[Finder] =
 fn find(case: &Case) -> Option<Cause> {
     let request = case.protocol().request();
     let intent = case.untranslated()?;
-    let event = case.transmission.request.bare().find(|event| event.conntrack == Conntrack::Untracked)?;
+    let marked = case.transmission.request.bare().find(|event| event.conntrack == Conntrack::Untracked);
+    // UDP takes the mark off before it drops a datagram, and without hooks nothing else sees it.
+    let may_be_unseen = case.protocol() == Protocol::Udp && !case.sees_hooks();
+    (marked.is_some() || may_be_unseen).then_some(())?;
     let is_candidate = |table: &TableId, _: &str| table.backend == Backend::Nftables || table.name == "raw";
     let rule = case.matched_rule(is_candidate, |action| *action == Action::NoTrack);
+    let event = marked.or(case.transmission.request.bare().next().filter(|_| rule.is_some()))?;
     let chain = rule.as_ref().map(|rule| rule.id.chain.table.chain(rule.base_chain())).or_else(|| raw_chain(case));
     let summary = format!(
         "A notrack rule exempts this {request} from conntrack, so the nat chains never ran and {} could not translate it.",
@@ -28,8 +33,10 @@ fn find(case: &Case) -> Option<Cause> {
     let advice = "Keep this port out of the notrack rule: a Service needs conntrack.".to_owned();
     let accept = chain.map(|chain| allow::accept_first(case, &chain, event, Some(case.nat_hook())));
     let fix = Opening { advice, ..accept.unwrap_or_default() }.into();
-    let cause = Cause::new(CauseCode::Untracked, Certainty::Observed, summary)
-        .also((!case.is_predicted()).then(|| "The packet was marked untracked, and has no conntrack entry.".into()));
+    let cause = Cause::new(CauseCode::Untracked, Certainty::observed_if(marked.is_some()), summary).also(
+        (!case.is_predicted() && marked.is_some())
+            .then(|| "The packet was marked untracked, and has no conntrack entry.".into()),
+    );
     let is_empty = case.entry().is_some_and(|entry| entry.treatment == Treatment::NoEndpoints);
     let cause = cause
         .also(is_empty.then(|| "The Service also has no ready endpoint, so it fails until that is mended too.".into()));
