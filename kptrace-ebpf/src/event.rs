@@ -138,6 +138,9 @@ pub mod lost {
     pub const EVENTS: u32 = 0;
     /// Selected SYNs, and datagrams whose turn it was, that were not followed at all.
     pub const SYNS: u32 = 1;
+    /// New connections for which there was no room.
+    pub const CONNECTIONS: u32 = 2;
+    pub const KINDS: u32 = 3;
 }
 
 /// What a `connect()` did not get.

@@ -6,6 +6,7 @@
 #![no_std]
 
 pub mod event;
+pub mod incident;
 pub mod layout;
 pub mod selection;
 

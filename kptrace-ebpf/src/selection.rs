@@ -27,6 +27,8 @@ pub struct Scope {
     /// 1 for each protocol that is followed.
     pub has_tcp: u16,
     pub has_udp: u16,
+    /// 1 if TCP is followed after its handshake too.
+    pub has_connections: u32,
     /// UDP ports that carry VXLAN; unused places are 0.
     pub vxlan_ports: [u16; 4],
     /// UDP ports that carry Geneve; unused places are 0.

@@ -10,6 +10,7 @@ pub mod cache;
 pub mod client;
 pub mod cluster;
 pub mod dns;
+pub mod established;
 mod firewall;
 pub mod host;
 pub mod joins;

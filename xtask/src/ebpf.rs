@@ -60,7 +60,10 @@ fn cargo<'a>(sh: &'a Shell, subcommand: &str) -> Result<Cmd<'a>> {
     let version = cmd!(sh, "rustc --version").read()?;
     let source = install::rust_source(sh, version.split(' ').nth(1).context("no Rust version")?)?;
     // The programs read no registers, so the architecture only selects aya's type definitions.
-    let flags = [r#"--cfg=bpf_target_arch="x86_64""#, "-Clink-arg=--btf"].join("\x1f");
+    let architecture = r#"--cfg=bpf_target_arch="x86_64""#;
+    // Otherwise a structure is zeroed by a call to a loop over its bytes, which costs time and stack.
+    let inline_memset = "-Clink-arg=--disable-expand-memcpy-in-order";
+    let flags = [architecture, "-Clink-arg=--btf", inline_memset].join("\x1f");
     Ok(cmd!(sh, "cargo {subcommand} --package kptrace-ebpf --bin kptrace-programs")
         .args(["--features", "programs", "--profile", "ebpf", "--target", TARGET, "-Zbuild-std=core"])
         .env("PATH", path)

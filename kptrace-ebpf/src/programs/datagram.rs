@@ -53,8 +53,8 @@ pub struct Slot {
     pub datagram: Datagram,
 }
 
-/// Where a probe is, and how it has found the UDP packet.
-#[derive(Clone, Copy)]
+/// Where a probe is, and how it has found the packet.
+#[derive(Clone, Copy, bytemuck::Pod, Zeroable)]
 #[repr(transparent)]
 pub struct Position(u32);
 
@@ -68,7 +68,7 @@ impl Position {
     }
 
     #[inline(always)]
-    fn point(self) -> u8 {
+    pub fn point(self) -> u8 {
         self.0 as u8
     }
 
@@ -78,7 +78,7 @@ impl Position {
     }
 
     #[inline(always)]
-    fn has(self, flag: u32) -> bool {
+    pub fn has(self, flag: u32) -> bool {
         self.0 & flag != 0
     }
 

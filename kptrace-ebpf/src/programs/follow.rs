@@ -59,6 +59,11 @@ pub fn has_udp() -> bool {
 }
 
 #[inline(always)]
+pub fn has_connections() -> bool {
+    frozen(&SCOPE.has_connections) == 1
+}
+
+#[inline(always)]
 pub fn tunnel_on_port(port: u16) -> u8 {
     let carries = |known: &'static u16| frozen(known) == port;
     if port == 0 {

@@ -7,7 +7,10 @@ use kptrace_ebpf::{
     layout::{ABSENT, Layout},
 };
 
-use crate::parse::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Headers};
+use crate::{
+    parse::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Headers},
+    words::{InPlace, Words},
+};
 
 #[unsafe(no_mangle)]
 // SAFETY: `Layout` is plain integers.
@@ -74,6 +77,7 @@ pub fn now() -> u64 {
 /// The low bits of a packet's pointer to its conntrack entry, which say what it is to that entry.
 const INFO_BITS: u64 = 7;
 const IP_CT_IS_REPLY: u64 = 3;
+const LOOPBACK_IFINDEX: u32 = 1;
 
 /// A `struct sk_buff`.
 #[derive(Clone, Copy)]
@@ -151,7 +155,6 @@ impl Buffer {
     /// Whether a process of the packet's own namespace made it, though the loopback device may have handed it back.
     #[inline(always)]
     pub fn is_from_own_namespace(self) -> bool {
-        const LOOPBACK_IFINDEX: u32 = 1;
         field::<u32>(self.0, offset!(skb_input_index)) <= LOOPBACK_IFINDEX
     }
 
@@ -221,8 +224,83 @@ impl Buffer {
         }
         match field::<u64>(self.0, offset!(skb_conntrack)) & !INFO_BITS {
             0 => 0,
+            entry if InPlace::is_allowed() => {
+                let word = InPlace::at(entry + u64::from(offset!(conntrack_destination_port))).word(0);
+                (u32::from_be(word) >> 16) as u16
+            }
             entry => u16::from_be(read(entry, offset!(conntrack_destination_port))),
         }
+    }
+
+    /// Its pointer to its conntrack entry, and what it is to that entry. Zeros if the entry cannot be read.
+    #[inline(always)]
+    fn entry(self) -> (u64, u64) {
+        let is_readable = offset!(skb_conntrack) != ABSENT && offset!(conntrack_status) != ABSENT;
+        let word: u64 = if is_readable { field(self.0, offset!(skb_conntrack)) } else { 0 };
+        (word & !INFO_BITS, word & INFO_BITS)
+    }
+
+    /// Whether conntrack has it in a connection that has had packets both ways.
+    #[inline(always)]
+    pub fn is_established(self) -> bool {
+        matches!(self.entry(), (1.., 0 | IP_CT_IS_REPLY))
+    }
+
+    /// Whether its conntrack entry has had no reply yet.
+    #[inline(always)]
+    pub fn has_new_entry(self) -> bool {
+        const IP_CT_NEW: u64 = 2;
+        matches!(self.entry(), (1.., IP_CT_NEW))
+    }
+
+    #[inline(always)]
+    pub fn is_conntrack_reply(self) -> bool {
+        self.entry().1 >= IP_CT_IS_REPLY
+    }
+
+    /// One of [`conntrack`], without a look inside the entry.
+    #[inline(always)]
+    pub fn conntrack_state(self) -> u8 {
+        match self.entry() {
+            (1.., _) => conntrack::CONFIRMED,
+            (_, 1..) => conntrack::UNTRACKED,
+            _ if self.has_conntrack() => conntrack::OPAQUE,
+            _ => conntrack::NONE,
+        }
+    }
+
+    /// Fills `flow` with the tuple of its entry's requests, before or after NAT. `start` is the packet's IP header.
+    #[inline(never)]
+    pub fn entry_tuple(self, is_translated: bool, start: u64, flow: &mut Flow) -> bool {
+        let (entry, _) = self.entry();
+        if entry == 0 {
+            return false;
+        }
+        let ends = [
+            (offset!(conntrack_source), offset!(conntrack_source_port)),
+            (offset!(conntrack_destination), offset!(conntrack_destination_port)),
+        ];
+        let (tuple, source, destination) = match is_translated {
+            true => (entry + u64::from(offset!(conntrack_reply)), ends[1], ends[0]),
+            false => (entry, ends[0], ends[1]),
+        };
+        copy(&mut flow.source, tuple + u64::from(source.0));
+        copy(&mut flow.destination, tuple + u64::from(destination.0));
+        flow.source_port = u16::from_be(read(tuple, source.1));
+        flow.destination_port = u16::from_be(read(tuple, destination.1));
+        flow.version = (read::<u8>(start, 0) >> 4).into();
+        true
+    }
+
+    #[inline(always)]
+    pub fn input_index(self) -> u32 {
+        field(self.0, offset!(skb_input_index))
+    }
+
+    /// For a packet that has a device.
+    #[inline(always)]
+    pub fn is_on_loopback(self) -> bool {
+        field::<u32>(field(self.0, offset!(skb_device)), offset!(device_index)) == LOOPBACK_IFINDEX
     }
 
     /// The [`datagram_flag`]s that its conntrack entry decides.

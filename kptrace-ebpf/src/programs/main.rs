@@ -6,6 +6,7 @@
 
 mod admission;
 mod connect;
+mod connections;
 mod datagram;
 mod flows;
 mod follow;
@@ -13,7 +14,9 @@ mod gate;
 mod kernel;
 mod parse;
 mod prefilter;
+mod progress;
 mod record;
+mod segment;
 mod words;
 
 use aya_ebpf::{EbpfContext, macros::btf_tracepoint, programs::BtfTracePointContext};
@@ -54,7 +57,7 @@ pub fn kpt_sent(context: BtfTracePointContext) -> i32 {
     let buffer = Buffer(context.arg(0));
     // Without netfilter programs, this is where a local SYN is first seen.
     let opening = if buffer.is_locally_made() && buffer.is_on_node() { Opening::AfterNat } else { Opening::Never };
-    if opening == Opening::Never && gate::is_idle() {
+    if opening == Opening::Never && gate::is_idle() && !(follow::has_connections() && buffer.is_on_node()) {
         return 0;
     }
     if let Some(headers) = buffer.headers() {

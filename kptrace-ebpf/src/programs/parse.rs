@@ -16,6 +16,7 @@ pub const IPV6_IN_IP: u8 = 41;
 pub const IPV6_FRAGMENT: u8 = 44;
 pub const ICMPV6: u8 = 58;
 
+pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
 pub const RST: u8 = 0x04;
 pub const ACK: u8 = 0x10;

@@ -2,18 +2,19 @@
 
 use aya_ebpf::{
     macros::map,
-    maps::{Array, RingBuf},
+    maps::{Array, RingBuf, ring_buf::RingBufEntry},
 };
-use aya_log_ebpf::debug;
 use bytemuck::Zeroable;
 use kptrace_ebpf::{
     event::{Event, FailedConnect, Flow, HEADER_ROOM, conntrack, datagram_flag, kind, lost, point, selected, tunnel},
+    incident,
     layout::ABSENT,
 };
 
 use crate::{
     NF_INET_PRE_ROUTING,
     admission::Key,
+    connections::{self, SeenSegment},
     datagram::{self, Position},
     follow::{self, Followed},
     gate,
@@ -26,7 +27,7 @@ use crate::{
 static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 
 #[map]
-static LOST: Array<u64> = Array::with_max_entries(2, 0);
+static LOST: Array<u64> = Array::with_max_entries(lost::KINDS, 0);
 
 const RING_BYTES: u32 = 8 << 20;
 /// Past this, the rest of the ring is kept for the SYNs that are followed already.
@@ -63,26 +64,51 @@ pub fn if_followed(
     headers: Headers,
     (point, hook): (u8, u8),
     opening: Opening,
-    place: impl FnOnce() -> Place,
+    place: impl Fn() -> Place,
 ) {
-    let interest = prefilter::interest(buffer, headers, opening);
+    let interest = prefilter::interest(buffer, headers, point, opening);
     let (ip_header, position) = (headers.start + interest.offset, Position::new(point, hook, opening, interest.flags));
     let datagram = match interest.may_be_datagram {
         true => datagram::follow(buffer, ip_header, position),
         false => datagram::Followed::NO,
     };
-    if !interest.may_be_handshake && !datagram.is_followed() {
+    // Old verifiers go through all that follows again for each way that leads here, unless all that it needs is forgotten.
+    let segment =
+        if interest.may_be_of_connection { 1 << 31 | interest.flags | u32::from(interest.offset as u16) } else { 0 };
+    let mut kept = Kept { start: headers.start, length: headers.length, segment };
+    if interest.may_be_handshake || datagram.is_followed() {
+        let mut parsed = Parsed { datagram, ..Parsed::zeroed() };
+        kernel::verifier_barrier(&mut parsed.datagram);
+        kernel::verifier_barrier(&mut kept);
+        if parse(kept.start, kept.length, &mut parsed) {
+            kernel::verifier_barrier(&mut parsed);
+            record(buffer, kept.start, kept.length, &parsed, &place());
+        }
+    } else if interest.may_be_of_connection {
+        kernel::verifier_barrier(&mut kept);
+    } else {
         return;
     }
-    let mut parsed = Parsed { datagram, ..Parsed::zeroed() };
-    kernel::verifier_barrier(&mut parsed.datagram);
-    let mut bounds = [headers.start, headers.length.into()];
-    kernel::verifier_barrier(&mut bounds);
-    let [start, length] = bounds;
-    if parse(start, length as u32, &mut parsed) {
-        kernel::verifier_barrier(&mut parsed);
-        record(buffer, start, length as u32, &parsed, &place());
+    if matches!(point, point::RECEIVED | point::SENT | point::DROPPED) && kept.segment != 0 {
+        let mut seen = SeenSegment::zeroed();
+        (seen.start, seen.offset) = (kept.start, kept.segment as u16);
+        seen.position =
+            Position::new(point, 0, Opening::Never, kept.segment & (Position::IN_TUNNEL | Position::QUOTED));
+        let what = connections::follow(buffer, &mut seen, point);
+        if what != incident::kind::NONE {
+            let Place { drop_location, drop_reason, .. } = place();
+            connections::tell(buffer, &seen, what, drop_location, drop_reason);
+        }
     }
+}
+
+#[derive(Clone, Copy, bytemuck::Pod, Zeroable)]
+#[repr(C)]
+struct Kept {
+    start: u64,
+    length: u32,
+    /// 0, or for a segment of a connection its offset with the flags of its [`Position`].
+    segment: u32,
 }
 
 #[inline(never)]
@@ -118,11 +144,8 @@ fn record(buffer: Buffer, start: u64, length: u32, parsed: &Parsed, place: &Plac
         false => handshake(buffer, parsed, place, state, &mut origin),
     };
     let Some((sequence, selection)) = followed else { return };
-    debug!(&(), "packet {}: kind {} at point {} in namespace {}", sequence, packet.kind, place.point, place.namespace);
 
-    let Some(mut entry) = EVENTS.reserve::<Event>(0) else {
-        return count(lost::EVENTS);
-    };
+    let Some(mut entry) = reserve::<Event>() else { return };
     // SAFETY: Any bytes are an `Event`, and the reader ignores `headers` past `headers_length`.
     let event = unsafe { entry.assume_init_mut() };
     event.time = kernel::now();
@@ -217,6 +240,16 @@ fn selection_of(
         selected::IF_FAILING if !is_on_node || parsed.packet.kind != kind::SYN => selected::NO,
         selection => selection,
     }
+}
+
+/// Counts the record as lost if there is no room for it.
+#[inline(always)]
+pub fn reserve<T: 'static>() -> Option<RingBufEntry<T>> {
+    let entry = EVENTS.reserve::<T>(0);
+    if entry.is_none() {
+        count(lost::EVENTS);
+    }
+    entry
 }
 
 /// A client that tries again without a pause must not crowd out the packets.

@@ -46,6 +46,9 @@ pub struct Check {
     /// Judge only a connection from this node, which skips PREROUTING and FORWARD
     #[arg(long, conflicts_with = "all_nodes")]
     pub local_only: bool,
+    /// Also send each endpoint padded ICMP echoes, to find an MTU black hole
+    #[arg(long)]
+    pub mtu: bool,
     // The kernel gives up on a neighbour after three seconds, and only then names that cause.
     /// How long a connection may take
     #[arg(short, long, value_name = "TIME", value_parser = values::duration, default_value = "4s")]
@@ -75,7 +78,13 @@ impl Check {
         let Some(reach) = self.nodes.reach(Vec::new(), &self.sources)? else { return here::check(self).await };
         ensure!(!self.local_only, "--local-only is for a node");
         let request = with_evidence(
-            Request { protocols: vec![self.protocol], ports: self.port, services: self.service, ..Request::new() },
+            Request {
+                protocols: vec![self.protocol],
+                ports: self.port,
+                services: self.service,
+                tests_mtu: self.mtu,
+                ..Request::new()
+            },
             &self.evidence,
         );
         let on_nodes =

@@ -156,7 +156,7 @@ impl Watch {
                 return Tracing::start(&request, self.sources, self.evidence).await.map(Source::Node);
             };
             let wants_everything = format == Format::Pcapng || cluster_recorder.is_some();
-            let request = Request { wants_everything, ..with_evidence(request, &self.evidence) };
+            let request = Request { wants_everything, has_connections: true, ..with_evidence(request, &self.evidence) };
             let agents = agents.insert(Agents::find(&reach.credentials, reach.flags.clone()).await?);
             let fleet =
                 Fleet::start(agents.roster(&reach.nodes).await?, request, Work::Watch(cluster_recorder)).await?;

@@ -40,6 +40,9 @@ pub struct Why {
     /// Test the source's DNS servers, and each pod behind them, in place of a target
     #[arg(long, group = "aim", requires = "source")]
     dns: bool,
+    /// Also send each endpoint padded ICMP echoes, to find an MTU black hole
+    #[arg(long)]
+    mtu: bool,
     /// Where the names are [default: the context's]
     #[arg(short, long, value_name = "NS", value_parser = manifest::namespace, requires = "source")]
     namespace: Option<String>,
@@ -79,7 +82,10 @@ impl Why {
     }
 
     async fn ask(self) -> Result<Answer> {
-        let options = Options { timeout: self.timeout, request: with_evidence(Request::new(), &self.evidence) };
+        let options = Options {
+            timeout: self.timeout,
+            request: with_evidence(Request { tests_mtu: self.mtu, ..Request::new() }, &self.evidence),
+        };
         let namespace = match self.namespace {
             Some(namespace) => namespace.into(),
             None => self.credentials.namespace().await,

@@ -85,16 +85,20 @@ pub fn connect(
     protocol: Protocol,
     pod: Option<IpAddr>,
     targets: &[Address],
-    limit: Duration,
+    (limit, tests_mtu): (Duration, bool),
     announce: impl FnOnce(Vec<Probe>) + Send,
 ) -> Vec<Probe> {
     host::allow_many_descriptors();
     let from_here = |probe| Probe { from_pod: pod, ..probe };
     let connecting = || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(connect_all(protocol, targets, limit, |probes| {
+        let mut probes = runtime.block_on(connect_all(protocol, targets, limit, |probes| {
             announce(probes.into_iter().map(from_here).collect())
-        }))
+        }))?;
+        if tests_mtu {
+            super::check::mtu::add_to(&mut probes);
+        }
+        Ok(probes)
     };
     let probes = pod::in_network(pod, connecting).unwrap_or_else(|error| {
         let failure = Some(format!("could not be made: {error:#}"));

@@ -6,14 +6,21 @@ use kptrace_lab::{
     Lab,
     client::Sees,
     cluster::{Mode, objects::Service},
+    established,
     network::plan::Node,
+    scenario::pattern::{self, require_words},
+    wait,
     watch::Watch,
 };
 use serde_json::{Value, json};
 
-use crate::{ports::Run, support::*};
+use crate::{
+    established::{Rig, late},
+    ports::Run,
+    support::*,
+};
 
-tests![every_command_reads_the_virtual_services, attempts_are_joined_across_nodes];
+tests![every_command_reads_the_virtual_services, attempts_are_joined_across_nodes, a_lost_entry_resets_a_connection];
 
 const VIRTUAL_SERVICE: &str = "-t 192.168.50.11:30465";
 const SERVER: &str = "-r 10.32.2.2:8443 -m";
@@ -21,6 +28,19 @@ const CRITICAL: i32 = 2;
 
 fn attempts_are_joined_across_nodes() -> Result<()> {
     kptrace_lab::joins::are_whole_and_counted_once(Mode::Ipvs)
+}
+
+fn a_lost_entry_resets_a_connection() -> Result<()> {
+    let rig = Rig::new(Mode::Ipvs, Node::Master2)?;
+    rig.lab.master1().sh("ipvsadm --set 2 0 0")?;
+    let watch = rig.watch()?;
+    let ends = rig.connect()?;
+    wait::until("the entry to time out", || {
+        Ok((!rig.lab.master1().sh("ipvsadm -Lnc")?.contains(":30500")).then_some(()))
+    })?;
+    established::send(&ends.client, 10)?;
+    let output = rig.conclude(watch, &[(ends.client_port()?, late("conntrack-lost", "request"))])?;
+    require_words(&pattern::text(&json!(output.attempts())), &["IPVS no longer has"])
 }
 
 fn every_command_reads_the_virtual_services() -> Result<()> {

@@ -28,8 +28,18 @@ pub fn vm_tests() -> Vec<Trial> {
         runner::trial("kernels::a_bare_machine_gets_no_module".into(), a_bare_machine_gets_no_module),
         runner::trial("kernels::a_node_gets_no_module_and_old_nft_still_lists".into(), watching_leaves_a_node_alone),
         runner::trial("kernels::hidden_addresses_give_no_wrong_cause".into(), hidden_addresses_give_no_wrong_cause),
+        runner::trial("kernels::a_flowtable_is_pointed_out".into(), a_flowtable_is_pointed_out),
     ];
     first.into_iter().chain(tests()).collect()
+}
+
+fn a_flowtable_is_pointed_out() -> Result<()> {
+    let host = lone_host()?;
+    host.sh(
+        "nft add table inet fast; nft 'add flowtable inet fast flows { hook ingress priority 0; devices = { lo }; }'",
+    )?;
+    let mut watch = watch::spawn(&host, "json", &["--no-api"])?;
+    watch.wait_for_stderr("flowtable is in use").map(drop)
 }
 
 /// Lockdown lasts until the machine ends.

@@ -11,6 +11,7 @@ mod dns;
 mod doctor;
 mod endurance;
 mod errors;
+mod established;
 mod explain;
 mod guards;
 mod interference;
@@ -61,6 +62,7 @@ fn main() -> Result<ExitCode> {
         counters::tests(),
         dns::tests(),
         udp::tests(),
+        established::tests(),
         doctor::tests(),
         nfqueue::tests(),
         trace_table::tests(),
@@ -94,6 +96,7 @@ fn run_in_vm() -> Result<ExitCode> {
     let filter = arguments.filter.take().unwrap_or_default();
     let mut trials = kernels::vm_tests();
     trials.extend(ipvs::tests());
+    trials.extend(established::tests());
     trials.extend(systemd::tests());
     // A whole run takes long, so a failure is told at once.
     trials.extend(scenario::trials(|it| it.check_diagnosis().inspect_err(|error| println!("\n{error:#}")))?);

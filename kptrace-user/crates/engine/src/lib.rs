@@ -4,6 +4,7 @@
 
 mod attempt;
 mod diagnose;
+mod history;
 pub mod merge;
 pub mod predict;
 mod scheduler;

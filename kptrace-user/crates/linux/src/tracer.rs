@@ -25,6 +25,8 @@ const BATCH: usize = 4096;
 const IN_FLIGHT: Duration = Duration::from_millis(500);
 /// Short, so that the hooks are mostly left before a new NFQUEUE gets its first packet.
 const GUARD_INTERVAL: Duration = Duration::from_millis(250);
+const FLOWTABLE: &str = "an nftables flowtable is in use. The flows that it has offloaded pass no hook, so no rule applies to \
+                         them, and those that it has offloaded to a network card are not seen at all";
 
 pub struct Tracer {
     pub kernel: Kernel,
@@ -51,6 +53,7 @@ pub struct Tracer {
 impl Tracer {
     pub fn attach(
         protocols: &[Protocol],
+        has_connections: bool,
         networks: &Networks,
         tunnel_ports: TunnelPorts,
         evidence: Evidence,
@@ -62,13 +65,16 @@ impl Tracer {
         for table in leftovers::find().unwrap_or_default() {
             log::warn!("{}. {}", table.problem(), table.remedy());
         }
+        if nft::has_flowtable().unwrap_or(false) {
+            log::warn!("{FLOWTABLE}");
+        }
         let wants_hooks = !evidence.no_hooks && kernel.has_netfilter_programs;
         let objection = Hazards::read(&kernel).against_hooks().filter(|_| wants_hooks && !evidence.force_hooks);
         objection.inspect(|why| log::warn!("{why}"));
         let hooks = wants_hooks && objection.is_none();
         let probes = Probes::attach(
             &kernel,
-            &probes::Options { namespace, protocols, networks, tunnel_ports: &tunnel_ports, hooks },
+            &probes::Options { namespace, protocols, has_connections, networks, tunnel_ports: &tunnel_ports, hooks },
         )?;
         let (now, (rules, ports, hits, was_busy, lost, unhooker)) = (host::now(), Default::default());
         let mut tracer = Self {
@@ -212,11 +218,14 @@ impl Tracer {
         let loss = Loss {
             events: total.events - self.lost.events,
             syns: total.syns - self.lost.syns,
+            connections: total.connections - self.lost.connections,
             rule_traces: traced.overflows,
             ..Loss::default()
         };
+        self.lost += loss;
+        let forgotten = self.probes.connections.sweep(loss.connections > 0, started);
+        let loss = Loss { connections: loss.connections + forgotten, ..loss };
         if loss != Loss::default() {
-            self.lost += loss;
             give(Input::Lost { loss, from: self.last_cycle, to: host::now() });
         }
         let runs = self.probes.skipped_runs()? - self.skipped_runs;

@@ -148,6 +148,17 @@ pub struct Probe {
     pub accepted_at: Option<Address>,
     /// If it was a DNS query, and was answered.
     pub dns_response: Option<ResponseCode>,
+    /// If the MTU was to be tested, and its peer answers echoes.
+    pub mtu: Option<PathMtu>,
+}
+
+/// What echoes that may not be fragmented have shown of the way to a peer and back.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PathMtu {
+    /// The size of the largest that was answered.
+    pub passed: u16,
+    /// What the sender takes the path's MTU to be. If that is more, the sizes between vanish.
+    pub expected: u16,
 }
 
 impl Probe {
@@ -168,6 +179,7 @@ impl Probe {
             handshake,
             accepted_at,
             dns_response: None,
+            mtu: None,
         }
     }
 

@@ -8,7 +8,7 @@ use smol_str::SmolStr;
 use crate::{
     dns,
     facts::{node::Process, rules::TableId},
-    net::{Address, Hook, Mark, Namespace, Protocol, SocketId, Tuple},
+    net::{Address, Family, Hook, Mark, Namespace, Protocol, SocketId, Tuple},
     time::Moment,
 };
 
@@ -75,7 +75,7 @@ impl PacketEvent {
     /// The tuple, turned so that the client is its source.
     pub fn request_tuple(&self) -> Tuple {
         match self.packet {
-            Packet::SynAck | Packet::Reset | Packet::Reply => self.tuple.reversed(),
+            Packet::SynAck | Packet::Reset | Packet::Reply | Packet::ServerSegment => self.tuple.reversed(),
             _ => self.tuple,
         }
     }
@@ -181,15 +181,18 @@ pub enum Packet {
     Datagram,
     /// From a UDP flow's server.
     Reply,
+    /// From a TCP client, after the handshake. The probes tell of one only as an [incident](crate::incident).
+    Segment,
+    ServerSegment,
 }
 
 impl Packet {
     pub fn is_reply(self) -> bool {
-        !matches!(self, Self::Syn | Self::ClientReset | Self::Datagram)
+        !matches!(self, Self::Syn | Self::ClientReset | Self::Datagram | Self::Segment)
     }
 
     pub fn is_request(self) -> bool {
-        matches!(self, Self::Syn | Self::Datagram)
+        matches!(self, Self::Syn | Self::Datagram | Self::Segment)
     }
 
     /// Whether a server has taken the request.
@@ -210,6 +213,8 @@ impl fmt::Display for Packet {
             Self::SynAck => f.write_str("SYN-ACK"),
             Self::Datagram => f.write_str("datagram"),
             Self::Reply => f.write_str("reply"),
+            Self::Segment => f.write_str("segment"),
+            Self::ServerSegment => f.write_str("server's segment"),
             Self::Reset | Self::ClientReset => f.write_str("reset"),
             Self::IcmpError(error) => write!(f, "ICMP {}", error.meaning()),
         }
@@ -230,6 +235,7 @@ impl IcmpError {
             (true, 3, 1 | 7 | 12) | (false, 1, 3) => IcmpMeaning::HostUnreachable,
             (true, 3, 3) | (false, 1, 4) => IcmpMeaning::PortUnreachable,
             (true, 3, 9 | 10 | 13) | (false, 1, 1 | 5 | 6) => IcmpMeaning::Prohibited,
+            (true, 3, 4) | (false, 2, _) => IcmpMeaning::TooBig,
             (true, 11, _) | (false, 3, _) => IcmpMeaning::TimeExceeded,
             _ => IcmpMeaning::Other { kind: self.kind, code: self.code },
         }
@@ -243,6 +249,7 @@ pub enum IcmpMeaning {
     PortUnreachable,
     Prohibited,
     TimeExceeded,
+    TooBig,
     Other { kind: u8, code: u8 },
 }
 
@@ -254,6 +261,7 @@ impl fmt::Display for IcmpMeaning {
             Self::PortUnreachable => f.write_str("port-unreachable"),
             Self::Prohibited => f.write_str("prohibited"),
             Self::TimeExceeded => f.write_str("time-exceeded"),
+            Self::TooBig => f.write_str("too-big"),
             Self::Other { kind, code } => write!(f, "error {kind}/{code}"),
         }
     }
@@ -279,6 +287,14 @@ pub enum TunnelKind {
     Vxlan,
     Geneve,
     Ipip,
+}
+
+impl TunnelKind {
+    /// The bytes that it adds to an IP packet, without Geneve's options.
+    pub fn overhead(self, outer: Family) -> u32 {
+        let (ip, rest) = (if outer == Family::Ipv4 { 20 } else { 40 }, if self == Self::Ipip { 0 } else { 30 });
+        ip + rest
+    }
 }
 
 impl fmt::Display for TunnelKind {

@@ -5,6 +5,7 @@ use smol_str::SmolStr;
 use crate::{
     event::{FailedConnect, PacketEvent, RuleHit},
     facts::Fact,
+    incident::Incident,
     net::Namespace,
     pod_selection::SelectedPods,
     report::{EvidenceChange, Loss, Setup},
@@ -28,6 +29,7 @@ pub enum Input {
     Packet(PacketEvent),
     Hit(RuleHit),
     Connect(FailedConnect),
+    Incident(Box<Incident>),
     Fact(Fact),
     /// Something was lost between these moments.
     Lost {

@@ -95,7 +95,7 @@ impl Format {
     fn uses(self, record: &Record) -> bool {
         match record {
             Record::Attempt(report) if matches!(self, Self::Ecs | Self::Ocsf) => {
-                report.udp.is_some() && report.cause.is_some()
+                report.udp.is_some() && report.cause.is_some() || report.late_cause().is_some()
             }
             Record::Attempt(_) => matches!(self, Self::Tui | Self::Text | Self::Json),
             Record::Closed(_) => self != Self::Json,

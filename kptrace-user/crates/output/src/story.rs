@@ -46,6 +46,8 @@ fn path_line(report: &Report, before: Option<&Step>, step: &Step) -> PathLine {
         (StepPacket::SynAck, _) => "SYN-ACK".into(),
         (StepPacket::Datagram, _) => "datagram".into(),
         (StepPacket::Reply, _) => "reply".into(),
+        (StepPacket::Segment, _) => "segment".into(),
+        (StepPacket::ServerSegment, _) => "server's segment".into(),
         (StepPacket::Reset, _) => "reset".into(),
         (StepPacket::IcmpError, meaning) => format!("ICMP {}", meaning.as_deref().unwrap_or("error")),
     };
@@ -89,7 +91,7 @@ fn path_line(report: &Report, before: Option<&Step>, step: &Step) -> PathLine {
 
 fn changes(report: &Report, before: Option<&Step>, step: &Step) -> Vec<String> {
     let mut changes = Vec::new();
-    let is_request = step.packet.is_request();
+    let is_request = step.packet.is_from_client();
     let first = (report.client, report.destination, Mark(0));
     let Some((source, destination, mark)) =
         before.map(|before| (before.source, before.destination, before.mark)).or(is_request.then_some(first))

@@ -13,7 +13,7 @@ use model::{
     culprit::{Culprit, Finding},
     dns::ResponseCode,
     net::{Address, Protocol},
-    report::{CauseCode, Note, Outcome, Record, Report, StatusEvent},
+    report::{CauseCode, Note, NoteCode, Outcome, Phase, Record, Report, StatusEvent},
     text::{self, printable},
 };
 use smol_str::SmolStr;
@@ -43,7 +43,7 @@ struct Kind {
     dnat: Option<Address>,
     /// A fault inside a client is that client's alone.
     faulty_client: Option<IpAddr>,
-    cause: Option<CauseCode>,
+    cause: Option<(CauseCode, Phase)>,
     culprit: Option<Culprit>,
     rule: Option<String>,
 }
@@ -110,10 +110,14 @@ impl Text {
             destination: report.destination,
             dnat: report.dnat,
             faulty_client: report.has_failed_in_client().then_some(report.client.ip),
-            cause: report.cause.as_ref().map(|cause| cause.code),
+            cause: report.cause.as_ref().map(|cause| (cause.code, cause.phase)),
             culprit: report.cause.as_ref().and_then(|cause| cause.culprit.clone()),
             rule: report.rule.as_ref().map(ToString::to_string),
         };
+        // A reset only adds its note to a line that has been written.
+        if is_revised && report.has_worked() && report.notes.last().is_some_and(|note| note.code == NoteCode::Reset) {
+            return report.notes.iter().try_for_each(|note| self.note(note, out));
+        }
         match self
             .kinds
             .get_mut(&kind)

@@ -77,6 +77,7 @@ pub fn damaged(recording: &str, edits: &[(proptest::sample::Index, i32)], number
 
 /// Recordings and rule dumps of scenarios, by names such as `silent-master/iptables-nft/watch.kpt`. Those named
 /// `default` are of a watch with default flags that evaluates native rules, and the others are the first release's.
+/// Those that end in `.recording` have several connections.
 pub static SCENARIOS: LazyLock<BTreeMap<String, String>> = LazyLock::new(|| {
     let released = include_bytes!("../../../../tests/released/format-1.tar.zst");
     let later = include_bytes!("../../../../tests/recordings/scenarios.tar.zst");
@@ -87,7 +88,8 @@ fn unpack(packed: &[u8]) -> Vec<(String, String)> {
     let mut archive = tar::Archive::new(ruzstd::decoding::StreamingDecoder::new(packed).unwrap());
     let file = |entry: tar::Entry<_>| {
         let name = entry.path().unwrap().to_str()?.trim_start_matches("./").strip_prefix("scenario/")?.to_owned();
-        (name.ends_with(".kpt") || name.ends_with(".save")).then(|| (name, std::io::read_to_string(entry).unwrap()))
+        let is_wanted = [".kpt", ".recording", ".save"].iter().any(|ending| name.ends_with(ending));
+        is_wanted.then(|| (name, std::io::read_to_string(entry).unwrap()))
     };
     archive.entries().unwrap().map(Result::unwrap).filter_map(file).collect()
 }

@@ -9,7 +9,7 @@ use tokio::{
 };
 use wire::{
     line::append_json,
-    protocol::{MAX_MESSAGE, Message, Order, PROTOCOL, Request, UDP_EDITION},
+    protocol::{CONNECTIONS_EDITION, MAX_MESSAGE, Message, Order, PROTOCOL, Request, UDP_EDITION},
 };
 
 use super::{
@@ -138,6 +138,11 @@ impl Link {
                     has_greeted = true;
                     if *edition < UDP_EDITION && self.request.protocols.contains(&Protocol::Udp) {
                         log::warn!("{}: its kptrace follows only TCP; update the DaemonSet for UDP", self.request.node);
+                    } else if *edition < CONNECTIONS_EDITION && self.request.has_connections {
+                        log::warn!(
+                            "{}: its kptrace follows no established connection; update the DaemonSet",
+                            self.request.node
+                        );
                     }
                 }
                 _ if !has_greeted => {

@@ -39,7 +39,16 @@ pub async fn doctor(Doctor { output, sources }: Doctor) -> Result<ExitCode> {
 
 /// Gives its state and its output.
 pub async fn check(flags: Check) -> Result<(State, Vec<u8>)> {
-    let Check { port: ports, service: services, local_only: is_local_only, timeout, sources, evidence, .. } = flags;
+    let Check {
+        port: ports,
+        service: services,
+        local_only: is_local_only,
+        mtu: tests_mtu,
+        timeout,
+        sources,
+        evidence,
+        ..
+    } = flags;
     let (checkup, mut out) = (
         check::run(check::Options {
             protocol: flags.protocol,
@@ -47,6 +56,7 @@ pub async fn check(flags: Check) -> Result<(State, Vec<u8>)> {
             services,
             timeout,
             is_local_only,
+            tests_mtu,
             sources,
             evidence,
         })

@@ -20,7 +20,16 @@ pub struct Tracing(Box<Session>);
 
 impl Tracing {
     pub async fn start(request: &Request, sources: Sources, evidence: Evidence) -> Result<Self> {
-        Ok(Self(Session::start(Options { selection: request::selection(request), sources, evidence }).await?.into()))
+        Ok(Self(
+            Session::start(Options {
+                selection: request::selection(request),
+                sources,
+                evidence,
+                has_connections: true,
+            })
+            .await?
+            .into(),
+        ))
     }
 
     pub async fn run(

@@ -29,7 +29,7 @@ use self::{relay::Relay, speaker::Speaker};
 use crate::commands::{
     check::{
         agent::{self as check, Prober},
-        aspects,
+        aspects, mtu,
     },
     watch::{Options, Selected, Session},
     why,
@@ -52,13 +52,14 @@ pub async fn run(request: &str, signalled: impl Future<Output = ()>) -> Result<(
     let (coverage, mut selected) = (session.coverage.clone(), session.selected.subscribe());
     say(&Message::Coverage(covering(&coverage, &selected.borrow_and_update())))?;
     let protocol = request.probe_protocol();
+    let tests_mtu = request.tests_mtu;
     let (asides, speaker) = Speaker::new(request, session.selected.subscribe());
     // The format only chooses the records: each revision of an attempt, and its closing.
     let mut feed = Feed::start_with(Gate::default(), Format::Text, |records| speaker.speak(records))?;
     let (backlog, switch) = (Backlog::default(), feed.rule_trace_switch());
     let stop = async {
         tokio::select! {
-            () = obey(&mut orders, &asides, &backlog, &switch, prober.into(), protocol) => {}
+            () = obey(&mut orders, &asides, &backlog, &switch, prober.into(), protocol, tests_mtu) => {}
             () = tell_changes(&coverage, &mut selected, &asides) => {}
             () = signalled => {}
         }
@@ -89,9 +90,13 @@ async fn start(request: &Request) -> Result<(Session, Prober)> {
         (offers, prober) = check::offers(&mut selection).await?;
         say(&Message::Offers(offers))?;
     }
-    let mut session =
-        Session::start(Options { selection, sources: Sources::default(), evidence: request::evidence(request) })
-            .await?;
+    let mut session = Session::start(Options {
+        selection,
+        sources: Sources::default(),
+        evidence: request::evidence(request),
+        has_connections: request.has_connections,
+    })
+    .await?;
     (session.start.node, session.start.run) = (request.node.clone(), request.run.clone());
     Ok((session, prober))
 }
@@ -141,6 +146,7 @@ async fn obey(
     switch: &RuleTraceSwitch,
     prober: Arc<Prober>,
     protocol: Protocol,
+    tests_mtu: bool,
 ) {
     while let Some(order) = next_order(orders).await {
         let asides = asides.clone();
@@ -159,12 +165,16 @@ async fn obey(
                 // It may list the Services again, for which tracing must not wait.
                 thread::spawn(move || -> Result<()> {
                     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-                    Ok(asides.send(Message::Connected(runtime.block_on(prober.probe(targets, timeout))))?)
+                    let mut probes = runtime.block_on(prober.probe(targets, timeout));
+                    if tests_mtu {
+                        mtu::add_to(&mut probes);
+                    }
+                    Ok(asides.send(Message::Connected(probes))?)
                 });
             }
             Order::ConnectFrom { pod, targets, timeout } => {
                 thread::spawn(move || {
-                    let probes = why::connect(protocol, pod, &targets, timeout, |probes| {
+                    let probes = why::connect(protocol, pod, &targets, (timeout, tests_mtu), |probes| {
                         _ = asides.send(Message::Connecting(probes))
                     });
                     asides.send(Message::Connected(probes)).is_ok()

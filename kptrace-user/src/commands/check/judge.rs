@@ -87,6 +87,11 @@ fn tried(role: &Role, chosen: &[Endpoint], paths: &[Path], trial: &Trial) -> Vec
             {
                 verdict
             }
+            None if let Some(mtu) = trial.mtus.get(&endpoint.address.ip)
+                && let Some(verdict) = client::check::mtu::black_hole(&endpoint.to_string(), *mtu) =>
+            {
+                verdict
+            }
             failure => client::check::endpoints::verdict(
                 endpoint,
                 failure.as_deref(),

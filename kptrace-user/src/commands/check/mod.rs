@@ -11,6 +11,7 @@ mod dns;
 mod endpoints;
 pub mod json;
 mod judge;
+pub mod mtu;
 mod outside;
 pub mod plugin;
 mod result;
@@ -41,6 +42,7 @@ pub struct Options {
     pub services: Vec<ObjectName>,
     pub timeout: Duration,
     pub is_local_only: bool,
+    pub tests_mtu: bool,
     pub sources: Sources,
     pub evidence: Evidence,
 }
@@ -77,13 +79,21 @@ pub async fn run(options: Options) -> Result<Checkup> {
         failed.iter().for_each(|(_, departed)| _ = trial.connections.remove(departed));
     }
 
+    let has_answered =
+        |address: &Address| trial.connections.get(address).is_some_and(|it| it.ending.failure().is_none());
+    let peers = choices.iter().flat_map(|choice| &choice.endpoints).map(|it| it.address).filter(has_answered);
+    let peers: BTreeSet<_> = peers.filter(|_| options.tests_mtu).map(|address| address.ip).collect();
+    trial.mtus = mtu::measure(peers.iter().copied());
+    let untested = client::check::mtu::untested(peers.len() - trial.mtus.len());
+
     let judge = |role: &Role| {
         let choice = tested.iter().position(|it| std::ptr::eq(*it, role)).map(|place| &choices[place]);
         judge::port(&survey, role, choice.map_or(&[], |choice| &choice.endpoints), &trial, &predictions)
     };
     let (results, all) = (roles.iter().map(judge).collect(), choices.iter().map(|choice| choice.all).sum());
     let untried = untried(all - choices.iter().map(|choice| choice.endpoints.len()).sum::<usize>(), all);
-    let gaps = Gaps { protocol: options.protocol, other_protocols: others.len(), untraced: trial.untraced, untried };
+    let gaps =
+        Gaps { protocol: options.protocol, other_protocols: others.len(), untraced: trial.untraced, untried, untested };
     Ok(Checkup::new(&survey, results, gaps, options.is_local_only))
 }
 

@@ -42,6 +42,8 @@ pub struct Gaps {
     pub untraced: Option<String>,
     /// The endpoints past the bounds, in words.
     pub untried: Option<String>,
+    /// Those whose MTU could not be tested, in words.
+    pub untested: Option<String>,
 }
 
 /// A port on one address.
@@ -72,7 +74,7 @@ impl Checkup {
     pub fn new(
         survey: &Survey,
         mut results: Vec<PortResult>,
-        Gaps { protocol, other_protocols: skipped, untraced, untried }: Gaps,
+        Gaps { protocol, other_protocols: skipped, untraced, untried, untested }: Gaps,
         is_local_only: bool,
     ) -> Self {
         results.sort_by_key(|result| (std::cmp::Reverse(result.verdict.state), result.port));
@@ -83,7 +85,7 @@ impl Checkup {
         limits
             .extend(untraced.map(|why| format!("the connections were not traced, so causes are less specific: {why}")));
         limits.extend(plugin::other_protocols(protocol, skipped, "NodePort"));
-        limits.extend(untried);
+        limits.extend(untried.into_iter().chain(untested));
         limits.extend(ports::general_notes(survey).into_iter().filter(|_| results.is_empty()).map(|note| note.summary));
         let worst = results.first().map_or(State::Ok, |result| result.verdict.state);
         let mut summary = headline(protocol, &results, worst, is_local_only);

@@ -1,7 +1,8 @@
 //! Makes the connections, and traces them if this process may.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
+    net::IpAddr,
     sync::{Arc, mpsc},
 };
 
@@ -9,6 +10,7 @@ use anyhow::Result;
 use kubernetes::Sources;
 use linux::probes::Networks;
 use model::{
+    check::PathMtu,
     net::Address,
     report::{Record, Report},
 };
@@ -30,6 +32,7 @@ pub struct Trial {
     pub connections: HashMap<Address, Connection>,
     /// The last word on each attempt, by its client's port and its destination.
     reports: HashMap<(u16, Address), Arc<Report>>,
+    pub mtus: BTreeMap<IpAddr, PathMtu>,
     /// Why nothing was traced.
     pub untraced: Option<String>,
 }
@@ -90,7 +93,7 @@ fn tracing(survey: &Survey, node_ports: &[Address], others: &[Address], options:
         file: options.sources.file.clone().filter(|path| path.is_file()),
         no_api: !survey.cluster.is_live,
     };
-    watch::Options { selection, sources, evidence: options.evidence.clone() }
+    watch::Options { selection, sources, evidence: options.evidence.clone(), has_connections: false }
 }
 
 async fn reports(session: Session, stop: impl Future<Output = ()>) -> Result<HashMap<(u16, Address), Arc<Report>>> {

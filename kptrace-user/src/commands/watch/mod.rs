@@ -59,6 +59,8 @@ pub struct Options {
     pub selection: Selection,
     pub sources: Sources,
     pub evidence: Evidence,
+    /// Whether TCP is followed after its handshake too.
+    pub has_connections: bool,
 }
 
 /// What the other threads tell the tracing loop.
@@ -91,7 +93,7 @@ pub struct Session {
 }
 
 impl Session {
-    pub async fn start(Options { selection, sources, evidence }: Options) -> Result<Self> {
+    pub async fn start(Options { selection, sources, evidence, has_connections }: Options) -> Result<Self> {
         linux::probes::kernel::require_privileges()?;
         let (sender, mut events) = mpsc::channel(1024);
         let cluster = services::start(sources, selection.clone(), sender.clone())?;
@@ -113,7 +115,8 @@ impl Session {
         if !selection.names_services() {
             let _ = routes.send(destinations.to_reach.clone());
         }
-        let mut tracer = Tracer::attach(&selection.protocols, &networks, tunnels.clone(), evidence)?;
+        let has_connections = has_connections && selection.protocols.contains(&Protocol::Tcp);
+        let mut tracer = Tracer::attach(&selection.protocols, has_connections, &networks, tunnels.clone(), evidence)?;
         while selection.follows_services() {
             let wait = if selection.can_start_alone() { node_ports_due.since(host::now()) } else { Duration::MAX };
             match timeout(wait, events.recv()).await.ok().flatten() {

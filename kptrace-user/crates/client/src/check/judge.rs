@@ -18,6 +18,7 @@ use smol_str::SmolStr;
 use super::{
     endpoints,
     grid::{Cell, Try},
+    mtu,
     plan::Node,
 };
 
@@ -177,6 +178,11 @@ fn to_endpoint(endpoint: &Endpoint, trial: Trial) -> Try {
     let Trial { client, probe, report } = trial;
     let verdict = match endpoints::verdict(endpoint, probe.failure.as_deref(), report.map(|it| &**it)) {
         _ if probe.is_undecided => trial.plainly(),
+        _ if let Some(verdict) =
+            probe.mtu.and_then(|it| mtu::between(client, endpoint.node(), &endpoint.to_string(), it)) =>
+        {
+            verdict
+        }
         verdict if endpoint.is_stale || verdict.state != State::Critical => {
             about(client, Culprit::node(client), verdict)
         }

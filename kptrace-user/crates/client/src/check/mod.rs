@@ -6,6 +6,7 @@ pub mod endpoints;
 pub(crate) mod grid;
 pub mod json;
 pub(crate) mod judge;
+pub mod mtu;
 mod plan;
 pub mod plugin;
 mod table;

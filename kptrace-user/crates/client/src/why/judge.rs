@@ -13,6 +13,7 @@ use super::round::{Made, Plan};
 use crate::check::{
     endpoints,
     judge::{Trial, about},
+    mtu,
 };
 
 pub struct Try {
@@ -80,7 +81,15 @@ fn verdict(plan: &Plan, probe: &Probe, report: Option<&Arc<Report>>) -> Verdict 
         );
         return about(node, Culprit::node(node), Verdict { state, ..endpoints::stale(summary) });
     }
+    let pod = report.and_then(|report| report.pod.as_ref()).or(plan.endpoint.as_ref().and_then(|it| it.pod.as_ref()));
+    let peer = || pod.map_or(reached.ip.to_string(), |pod| format!("{} ({pod})", reached.ip));
     match (&probe.failure, cause) {
+        (None, None)
+            if let Some(verdict) =
+                probe.mtu.and_then(|it| mtu::between(node, pod.and_then(|pod| pod.node.as_ref()), &peer(), it)) =>
+        {
+            verdict
+        }
         (None, None)
             if let Some(verdict) = probe.dns_response.and_then(|code| endpoints::of_dns_response(reached, code)) =>
         {

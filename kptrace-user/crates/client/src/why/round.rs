@@ -19,7 +19,7 @@ use tokio::time::timeout;
 use wire::protocol::{Message, Order, Request};
 
 use super::source::Source;
-use crate::check::grid::Absent;
+use crate::check::{grid::Absent, mtu};
 
 /// How long answers and reports may take, beyond the connections themselves.
 const PATIENCE: Duration = Duration::from_secs(4);
@@ -83,6 +83,7 @@ pub async fn run(
 ) -> Result<Outcome> {
     let selection = selection.into_iter().map(|(node, addresses)| (node, Vec::from_iter(addresses))).collect();
     let request = Request { protocols: plans.iter().take(1).map(|plan| plan.protocol).collect(), ..request };
+    let tests_mtu = request.tests_mtu;
     let fleet = Fleet::start(roster, request, Work::Trace(selection)).await?;
     let (unbound, unfinished, ports, probes, reports, limits) = Default::default();
     let mut round = Round { fleet, unbound, unfinished, ports, probes, reports, limits };
@@ -98,6 +99,11 @@ pub async fn run(
     round.until(PATIENCE, |round| round.fleet.members.iter().all(|it| it.has_ended || !nodes.contains(&it.node))).await;
     round.fleet.merge.finish();
     round.collect();
+    let is_untested =
+        |plan: &&Plan| round.probe(plan).is_some_and(|probe| probe.failure.is_none() && probe.mtu.is_none());
+    let direct = plans.iter().filter(|plan| tests_mtu && (plan.endpoint.is_some() || plan.service.is_none()));
+    let untested = mtu::untested(direct.filter(is_untested).count());
+    round.limits.extend(untested);
     let made = |plan: Plan| Made { probe: round.probe(&plan).cloned(), report: round.report(&plan).cloned(), plan };
     Ok(Outcome {
         made: plans.into_iter().map(made).collect(),

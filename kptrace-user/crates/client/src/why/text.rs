@@ -83,6 +83,7 @@ fn words(it: &Try) -> String {
     let probe = it.probe.as_ref();
     let time = probe.and_then(|it| it.handshake).map(|time| format!("{:.1} ms", time.as_secs_f64() * 1000.0));
     let end = probe.and_then(|it| it.failure.clone()).or(time.filter(|_| it.verdict.state != State::Unknown));
+    let end = end.into_iter().chain(probe.and_then(|it| it.mtu).map(|mtu| format!("MTU {}", mtu.passed)));
     let code = it.code().map(|code| format!(" [{code}]")).unwrap_or_default();
     Vec::from_iter(who.into_iter().chain(end)).join(", ") + &code
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use model::{
     event::{FailedConnect, OuterHeader, Packet, PacketEvent, Place, RuleHit, Selected, TracedPacket},
+    incident::Connection,
     net::{Hook, Namespace, Protocol, Tuple},
     report::Outcome,
     time::Moment,
@@ -196,6 +197,11 @@ impl Assembler {
             (Attempt { syns: 0, ..Attempt::new(Protocol::Tcp, 0, tuple, only) }, Vec::new()),
         );
         AttemptId(self.opened)
+    }
+
+    /// The open attempt of a connection.
+    pub fn of(&self, connection: &Connection) -> Option<AttemptId> {
+        self.index.get(&Key::Syn(connection.sequence?, connection.tuple)).copied()
     }
 
     pub fn owner_of(&self, hit: &RuleHit) -> Option<AttemptId> {

@@ -17,6 +17,7 @@ use model::{
     dns,
     event::{FailedConnect, PacketEvent, RuleHit, Udp},
     net::{Protocol, Tuple},
+    report::Phase,
     time::Moment,
 };
 
@@ -26,6 +27,8 @@ use crate::diagnose::{DNS_PATIENCE, PATIENCE};
 #[derive(Debug)]
 pub struct Attempt {
     pub protocol: Protocol,
+    /// After the handshake, its one transmission is that of a segment that failed.
+    pub phase: Phase,
     pub sequence: u32,
     /// As the client sent it.
     pub tuple: Tuple,
@@ -57,6 +60,7 @@ impl Attempt {
     pub fn new(protocol: Protocol, sequence: u32, tuple: Tuple, first: TransmissionEvents) -> Self {
         Self {
             protocol,
+            phase: Phase::Handshake,
             sequence,
             tuple,
             syns: (protocol == Protocol::Tcp).into(),

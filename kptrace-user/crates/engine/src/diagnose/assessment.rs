@@ -53,6 +53,8 @@ pub enum Extent {
     ClientPod,
     /// Only its SYN-ACK came to the node.
     Reply,
+    /// Its handshake is over, and it has had incidents.
+    Established,
     /// It is in a namespace that is no pod of the node's.
     Nothing,
 }
@@ -188,6 +190,11 @@ impl<'a> Assessment<'a> {
         }
     }
 
+    /// For a segment of an established connection.
+    pub fn of_segment(transmission: Transmission<'a>, in_pod: Option<InPod<'a>>) -> Self {
+        Self { extent: Extent::Established, in_pod, ..Self::predicted(transmission) }
+    }
+
     /// Whether a server has only ignored a SYN that it had answered before the attempt was evicted.
     pub fn is_ignored_repeat(&self, attempt: &Attempt) -> bool {
         attempt.answered_before_eviction().is_some() && !is_news_after_answer(self.transmission())
@@ -229,7 +236,7 @@ fn is_end_seen(transmission: &Transmission) -> bool {
 }
 
 /// Kernels before 5.17 give no reason, but a few functions drop for one reason only.
-fn reason<'a>(drop: &'a Drop, facts: Facts) -> Option<&'a str> {
+pub fn reason<'a>(drop: &'a Drop, facts: Facts) -> Option<&'a str> {
     drop.reason.as_deref().or_else(|| match facts.function(drop.location).known()?.as_str() {
         "nf_hook_slow" | "nf_hook_slow_list" => Some("NETFILTER_DROP"),
         // The last is their caller, which shows where the compiler ends them with a jump.

@@ -14,7 +14,7 @@ use model::{
     },
     input::Start,
     net::{Address, Family, Hook, Namespace, Protocol, SocketId, Tuple},
-    report::{Direction, ExpectsReply, Outcome, Pod, Scope},
+    report::{Direction, ExpectsReply, Outcome, Phase, Pod, Scope},
 };
 use rules::owner::kube_proxy::NatChain;
 use smol_str::SmolStr;
@@ -131,7 +131,7 @@ impl<'a> Case<'a> {
         // This may read a large nat table, so it waits its turn, and is needless where another rule is to blame.
         let is_to_endpoint = case.intent.as_ref().and_then(|intent| intent.has_endpoint(case.target())) == Some(true);
         let is_needless = case.translation.is_some() || case.is_predicted() || is_to_endpoint && case.verdict.is_some();
-        if !is_needless && !facts.is_waiting() {
+        if !is_needless && attempt.phase == Phase::Handshake && !facts.is_waiting() {
             // Without it, a finder asks whether the target is one of kube-proxy's.
             case.translation = inference::infer_translation(&case.for_detail());
         }
@@ -302,7 +302,7 @@ impl<'a> Case<'a> {
         let protocol = self.protocol();
         Names {
             protocol: protocol.name(),
-            request: protocol.request(),
+            request: if self.attempt.phase == Phase::Established { "segment" } else { protocol.request() },
             answer: protocol.answer(),
             refusal: protocol.refusal(),
         }

@@ -40,7 +40,9 @@ pub fn add_native_suspects<'a>(case: &Case<'a>, dropped: PacketDrop, suspects: &
             suspects.gaps.push("a native nftables rule that could not be read".into());
             continue;
         };
-        for Hazard { finding, action, .. } in hazards.iter().filter(|it| it.may_apply(kind.protocol(), &ports)) {
+        for Hazard { finding, action, .. } in
+            hazards.iter().filter(|it| it.may_apply(kind.protocol(case.family()), &ports))
+        {
             match action {
                 Action::Drop if is_rejected => {}
                 Action::Drop | Action::Reject => suspects.all.push(Suspect { finding, hook }),

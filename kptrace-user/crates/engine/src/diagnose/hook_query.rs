@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use model::{
-    event::{Conntrack, Device, Packet, PacketEvent, Place, TunnelKind},
+    event::{Conntrack, Device, IcmpMeaning, Packet, PacketEvent, Place, TunnelKind},
     facts::{
         Reading,
         evaluation::Evaluation,
@@ -209,7 +209,7 @@ fn state(case: &Case, event: &PacketEvent, detail: Detail) -> State {
     let (of_source, of_destination) = match (event.tunnel, event.packet) {
         // A tunnel's ends are few, but its source port is a hash of the connection's.
         (Some(_), _) => (if detail == Detail::Port { detail } else { Detail::Address }, Detail::Port),
-        (None, Packet::Syn | Packet::Datagram) => (detail, Detail::Port),
+        (None, Packet::Syn | Packet::Datagram | Packet::Segment) => (detail, Detail::Port),
         (None, _) => (Detail::Port, detail),
     };
     let (source, destination) = (party(case, source, of_source), party(case, destination, of_destination));
@@ -259,7 +259,7 @@ fn port_of_route(case: &Case, question: &Question) -> Port {
     }
 }
 
-/// `None` for a packet that the evaluator does not know, such as a reset or an ICMP error.
+/// `None` for a packet that the evaluator does not know, such as a reset or most ICMP errors.
 pub fn kind(event: &PacketEvent) -> Option<Kind> {
     match (event.tunnel.map(|tunnel| tunnel.kind), event.packet) {
         (Some(TunnelKind::Ipip), _) => event.tuple.source.ip.is_ipv4().then_some(Kind::Ipip),
@@ -268,6 +268,9 @@ pub fn kind(event: &PacketEvent) -> Option<Kind> {
         (None, Packet::SynAck) => Some(Kind::SynAck),
         (None, Packet::Datagram) => Some(Kind::Udp),
         (None, Packet::Reply) => Some(Kind::UdpReply),
+        (None, Packet::Segment) => Some(Kind::Segment),
+        (None, Packet::ServerSegment) => Some(Kind::ServerSegment),
+        (None, Packet::IcmpError(error)) if error.meaning() == IcmpMeaning::TooBig => Some(Kind::TooBig),
         (None, _) => None,
     }
 }

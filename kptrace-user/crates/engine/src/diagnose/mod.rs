@@ -9,6 +9,7 @@ mod causes;
 mod counted;
 mod decision;
 mod drop_reasons;
+pub mod established;
 mod format_1;
 mod hook_query;
 mod inference;
@@ -31,7 +32,7 @@ use model::{
     facts::{Facts, counter::Count},
     input::Start,
     net::Protocol,
-    report::{Cause, CauseCode, Direction, HandledBy, Outcome, Report, Rule, UdpFlow},
+    report::{Cause, CauseCode, Direction, HandledBy, Note, Outcome, Report, Rule, UdpFlow},
     time::Moment,
 };
 use smol_str::{SmolStr, format_smolstr};
@@ -160,7 +161,6 @@ pub fn judge_prediction(
 }
 
 fn report(case: &Case, id: SmolStr) -> Report {
-    let (attempt, transmission) = (case.attempt, case.transmission);
     let mut diagnosis = if case.assessment.is_lossy {
         Diagnosis::default()
     } else {
@@ -169,6 +169,11 @@ fn report(case: &Case, id: SmolStr) -> Report {
     let is_whole = case.assessment.extent == Extent::Node;
     let excuse = is_whole.then(|| as_designed::excuse(case, &mut diagnosis)).flatten();
     let notes = if is_whole { notes::find(case, &diagnosis) } else { Vec::new() };
+    describe(case, id, diagnosis.cause, excuse.into_iter().chain(notes).collect())
+}
+
+fn describe(case: &Case, id: SmolStr, cause: Option<Cause>, notes: Vec<Note>) -> Report {
+    let (attempt, transmission, is_whole) = (case.attempt, case.transmission, case.assessment.extent == Extent::Node);
     let is_udp = attempt.protocol == Protocol::Udp;
     let listener = is_whole.then(|| case.taker()).flatten();
     let reply_time = transmission.reply.on_node().next_back().filter(|_| transmission.is_replied);
@@ -193,18 +198,18 @@ fn report(case: &Case, id: SmolStr) -> Report {
             None if case.is_taken_on_node() => HandledBy::Listener,
             None => HandledBy::None,
         },
-        outcome: outcome(case, diagnosis.cause.as_ref()),
+        outcome: outcome(case, cause.as_ref()),
         reply_microseconds: reply_time.map(|reply| reply.time.since(transmission.started).as_micros() as u64),
         service: match &case.intent {
             Some(intent) => Some(intent.service.clone()),
-            None => diagnosis.cause.as_ref().and_then(|cause| causes::service_missed(case, cause.code)),
+            None => cause.as_ref().and_then(|cause| causes::service_missed(case, cause.code)),
         },
         pod: case.pod(),
         client_pod: pods::client(case),
         listener: listener.and_then(|socket| case.facts.owner(socket).known()).cloned(),
-        rule: rule(case, diagnosis.cause.as_ref()),
-        notes: excuse.into_iter().chain(notes).collect(),
-        cause: diagnosis.cause,
+        rule: rule(case, cause.as_ref()),
+        notes,
+        cause,
         path: path::steps(transmission, case.start.clock),
         hops: Vec::new(),
         ipvs: ipvs::for_report(case),

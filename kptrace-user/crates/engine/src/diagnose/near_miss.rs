@@ -111,7 +111,7 @@ fn tell(
     (forward, is_policy): (&ChainId, bool),
     mut opening: Opening,
 ) -> Cause {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let (why, advice): (String, Option<String>) = match miss {
         NearMiss::NotReached { jump: None } => {
             if is_policy {

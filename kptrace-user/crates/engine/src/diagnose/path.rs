@@ -15,6 +15,16 @@ pub fn steps(transmission: &Transmission, clock: Clock) -> Vec<Step> {
     steps
 }
 
+/// The step of a packet that was seen outside any hook.
+pub fn lone_step(seen: &PathEvent, clock: Clock) -> Step {
+    let (place, verdict) = match seen.place {
+        Place::Received => (StepPlace::Received, StepVerdict::Passed),
+        Place::Dropped(_) => (StepPlace::Kernel, StepVerdict::Dropped),
+        _ => (StepPlace::Sent, StepVerdict::Passed),
+    };
+    step(place, verdict, seen, seen, clock)
+}
+
 fn add_path(steps: &mut Vec<Step>, path: &PacketPath, shows_drop: bool, clock: Clock) {
     let mut events = path.iter().filter(|seen| shows_drop || seen.drop().is_none()).peekable();
     while let Some(first) = events.next() {
@@ -41,6 +51,8 @@ fn step(place: StepPlace, verdict: StepVerdict, first: &PathEvent, last: &PathEv
         Packet::SynAck => (StepPacket::SynAck, None),
         Packet::Datagram => (StepPacket::Datagram, None),
         Packet::Reply => (StepPacket::Reply, None),
+        Packet::Segment => (StepPacket::Segment, None),
+        Packet::ServerSegment => (StepPacket::ServerSegment, None),
         Packet::Reset | Packet::ClientReset => (StepPacket::Reset, None),
         Packet::IcmpError(error) => (StepPacket::IcmpError, Some(error.meaning().to_string())),
     };

@@ -9,7 +9,7 @@ use model::{
         hook_query::{Entry, Fate, HookQuery, Kind, Party, Port, State},
         node::Link,
     },
-    net::{Family, Hook, Mark},
+    net::{Family, Hook, Mark, Protocol},
     report::Direction,
 };
 use rules::owner::{Stop, Traffic, Tunnel};
@@ -86,7 +86,7 @@ fn of_tunnel<'a>(case: &Case<'a>, device: &Link, peers: &[IpAddr], hook: Hook) -
     };
     let query = query(hook, Kind::Udp, party(case, from, None), party(case, to, port), input, output)?;
     let peers = allow::peer_networks(case, peers.iter().copied());
-    sure_stop(case, query, Some(Traffic::Tunnel(Tunnel { protocol: Kind::Udp.protocol(), port, peers, is_outgoing })))
+    sure_stop(case, query, Some(Traffic::Tunnel(Tunnel { protocol: Protocol::Udp as u8, port, peers, is_outgoing })))
 }
 
 fn party(case: &Case, ip: IpAddr, port: Option<u16>) -> Party {

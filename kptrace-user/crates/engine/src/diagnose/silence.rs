@@ -31,7 +31,7 @@ pub fn silence(setup: &Setup, waited: Duration, facts: Facts) -> StatusEvent {
         }
         if let Some(&count) = facts.established(port).known().filter(|count| **count > 0 && is_followed("TCP")) {
             hints.push(format!(
-                "Port {port} has {} and no new ones. Only a new connection has a SYN: make one.",
+                "Port {port} has {} and no new ones. Those are reported only if they stall or are reset.",
                 text::count(count, "established connection")
             ));
         }

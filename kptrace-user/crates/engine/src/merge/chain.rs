@@ -35,6 +35,7 @@ pub enum Identity {
     /// Its sequence number.
     Syn(u32),
     Flow,
+    Connection,
 }
 
 /// How the SYN came to a node, in the order in which it can do so on one way.
@@ -50,7 +51,12 @@ impl Part {
     pub fn new(id: NodeId, node: &NodeCoverage, report: Arc<Report>, is_asked: bool, now: Moment) -> Self {
         let (arrived, departure) =
             (Tuple { source: report.client, destination: report.destination }, departure(&report));
+        let translated = Tuple {
+            source: report.snat.unwrap_or(arrived.source),
+            destination: report.dnat.unwrap_or(arrived.destination),
+        };
         let left = departure.map(|step| Tuple { source: step.source, destination: step.destination });
+        let left = left.or((report.is_without_handshake() && translated != arrived).then_some(translated));
         let arrival = match report.path.first().filter(|step| step.place == StepPlace::Received) {
             None => Arrival::MadeHere,
             Some(step) if step.tunnel.is_some() => Arrival::FromTunnel,
@@ -72,9 +78,13 @@ impl Part {
         }
     }
 
-    /// With a tuple, what another node knows the same attempt by. A UDP flow has only its tuple.
+    /// With a tuple, what another node knows the same attempt by. A UDP flow has only its tuple, and so may an old connection.
     pub fn identity(&self) -> Option<Identity> {
-        if self.report.udp.is_some() { Some(Identity::Flow) } else { self.report.sequence.map(Identity::Syn) }
+        match self.report.udp {
+            Some(_) => Some(Identity::Flow),
+            None if self.report.is_without_handshake() => Some(Identity::Connection),
+            None => self.report.sequence.map(Identity::Syn),
+        }
     }
 
     pub fn departure(&self) -> Option<&Step> {

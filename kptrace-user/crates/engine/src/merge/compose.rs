@@ -32,6 +32,18 @@ pub enum Blame {
 
 /// A node's own cause stands, unless all that it says is that the fault lies further on.
 pub fn blame(chain: &[&Part]) -> Blame {
+    // After the handshake each node sees the same stall, and the one that knows most tells it.
+    let late = chain.iter().enumerate().filter_map(|(index, part)| Some((index, part.report.late_cause()?)));
+    let vagueness = |cause: &Cause| {
+        (
+            cause.code == CauseCode::NoReply,
+            cause.certainty != Certainty::Observed,
+            cause.code == CauseCode::MtuBlackHole,
+        )
+    };
+    if let Some((index, _)) = late.rev().min_by_key(|(_, cause)| vagueness(cause)) {
+        return Blame::Node(index);
+    }
     for (index, part) in chain.iter().enumerate() {
         let (report, next) = (&part.report, chain.get(index + 1).map(|next| &next.report));
         let Some(cause) = &report.cause else {
@@ -110,6 +122,9 @@ pub fn report(chain: &[&Part], blame: Blame, finding: Option<&Finding>, nodes: &
         report.rule.clone_from(&blamed.rule);
     }
     report.notes.retain(|note| note.code != NoteCode::OneWay);
+    if report.late_cause().is_some() {
+        report.notes.retain(|note| note.code != NoteCode::Stalled);
+    }
     if blamed.outcome == Outcome::Dropped {
         report.outcome = Outcome::Dropped;
     }
@@ -121,8 +136,12 @@ fn join(chain: &[&Part]) -> Report {
     let reports = || chain.iter().map(|part| &*part.report);
     let (first, last) = (&chain[0].report, &chain[chain.len() - 1].report);
     let mut path = Vec::with_capacity(reports().map(|report| report.path.len()).sum());
-    for (report, wants_syn) in reports().map(|it| (it, true)).chain(reports().rev().map(|it| (it, false))) {
-        let steps = report.path.iter().filter(|step| is_syn(step) == wants_syn);
+    // There and back, and then the same for what came after the handshake.
+    let way = || reports().map(|it| (it, true)).chain(reports().rev().map(|it| (it, false)));
+    for ((report, is_from_client), is_late) in way().map(|it| (it, false)).chain(way().map(|it| (it, true))) {
+        let (handshake, late) = report.path.split_at(report.handshake_steps());
+        let steps =
+            if is_late { late } else { handshake }.iter().filter(|step| step.packet.is_from_client() == is_from_client);
         path.extend(steps.map(|step| Step { node: Some(report.node.clone()), ..step.clone() }));
     }
     let hop = |report: &Report| {

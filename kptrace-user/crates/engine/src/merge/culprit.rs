@@ -6,7 +6,8 @@ use foldhash::HashSet;
 use model::{
     culprit::{self, Answer, Culprit, Failure, Finding, Peer},
     report::{
-        Cause, CauseCode, Certainty, Direction, Report, Scope, Status, StatusEvent, StepPacket, StepPlace, StepVerdict,
+        Cause, CauseCode, Certainty, Direction, Phase, Report, Scope, Status, StatusEvent, StepPacket, StepPlace,
+        StepVerdict,
     },
 };
 
@@ -31,7 +32,12 @@ pub fn of(cause: &Cause, blamed: &Part, whole: &Report, nodes: &Nodes) -> Culpri
         || Culprit::Untraced(Peer { node: server.node.clone().or(next.map(|it| it.name.clone())), ..server.clone() });
     let client = || Culprit::Pod(Peer::new(own.client_pod.as_ref(), own.client.ip));
     match cause.code {
-        NeighbourTableFull | ConntrackClash => node(),
+        NeighbourTableFull | ConntrackClash | ConntrackInvalid | ConntrackLost => node(),
+        TooBigBlocked if dropped_in == Some(Scope::Node) => node(),
+        MtuBlackHole | TooBigBlocked => narrow_way(whole, own, cause),
+        EndpointGone => Culprit::Pod(server),
+        NoReply if cause.phase == Phase::Established && is_own_pod => Culprit::Pod(server),
+        NoReply if cause.phase == Phase::Established => untraced(),
         FragmentsLost => sender(whole, own, cause.direction),
         WrongMac if dropped_in.is_some_and(|scope| scope != Scope::Node) => node(),
         _ if own.has_failed_in_client() => client(),
@@ -64,6 +70,16 @@ pub fn of(cause: &Cause, blamed: &Part, whole: &Report, nodes: &Nodes) -> Culpri
         NoReply | TargetPortClosed if blamed.left.is_some() && !is_own_pod => untraced(),
         _ if blamed.left.is_some() && is_error_from_beyond(cause, own) => untraced(),
         _ => node(),
+    }
+}
+
+/// The way on which large packets, or the errors about them, are lost. Between two nodes, that is most likely theirs.
+fn narrow_way(whole: &Report, own: &Report, cause: &Cause) -> Culprit {
+    let server = whole.pod.as_ref().and_then(|pod| pod.node.clone()).filter(|_| cause.code == CauseCode::MtuBlackHole);
+    match server.filter(|node| *node != whole.node) {
+        Some(server) if cause.direction == Direction::Request => Culprit::way(&whole.node, &server),
+        Some(server) => Culprit::way(&server, &whole.node),
+        None => Culprit::Way { from: Some(own.node.clone()), to: None, is_both_ways: false },
     }
 }
 

@@ -147,7 +147,7 @@ impl NodeCoverage {
 
     /// `had_failed` is given for an attempt that has been counted already.
     pub fn count(&mut self, report: &Report, had_failed: Option<bool>) {
-        self.attempts += u64::from(had_failed.is_none());
+        self.attempts += u64::from(had_failed.is_none() && !report.is_without_handshake());
         self.failures =
             (self.failures + u64::from(report.cause.is_some())).saturating_sub(u64::from(had_failed == Some(true)));
     }

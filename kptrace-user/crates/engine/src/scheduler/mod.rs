@@ -2,6 +2,7 @@
 //!
 //! It has no I/O and no clock, so the same inputs give the same records, live or replayed.
 
+mod connections;
 mod flows;
 mod losses;
 
@@ -18,7 +19,7 @@ use model::{
     input::{Input, Start},
     net::Protocol,
     pod_selection::SelectedPods,
-    report::{Loss, NoteCode, Record, Report, Status, StatusEvent},
+    report::{Loss, Note, NoteCode, Record, Report, Status, StatusEvent},
     time::Moment,
 };
 
@@ -27,6 +28,7 @@ use crate::{
     diagnose::{self, Circumstances, Fingerprint, Judgement},
 };
 
+use connections::Connections;
 use flows::Flows;
 pub use losses::Losses;
 
@@ -51,6 +53,7 @@ pub struct Engine {
     open: BTreeMap<AttemptId, Progress>,
     /// Each exchange of a UDP flow is among `open`, and the flow has the record.
     flows: Flows,
+    connections: Connections,
     timers: BinaryHeap<Reverse<(Moment, AttemptId)>>,
     /// Attempts that wait for facts.
     waiting: BTreeSet<AttemptId>,
@@ -86,6 +89,8 @@ struct Progress {
     has_news: bool,
     /// Whether it has been judged, and is not to be reported as it is.
     is_withheld: bool,
+    /// Who has reset its connection.
+    reset: Option<Note>,
 }
 
 impl Progress {
@@ -101,6 +106,7 @@ impl Engine {
             assembler: Assembler::new(start.namespace),
             open: BTreeMap::new(),
             flows: Flows::default(),
+            connections: Connections::default(),
             timers: BinaryHeap::new(),
             waiting: BTreeSet::new(),
             has_new_facts: false,
@@ -143,6 +149,7 @@ impl Engine {
                 let id = self.assembler.add_failed_connect(failed);
                 self.touch(id, time);
             }
+            Input::Incident(incident) => self.add_incident(*incident),
             Input::Fact(fact) => {
                 self.store.insert(fact);
                 self.has_new_facts = true;
@@ -189,15 +196,14 @@ impl Engine {
     /// When a tick would next have something to do.
     pub fn next_due(&self) -> Option<Moment> {
         let timer = self.timers.peek().map(|Reverse((moment, _))| *moment);
-        [timer, self.flows.next_due(), self.silence_due, self.losses.due(), self.has_new_facts.then_some(self.now)]
-            .into_iter()
-            .flatten()
-            .min()
+        let others = [self.silence_due, self.losses.due(), self.has_new_facts.then_some(self.now)];
+        [timer, self.flows.next_due(), self.connections.next_due()].into_iter().chain(others).flatten().min()
     }
 
     /// Whether all that was seen has been reported.
     pub fn is_settled(&self) -> bool {
         self.silence_due.is_none()
+            && !self.connections.is_waiting_for_facts()
             && self.open.values().all(|progress| progress.is_judged() && progress.waiting_since.is_none())
     }
 
@@ -206,6 +212,7 @@ impl Engine {
         while let Some(&id) = self.open.keys().next() {
             self.close(id);
         }
+        self.close_connections();
         self.flows.close_due(Moment(u64::MAX), &mut self.records);
         if self.losses.due().is_some() {
             self.report_losses();
@@ -242,6 +249,7 @@ impl Engine {
         self.now = self.now.max(now);
         if std::mem::take(&mut self.has_new_facts) {
             self.resume_waiting();
+            self.resume_connections();
         }
         while let Some(&Reverse((timer, id))) = self.timers.peek().filter(|Reverse((timer, _))| *timer <= now) {
             self.timers.pop();
@@ -256,6 +264,7 @@ impl Engine {
             }
             self.schedule(id);
         }
+        self.review_connections();
         self.make_room();
         self.flows.close_due(now, &mut self.records);
         self.needs.extend(self.store.take_renewals());
@@ -330,7 +339,8 @@ impl Engine {
                 (progress.fingerprint, progress.is_withheld) =
                     (progress.missing.is_empty().then_some(fingerprint), true);
             }
-            Judgement::Report(report, fingerprint) => {
+            Judgement::Report(mut report, fingerprint) => {
+                report.notes.extend(progress.reset.clone());
                 (self.has_heard, self.silence_due, progress.is_withheld) = (true, None, false);
                 // Without all its facts it is judged again when they come.
                 progress.fingerprint = progress.missing.is_empty().then_some(fingerprint);

@@ -103,9 +103,13 @@ fn an_entry_that_is_refused_without_source_nat_has_clashed() {
 #[test]
 fn every_cause_has_a_row() {
     // Only the merge of several nodes gives `lost-in-transit`, and its tests are there.
+    // Those that come only after a handshake have their rows in `established`.
+    let is_late = |code: &CauseCode| {
+        matches!(code, ConntrackInvalid | ConntrackLost | EndpointGone | MtuBlackHole | TooBigBlocked)
+    };
     let codes = CauseCode::iter()
         .filter(|code| !matches!(code, ConntrackClash | LostInTransit | NeighbourTableFull | Other(_)));
-    assert_eq!(codes.collect::<Vec<_>>(), CAUSES.map(|(code, ..)| code));
+    assert_eq!(codes.filter(|code| !is_late(code)).collect::<Vec<_>>(), CAUSES.map(|(code, ..)| code));
 }
 
 #[test]

@@ -21,7 +21,7 @@ pub fn frame(kind: Kind, Tuple { source, destination }: Tuple, sequence: u16) ->
         _ => (&[source.port, destination.port, 8, 0], 6),
     };
     let mut transport: Vec<u8> = words.iter().flat_map(|word| word.to_be_bytes()).collect();
-    let (protocol, length) = (kind.protocol(), transport.len() as u8);
+    let (protocol, length) = (kind.protocol(model::net::Family::Ipv4), transport.len() as u8);
     let sum = checksum(&[&addresses[..], &[0, protocol, 0, length], &transport].concat());
     transport[checksum_at..][..2].copy_from_slice(&sum);
     let (ether_type, network) = if source.ip.is_ipv4() {

@@ -8,6 +8,7 @@ pub mod links;
 pub mod modules;
 pub mod namespaces;
 pub mod nfqueue;
+pub mod path_mtu;
 pub mod pod;
 pub mod processes;
 pub mod reachability;

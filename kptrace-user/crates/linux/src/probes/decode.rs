@@ -18,14 +18,19 @@ use model::{
 };
 use smol_str::SmolStr;
 
-use super::addresses;
+use super::{addresses, incident};
 use crate::node::links;
 
 /// Each with the moment at which it happened.
 pub fn input(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<(Moment, Input)> {
-    match bytes.len() == size_of::<event::FailedConnect>() {
-        true => failed_connect(bytes).map(|failed| (failed.time, Input::Connect(failed))),
-        false => event(bytes, drop_reasons).map(|event| (event.time, Input::Packet(event))),
+    const EVENT: usize = size_of::<Event>();
+    const FAILED_CONNECT: usize = size_of::<event::FailedConnect>();
+    const INCIDENT: usize = size_of::<kptrace_ebpf::incident::Incident>();
+    match bytes.len() {
+        EVENT => event(bytes, drop_reasons).map(|event| (event.time, Input::Packet(event))),
+        FAILED_CONNECT => failed_connect(bytes).map(|failed| (failed.time, Input::Connect(failed))),
+        INCIDENT => incident::decode(bytes, drop_reasons).map(|it| (it.time, Input::Incident(it.into()))),
+        _ => None,
     }
 }
 
@@ -88,21 +93,11 @@ fn event(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<PacketEve
             outer: OuterHeader { tuple, id: u16::from_be(event.packet.outer_id) },
         }),
         origin: self::tuple(&event.origin),
-        conntrack: match event.conntrack {
-            conntrack::UNTRACKED => Conntrack::Untracked,
-            conntrack::NEW => Conntrack::New,
-            conntrack::CONFIRMED => Conntrack::Confirmed,
-            conntrack::OPAQUE => Conntrack::Opaque,
-            _ => Conntrack::None,
-        },
+        conntrack: conntrack(event.conntrack),
         input: device(&event.input),
         output: device(&event.output),
         mark: Mark(event.mark),
-        selected: match event.selected {
-            selected::YES => Selected::Yes,
-            selected::IF_FAILING => Selected::IfFailing,
-            _ => Selected::No,
-        },
+        selected: selected(event.selected),
         listener: (event.listener != 0).then_some(SocketId(event.listener)),
         server: self::tuple(&event.origin).filter(|_| packet == Packet::SynAck).and_then(|origin| {
             Some(Address { ip: origin.source.family().ip(&event.server)?, port: u16::from_be(event.server_port) })
@@ -136,7 +131,25 @@ fn drop(event: &Event, drop_reasons: &HashMap<u32, SmolStr>) -> Drop {
     }
 }
 
-fn tuple(flow: &Flow) -> Option<Tuple> {
+pub fn conntrack(state: u8) -> Conntrack {
+    match state {
+        conntrack::UNTRACKED => Conntrack::Untracked,
+        conntrack::NEW => Conntrack::New,
+        conntrack::CONFIRMED => Conntrack::Confirmed,
+        conntrack::OPAQUE => Conntrack::Opaque,
+        _ => Conntrack::None,
+    }
+}
+
+pub fn selected(selection: u8) -> Selected {
+    match selection {
+        selected::YES => Selected::Yes,
+        selected::IF_FAILING => Selected::IfFailing,
+        _ => Selected::No,
+    }
+}
+
+pub fn tuple(flow: &Flow) -> Option<Tuple> {
     let family = match flow.version {
         4 => Family::Ipv4,
         6 => Family::Ipv6,
@@ -148,7 +161,7 @@ fn tuple(flow: &Flow) -> Option<Tuple> {
     })
 }
 
-fn device(device: &event::Device) -> Option<Device> {
+pub fn device(device: &event::Device) -> Option<Device> {
     (device.index != 0).then(|| Device {
         index: device.index,
         name: text::from_c(&device.name).into(),

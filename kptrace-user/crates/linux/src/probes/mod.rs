@@ -4,8 +4,10 @@
 mod addresses;
 mod btf;
 mod connect;
+mod connections;
 mod decode;
 mod filter;
+mod incident;
 pub mod kernel;
 mod maps;
 mod netfilter;
@@ -20,7 +22,6 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, MapData, RingBuf};
-use aya_log::EbpfLogger;
 use aya_obj::Object;
 use kptrace_ebpf::{
     event::lost,
@@ -37,6 +38,7 @@ use smol_str::SmolStr;
 
 use self::{
     connect::ConnectProbes,
+    connections::Connections,
     kernel::{Cast, Kernel},
     maps::Maps,
     netfilter::Brackets,
@@ -60,6 +62,8 @@ const TRACEPOINTS: [(&str, &str); 3] =
 pub struct Options<'a> {
     pub namespace: Namespace,
     pub protocols: &'a [Protocol],
+    /// Whether TCP is followed after its handshake too.
+    pub has_connections: bool,
     pub networks: &'a Networks,
     pub tunnel_ports: &'a TunnelPorts,
     pub hooks: bool,
@@ -82,7 +86,7 @@ pub struct Probes {
     selected_at: Array<MapData, u64>,
     closed_up_to: Array<MapData, u64>,
     drop_reasons: HashMap<u32, SmolStr>,
-    logger: Option<EbpfLogger<&'static dyn log::Log>>,
+    pub connections: Connections,
     brackets: Option<Brackets>,
     /// Each program with its link.
     tracepoints: Vec<(OwnedFd, OwnedFd)>,
@@ -91,9 +95,8 @@ pub struct Probes {
 impl Probes {
     /// Attaches everything, with nothing selected yet.
     pub fn attach(kernel: &Kernel, options: &Options) -> Result<Self> {
-        let is_debugging = log::log_enabled!(log::Level::Debug);
         // All are verified before any is linked: unlinking a hook is not free of side effects.
-        let Loaded { mut maps, tracepoints: programs, connects, hooks } = load(kernel, options, is_debugging)?;
+        let Loaded { mut maps, tracepoints: programs, connects, hooks } = load(kernel, options)?;
         let mut tracepoints = Vec::new();
         for ((_, name), program) in TRACEPOINTS.iter().zip(programs) {
             let link = syscall::link_tracepoint_program(program.as_fd());
@@ -111,7 +114,7 @@ impl Probes {
             events: maps.take("EVENTS")?.try_into()?,
             lost: maps.take("LOST")?.try_into()?,
             drop_reasons: kernel.drop_reasons.clone(),
-            logger: tracepoints.first().filter(|_| is_debugging).and_then(|(program, _)| logger(program)),
+            connections: Connections::new(&mut maps)?,
             backlog: VecDeque::new(),
             brackets,
             tracepoints,
@@ -150,18 +153,17 @@ impl Probes {
     fn read_ring(&mut self) -> Option<(Moment, Input)> {
         while let Some(event) = self.events.next() {
             if let Some(event) = decode::input(&event, &self.drop_reasons) {
+                log::debug!("from the probes: {:?}", event.1);
                 return Some(event);
             }
-        }
-        if let Some(logger) = &mut self.logger {
-            logger.flush();
         }
         None
     }
 
     /// What has been lost since the start.
     pub fn lost(&self) -> Result<Loss> {
-        Ok(Loss { events: self.lost.get(&lost::EVENTS, 0)?, syns: self.lost.get(&lost::SYNS, 0)?, ..Loss::default() })
+        let [events, syns, connections] = [lost::EVENTS, lost::SYNS, lost::CONNECTIONS].map(|it| self.lost.get(&it, 0));
+        Ok(Loss { events: events?, syns: syns?, connections: connections?, ..Loss::default() })
     }
 
     /// How often the kernel has skipped a tracepoint's program because it was already running on that CPU.
@@ -198,20 +200,20 @@ struct Loaded {
 }
 
 /// A kernel may have the cast and still refuse it to a program, which then copies what it reads.
-fn load(kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Loaded> {
+fn load(kernel: &Kernel, options: &Options) -> Result<Loaded> {
     if let Some(cast) = kernel.cast {
-        match load_with(Some(cast), kernel, options, is_debugging) {
+        match load_with(Some(cast), kernel, options) {
             Ok(loaded) if !matches!(loaded.hooks, Some(Err(_))) => return Ok(loaded),
             _ => log::info!("the probes cannot read packets in place, and will copy their headers"),
         }
     }
-    load_with(None, kernel, options, is_debugging)
+    load_with(None, kernel, options)
 }
 
-fn load_with(cast: Option<Cast>, kernel: &Kernel, options: &Options, is_debugging: bool) -> Result<Loaded> {
+fn load_with(cast: Option<Cast>, kernel: &Kernel, options: &Options) -> Result<Loaded> {
     let mut object = Object::parse(OBJECT)?;
     let layout = Layout { words_type: cast.map_or(ABSENT, |cast| cast.words_type), ..kernel.layout };
-    let maps = create_maps(&mut object, &layout, options, is_debugging)?;
+    let maps = create_maps(&mut object, &layout, options)?;
     programs::link_casts(&mut object, cast.map(|cast| cast.function));
     let kinds = kernel.tracepoint_types.into_iter().chain(kernel.connect_types).map(ProgramKind::Tracepoint);
     let mut wanted: Vec<_> =
@@ -231,7 +233,7 @@ fn load_with(cast: Option<Cast>, kernel: &Kernel, options: &Options, is_debuggin
     Ok(Loaded { maps, tracepoints, connects, hooks })
 }
 
-fn create_maps(object: &mut Object, layout: &Layout, options: &Options, is_debugging: bool) -> Result<Maps> {
+fn create_maps(object: &mut Object, layout: &Layout, options: &Options) -> Result<Maps> {
     // Before 5.11, maps count against the limit on locked memory. Later kernels need no raise.
     let unlimited = rustix::process::Rlimit { current: None, maximum: None };
     let has_memory_limit = rustix::process::setrlimit(rustix::process::Resource::Memlock, unlimited).is_err();
@@ -242,13 +244,11 @@ fn create_maps(object: &mut Object, layout: &Layout, options: &Options, is_debug
         lists: options.networks.lists_in_use(),
         has_tcp: options.protocols.contains(&Protocol::Tcp).into(),
         has_udp: options.protocols.contains(&Protocol::Udp).into(),
+        has_connections: options.has_connections.into(),
         vxlan_ports: std::array::from_fn(|index| port(&options.tunnel_ports.vxlan, index)),
         geneve_ports: std::array::from_fn(|index| port(&options.tunnel_ports.geneve, index)),
     };
-    // At level 0 the verifier removes the logging code.
-    let log_level = if is_debugging { u8::MAX } else { 0 };
-    let globals =
-        [("LAYOUT", bytemuck::bytes_of(layout)), ("SCOPE", bytemuck::bytes_of(&scope)), (aya_log::LEVEL, &[log_level])];
+    let globals = [("LAYOUT", bytemuck::bytes_of(layout)), ("SCOPE", bytemuck::bytes_of(&scope))];
     Maps::create(object, &globals).map_err(|error| {
         log::info!("{error:?}");
         let cause = error.root_cause().to_string();
@@ -261,11 +261,6 @@ fn create_maps(object: &mut Object, layout: &Layout, options: &Options, is_debug
         }
         anyhow!("cannot create BPF maps: {cause}. {FORBIDDEN}")
     })
-}
-
-fn logger(program: &OwnedFd) -> Option<EbpfLogger<&'static dyn log::Log>> {
-    let id = syscall::program_info(program.as_fd()).ok()?.id;
-    EbpfLogger::init_from_id(id).inspect_err(|error| log::debug!("the probes' log cannot be read: {error}")).ok()
 }
 
 const FORBIDDEN: &str = "Kernel lockdown, a seccomp profile or a user namespace can forbid BPF even to root; run kptrace on the node itself";

@@ -10,10 +10,11 @@ pub fn verify(kernel: &Kernel) -> Result<bool> {
     let tunnel_ports = &TunnelPorts { vxlan: Vec::new(), geneve: Vec::new() };
     let options = Options {
         protocols: &model::net::Protocol::FOLLOWED,
+        has_connections: true,
         namespace: Namespace(1),
         networks: &Networks::default(),
         tunnel_ports,
         hooks: true,
     };
-    Ok(load(kernel, &options, false)?.hooks.is_some_and(|programs| programs.is_ok()))
+    Ok(load(kernel, &options)?.hooks.is_some_and(|programs| programs.is_ok()))
 }

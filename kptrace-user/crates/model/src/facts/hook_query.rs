@@ -32,6 +32,11 @@ pub enum Kind {
     UdpReply,
     /// The outer packet of IPIP, which has no ports.
     Ipip,
+    /// TCP after the handshake, from the client and from the server.
+    Segment,
+    ServerSegment,
+    /// The ICMP error that says that a segment was too big.
+    TooBig,
 }
 
 impl Kind {
@@ -45,12 +50,18 @@ impl Kind {
     }
 
     pub fn is_answer(self) -> bool {
-        matches!(self, Self::SynAck | Self::UdpReply)
+        matches!(self, Self::SynAck | Self::UdpReply | Self::ServerSegment)
     }
 
-    pub fn protocol(self) -> u8 {
+    pub fn has_ports(self) -> bool {
+        !matches!(self, Self::Ipip | Self::TooBig)
+    }
+
+    pub fn protocol(self, family: Family) -> u8 {
         match self {
-            Self::Syn | Self::SynAck => 6,
+            Self::TooBig if family == Family::Ipv4 => 1,
+            Self::TooBig => 58,
+            Self::Syn | Self::SynAck | Self::Segment | Self::ServerSegment => 6,
             Self::Udp | Self::UdpReply => 17,
             Self::Ipip => 4,
         }

@@ -9,6 +9,7 @@ use crate::{culprit::Culprit, net::Hook};
 pub struct Cause {
     pub code: CauseCode,
     pub certainty: Certainty,
+    pub phase: Phase,
     pub direction: Direction,
     /// In a cluster's trace, the node that found the cause.
     pub node: Option<SmolStr>,
@@ -40,6 +41,20 @@ pub enum Direction {
     Reply,
 }
 
+impl Direction {
+    pub fn opposite(self) -> Self {
+        if self == Self::Request { Self::Reply } else { Self::Request }
+    }
+}
+
+/// When in a connection's life it failed. A UDP flow has only the first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Phase {
+    #[default]
+    Handshake,
+    Established,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Fix {
     pub summary: String,
@@ -53,8 +68,8 @@ pub struct Fix {
 impl Cause {
     pub fn new(code: CauseCode, certainty: Certainty, summary: String) -> Self {
         let direction = Direction::Request;
-        let (node, culprit, hook, evidence, fix) = Default::default();
-        Self { code, certainty, direction, node, culprit, hook, summary, evidence, fix }
+        let (phase, node, culprit, hook, evidence, fix) = Default::default();
+        Self { code, certainty, phase, direction, node, culprit, hook, summary, evidence, fix }
     }
 
     /// Places it at a drop.

@@ -13,7 +13,10 @@ pub enum CauseCode {
     BadChecksum,
     ConntrackClash,
     ConntrackFull,
+    ConntrackInvalid,
+    ConntrackLost,
     DuplicateAddress,
+    EndpointGone,
     EndpointTerminating,
     FirewallDrop,
     FirewallReject,
@@ -27,6 +30,7 @@ pub enum CauseCode {
     LostInTransit,
     MartianSource,
     Misrouted,
+    MtuBlackHole,
     NeighbourTableFull,
     NeighbourUnreachable,
     NetworkPolicy,
@@ -61,6 +65,7 @@ pub enum CauseCode {
     SynQueueFull,
     TargetPortClosed,
     TcDrop,
+    TooBigBlocked,
     Untracked,
     WrongFamilyBind,
     WrongMac,
@@ -93,6 +98,9 @@ pub enum NoteCode {
     OneWay,
     OtherFault,
     OtherPortsForwarded,
+    Recovered,
+    Reset,
+    Stalled,
     SyncPending,
     TracepointSkipped,
     TwoRuleSets,
@@ -147,7 +155,7 @@ mod tests {
     fn an_unknown_code_is_kept_if_it_looks_like_one() {
         let shown = |text: &str| CauseCode::from(text).to_string();
         assert_eq!(CauseCode::from("no-route"), CauseCode::NoRoute);
-        assert_eq!(shown("mtu-black-hole"), "mtu-black-hole");
+        assert_eq!(shown("cable-cut"), "cable-cut");
         assert_eq!([shown("\x1b[2J"), shown(""), shown(&"x".repeat(41))], ["unknown"; 3]);
     }
 }

@@ -112,6 +112,26 @@ impl Report {
         self.outcome == Outcome::Answered && self.cause.is_none() || self.is_one_way()
     }
 
+    /// The cause, if the connection failed after its handshake.
+    pub fn late_cause(&self) -> Option<&Cause> {
+        self.cause.as_ref().filter(|cause| cause.phase == Phase::Established)
+    }
+
+    /// Whether it tells only of a connection's later life, since the handshake has another record or was not seen.
+    pub fn is_without_handshake(&self) -> bool {
+        (self.protocol, self.syns, self.outcome) == (Protocol::Tcp, 0, Outcome::Answered)
+    }
+
+    /// How many steps at the start of its path are those of the handshake, or of the datagram and its reply.
+    pub fn handshake_steps(&self) -> usize {
+        let answer = self.path.iter().rposition(|step| step.packet == StepPacket::SynAck);
+        match answer.filter(|_| self.outcome == Outcome::Answered) {
+            _ if self.is_without_handshake() => 0,
+            Some(last) => last + 1,
+            None => self.path.len(),
+        }
+    }
+
     /// SERVFAIL, REFUSED and the like, which are the server's own answer.
     pub fn dns_error(&self) -> Option<ResponseCode> {
         self.udp?.dns_response.filter(|code| code.is_error())
@@ -156,6 +176,8 @@ impl Report {
     /// One word for how it went. A SYN-ACK that left is no success if there is a cause.
     pub fn headline(&self) -> &'static str {
         match self.outcome {
+            Outcome::Answered if self.late_cause().is_some() => "BROKEN",
+            Outcome::Answered if self.is_without_handshake() => "ESTABLISHED",
             Outcome::Answered if self.cause.is_some() => "FAULTY",
             Outcome::Answered if self.dns_error().is_some() => "DNS-ERROR",
             Outcome::Answered => "ANSWERED",

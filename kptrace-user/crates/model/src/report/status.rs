@@ -137,6 +137,8 @@ pub struct Loss {
     pub skipped_tracepoints: u64,
     /// Attempts that were judged, or forgotten, before their time for lack of memory.
     pub closed_early: u64,
+    /// Established connections that the kernel side had no room for, or had to forget.
+    pub connections: u64,
 }
 
 impl fmt::Display for Loss {
@@ -148,6 +150,7 @@ impl fmt::Display for Loss {
             (self.records, "output record"),
             (self.skipped_tracepoints, "tracepoint event"),
             (self.closed_early, "open attempt"),
+            (self.connections, "established connection"),
         ];
         let lost = kinds
             .into_iter()
@@ -165,5 +168,6 @@ impl std::ops::AddAssign for Loss {
         self.records = self.records.saturating_add(more.records);
         self.skipped_tracepoints = self.skipped_tracepoints.saturating_add(more.skipped_tracepoints);
         self.closed_early = self.closed_early.saturating_add(more.closed_early);
+        self.connections = self.connections.saturating_add(more.connections);
     }
 }

@@ -57,11 +57,20 @@ pub enum StepPacket {
     IcmpError,
     Datagram,
     Reply,
+    /// After the handshake, from the client.
+    Segment,
+    ServerSegment,
 }
 
 impl StepPacket {
+    /// Whether it opens an attempt.
     pub fn is_request(self) -> bool {
         matches!(self, Self::Syn | Self::Datagram)
+    }
+
+    /// A reset or an ICMP error may come from either side.
+    pub fn is_from_client(self) -> bool {
+        self.is_request() || self == Self::Segment
     }
 }
 

@@ -38,6 +38,7 @@ type Labels = Vec<(&'static str, String)>;
 pub struct Metrics {
     attempts: Family<Labels, Counter>,
     handshakes: Family<Labels, Histogram>,
+    late_failures: Family<Labels, Counter>,
     flows: Family<Labels, Counter>,
     dns_responses: Family<Labels, Counter>,
     dns_seconds: Family<Labels, Histogram>,
@@ -61,6 +62,7 @@ struct Series {
     labels: Labels,
     attempts: HashMap<(Outcome, Option<CauseCode>), Counter>,
     handshakes: Option<Histogram>,
+    late_failures: HashMap<CauseCode, Counter>,
     flows: HashMap<(Outcome, Option<CauseCode>), Counter>,
     dns_responses: HashMap<ResponseCode, Counter>,
     dns_seconds: Option<Histogram>,
@@ -80,6 +82,7 @@ impl Metrics {
         let metrics = Self {
             attempts: Family::default(),
             handshakes: Family::new_with_constructor(|| Histogram::new(SECONDS)),
+            late_failures: Family::default(),
             flows: Family::default(),
             dns_responses: Family::default(),
             dns_seconds: Family::new_with_constructor(|| Histogram::new(SECONDS)),
@@ -94,6 +97,8 @@ impl Metrics {
         registry.register("attempts", "Connection attempts, counted when they close", metrics.attempts.clone());
         let help = "From a SYN's arrival until its SYN-ACK left";
         registry.register_with_unit("handshake", help, Unit::Seconds, metrics.handshakes.clone());
+        let help = "TCP connections that failed after their handshake";
+        registry.register("established_failures", help, metrics.late_failures.clone());
         registry.register(
             "udp_flows",
             "UDP flows, counted when they fail or else when they close",
@@ -117,7 +122,7 @@ impl Metrics {
 
     pub fn count(&mut self, record: &Record) {
         if let Some(report) = self.counted.take(record) {
-            self.count_attempt(report);
+            self.count_attempt(&report);
         }
         match record {
             Record::Attempt(_) | Record::Closed(_) => {}
@@ -132,7 +137,10 @@ impl Metrics {
         }
     }
 
-    fn count_losses(&self, Loss { syns, events, rule_traces, records, skipped_tracepoints, closed_early }: Loss) {
+    fn count_losses(
+        &self,
+        Loss { syns, events, rule_traces, records, skipped_tracepoints, closed_early, connections }: Loss,
+    ) {
         let kinds = [
             ("syns", syns),
             ("events", events),
@@ -140,6 +148,7 @@ impl Metrics {
             ("records", records),
             ("skipped_tracepoints", skipped_tracepoints),
             ("closed_early", closed_early),
+            ("connections", connections),
         ];
         for (kind, count) in kinds {
             self.lost.get_or_create(&[("kind", kind)]).inc_by(count);
@@ -153,6 +162,11 @@ impl Metrics {
             .entry(subject)
             .or_insert_with_key(|subject| Series { labels: subject.labels(), ..Series::default() });
         series.last_attempt = series.last_attempt.max(report.time);
+        if let Some(cause) = report.late_cause() {
+            let new_counter = || self.late_failures.get_or_create_owned(&with_cause(&series.labels, cause.code));
+            series.late_failures.entry(cause.code).or_insert_with(new_counter).inc();
+            return;
+        }
         let result = (report.outcome, report.cause.as_ref().map(|cause| cause.code));
         let (family, counters) = match report.udp {
             Some(_) => (&self.flows, &mut series.flows),
@@ -194,6 +208,10 @@ impl Metrics {
         for (_, series) in self.services.extract_if(|_, series| series.last_attempt.duration_until(now) >= STALE) {
             self.handshakes.remove(&series.labels);
             self.dns_seconds.remove(&series.labels);
+            series
+                .late_failures
+                .into_keys()
+                .for_each(|code| _ = self.late_failures.remove(&with_cause(&series.labels, code)));
             series.flows.into_keys().for_each(|result| _ = self.flows.remove(&with_result(&series.labels, result)));
             series
                 .dns_responses
@@ -223,6 +241,10 @@ impl Subject {
 fn with_result(labels: &Labels, (outcome, cause): (Outcome, Option<CauseCode>)) -> Labels {
     let result = [("outcome", <&str>::from(outcome)), ("cause", cause.as_ref().map_or("", AsRef::as_ref))];
     labels.iter().cloned().chain(result.map(|(key, value)| (key, value.into()))).collect()
+}
+
+fn with_cause(labels: &Labels, code: CauseCode) -> Labels {
+    labels.iter().cloned().chain([("cause", code.to_string())]).collect()
 }
 
 fn with_code(labels: &Labels, code: ResponseCode) -> Labels {

@@ -24,7 +24,7 @@ pub struct Ecs(Counted);
 impl Stream for Ecs {
     fn write(&mut self, record: &Record, out: &mut dyn Write) -> io::Result<()> {
         match (self.0.take(record), record) {
-            (Some(report), _) => write_json(&attempt(report, &community_id::of(report)), out),
+            (Some(report), _) => write_json(&attempt(&report, &community_id::of(&report)), out),
             (None, Record::Status(news)) => status(news).map_or(Ok(()), |event| write_json(&event, out)),
             (None, _) => Ok(()),
         }

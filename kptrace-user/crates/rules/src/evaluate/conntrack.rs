@@ -36,7 +36,11 @@ pub enum Stage {
     New,
     /// From the client, which may have had an answer: a repeated SYN, or a tunnel's later packet.
     Repeated,
+    /// From the client, after the handshake.
+    Established,
     Reply,
+    /// An ICMP error about one of its packets.
+    Related,
 }
 
 /// What NAT has done to one end of a connection.

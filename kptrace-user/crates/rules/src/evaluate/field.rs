@@ -71,11 +71,15 @@ impl Packet {
             |connection: &Connection, side| if side == Side::Source { connection.client } else { connection.server };
         match field {
             Field::Address(side) => Value::of_ip(self.end(side).ip, self.family),
-            // IPIP has no ports, and a rule that reads one gets some other bytes.
-            Field::Port(side) => Value::of_port(self.end(side).port.filter(|_| self.kind != Kind::Ipip)),
-            Field::Protocol => u128::from(self.kind.protocol()).into(),
+            // A rule that reads a port of IPIP or ICMP gets some other bytes.
+            Field::Port(side) => Value::of_port(self.end(side).port.filter(|_| self.kind.has_ports())),
+            Field::Protocol => u128::from(self.kind.protocol(self.family)).into(),
             Field::Family => u128::from(self.family.number()).into(),
             Field::EtherType => if is_ipv4 { 0x800 } else { 0x86dd }.into(),
+            // It may have PSH and FIN too.
+            Field::TcpFlags if matches!(self.kind, Kind::Segment | Kind::ServerSegment) => {
+                Value::Bits { value: 0x10, unknown: 0xc9 }
+            }
             // Either end may ask for ECN, with the two highest bits.
             Field::TcpFlags => Value::Bits { value: if self.kind == Kind::Syn { 0x02 } else { 0x12 }, unknown: 0xc0 },
             Field::PacketType => 0.into(),
@@ -87,7 +91,10 @@ impl Packet {
             Field::CtState => match self.tracking {
                 Tracking::Tracked(Connection { stage: Stage::New, .. }) => ct::NEW.into(),
                 Tracking::Tracked(Connection { stage: Stage::Repeated, .. }) => Value::Either(ct::NEW, ct::ESTABLISHED),
-                Tracking::Tracked(Connection { stage: Stage::Reply, .. }) => ct::ESTABLISHED.into(),
+                Tracking::Tracked(Connection { stage: Stage::Established | Stage::Reply, .. }) => {
+                    ct::ESTABLISHED.into()
+                }
+                Tracking::Tracked(Connection { stage: Stage::Related, .. }) => ct::RELATED.into(),
                 Tracking::Untracked => ct::UNTRACKED.into(),
                 Tracking::Invalid => ct::INVALID.into(),
                 Tracking::Unknown => Value::Unknown,

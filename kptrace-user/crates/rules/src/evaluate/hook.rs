@@ -213,6 +213,8 @@ fn repeat_translation(packet: &mut Packet, is_dnat: bool) {
         (Tracking::Tracked(connection), false) if connection.stage == Stage::Reply => {
             (connection.dnat, connection.server)
         }
+        // It is judged as it was seen.
+        (Tracking::Tracked(connection), _) if connection.stage == Stage::Related => return,
         (Tracking::Tracked(connection), true) => (connection.dnat, End::UNKNOWN),
         (Tracking::Tracked(connection), false) => (connection.snat, End::UNKNOWN),
         _ => (Translation::Unknown, End::UNKNOWN),

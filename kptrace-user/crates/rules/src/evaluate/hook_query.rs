@@ -164,7 +164,9 @@ fn tracking(hook_query: &HookQuery) -> Tracking {
     // Rules on an earlier hook, or for an earlier packet, may have marked the connection.
     let later = Connection { dnat: done(has_dnat), mark: MarkBits::UNKNOWN, ..first };
     Tracking::Tracked(match (hook_query.kind, is_new, hook_query.hook) {
-        (Kind::SynAck | Kind::UdpReply, ..) => Connection { stage: Stage::Reply, snat: done(has_snat), ..later },
+        (kind, ..) if kind.is_answer() => Connection { stage: Stage::Reply, snat: done(has_snat), ..later },
+        (Kind::Segment, false, _) => Connection { stage: Stage::Established, snat: done(has_snat), ..later },
+        (Kind::TooBig, ..) => Connection { stage: Stage::Related, snat: Translation::Unknown, ..later },
         (_, false, _) => Connection { stage: Stage::Repeated, snat: done(has_snat), ..later },
         (_, true, Hook::Prerouting | Hook::Output) => first,
         (_, true, _) => later,

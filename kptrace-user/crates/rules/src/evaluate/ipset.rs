@@ -41,7 +41,7 @@ fn fits(part: &Part, end: End, packet: &Packet) -> Truth {
     match part {
         Part::Network(network) if Family::of(network.addr()) != packet.family => Truth::No,
         Part::Network(network) => Value::of_ip(end.ip, packet.family).fits(&(*network).into()).into(),
-        Part::Ports(Some(protocol), _) if *protocol != packet.kind.protocol() => Truth::No,
+        Part::Ports(Some(protocol), _) if *protocol != packet.kind.protocol(packet.family) => Truth::No,
         Part::Ports(protocol, _) if packet.kind == Kind::Ipip => protocol.is_some().into(),
         Part::Ports(_, ports) => end.port.map(|port| ports.contains(&port)).into(),
     }

@@ -56,7 +56,21 @@ pub fn accept(
     hook: Option<Hook>,
     traffic: &Traffic,
 ) -> Opening {
-    let matches = matches(traffic, family, hook, chain.table.family).into_iter();
+    accept_each(node, chain, place, matches(traffic, family, hook, chain.table.family))
+}
+
+/// For the ICMP errors that say that a packet was too big, at the head of `chain`. It has no advice.
+pub fn accept_too_big(node: &dyn Node, chain: &ChainId, family: Family) -> Opening {
+    let (iptables, nft) = match family {
+        Family::Ipv4 => ("-p icmp --icmp-type fragmentation-needed", "icmp type destination-unreachable icmp code 4"),
+        Family::Ipv6 => ("-p icmpv6 --icmpv6-type packet-too-big", "icmpv6 type packet-too-big"),
+    };
+    let matches = Matches { iptables: iptables.into(), nft: nft.into(), label: "too-big".into() };
+    accept_each(node, chain, Place::First, vec![matches])
+}
+
+fn accept_each(node: &dyn Node, chain: &ChainId, place: Place, matches: Vec<Matches>) -> Opening {
+    let matches = matches.into_iter();
     if chain.table.backend != Backend::Nftables {
         let commands = matches.map(|it| iptables(node, chain, place, &format!("{} -j ACCEPT", it.iptables)));
         return Opening { advice: String::new(), commands: commands.collect(), persistence: UNTIL_RELOAD };

@@ -142,6 +142,10 @@ frozen! {
         #[schemars(schema_with = "schema::code")]
         code: CauseCode,
         certainty: Certainty,
+        #[serde(default)]
+        // The schema must not require what the first release did not write.
+        #[schemars(skip_serializing_if = "Phase::is_handshake")]
+        phase: Phase,
         direction: Direction,
         /// In a cluster's trace, the node that found the cause.
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -161,6 +165,10 @@ frozen! {
 
     #[derive(JsonSchema)]
     enum Direction = report::Direction { Reply, #[serde(other)] Request, }
+
+    /// When in a connection's life it failed.
+    #[derive(Default, JsonSchema)]
+    enum Phase = report::Phase { Established, #[default] #[serde(other)] Handshake, }
 
     #[derive(JsonSchema)]
     struct Fix = report::Fix {
@@ -246,7 +254,7 @@ frozen! {
     }
 
     #[derive(JsonSchema)]
-    enum StepPacket = report::StepPacket { Syn, SynAck, Reset, IcmpError, Datagram, Reply, }
+    enum StepPacket = report::StepPacket { Syn, SynAck, Reset, IcmpError, Datagram, Reply, Segment, ServerSegment, }
 
     #[derive(JsonSchema)]
     enum StepVerdict = report::StepVerdict {
@@ -261,6 +269,12 @@ frozen! {
         kind: TunnelKind,
         source: Address,
         destination: Address,
+    }
+}
+
+impl Phase {
+    fn is_handshake(&self) -> bool {
+        matches!(self, Self::Handshake)
     }
 }
 

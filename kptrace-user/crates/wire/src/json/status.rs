@@ -54,6 +54,7 @@ frozen! {
         version: String,
         kernel: String,
         #[serde(default = "tcp_alone")]
+        #[schemars(skip_serializing_if = "Vec::is_empty")]
         protocols: Vec<Protocol>,
         /// In words.
         selection: String,
@@ -97,5 +98,9 @@ frozen! {
         #[serde(default)]
         #[schemars(skip_serializing_if = "schema::is_zero")]
         closed_early: u64,
+        /// Established connections that the kernel side had no room for, or had to forget.
+        #[serde(default)]
+        #[schemars(skip_serializing_if = "schema::is_zero")]
+        connections: u64,
     }
 }

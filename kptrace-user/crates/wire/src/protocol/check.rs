@@ -57,6 +57,12 @@ frozen! {
         handshake: Option<Duration>,
         accepted_at: Option<Address>,
         dns_response: Option<ResponseCode>,
+        mtu: Option<PathMtu>,
+    }
+
+    struct PathMtu = check::PathMtu {
+        passed: u16,
+        expected: u16,
     }
 
     struct Question = check::Question {

@@ -38,9 +38,11 @@ use crate::{
 
 pub const PROTOCOL: u32 = 1;
 /// Raised when an agent learns something that an earlier one would silently pass over.
-pub const EDITION: u32 = 2;
+pub const EDITION: u32 = 3;
 /// The first that follows UDP.
 pub const UDP_EDITION: u32 = 2;
+/// The first that follows established connections, and tests the MTU.
+pub const CONNECTIONS_EDITION: u32 = 3;
 /// Room for the largest, which lists the NodePorts of a node.
 pub const MAX_MESSAGE: usize = 4 << 20;
 /// A client pings far more often, so after this long it has gone without closing its connection.
@@ -81,6 +83,10 @@ pub struct Request {
     pub force_rule_trace: bool,
     /// Whether attempts that worked keep their packets' headers and their rule's neighbours.
     pub wants_everything: bool,
+    /// Whether TCP is followed after its handshake too. An earlier agent follows only handshakes.
+    pub has_connections: bool,
+    /// Whether each peer that a probe reaches gets padded echoes too.
+    pub tests_mtu: bool,
     /// Whether to list the NodePorts first, and trace those.
     pub is_check: bool,
     /// Whether the client answers a [`Get`].
@@ -108,6 +114,9 @@ impl Request {
 
     /// The least [`EDITION`] that understands all of it.
     pub fn edition(&self) -> u32 {
+        if self.tests_mtu {
+            return CONNECTIONS_EDITION;
+        }
         if !self.protocols.contains(&Protocol::Tcp) {
             return UDP_EDITION;
         }

@@ -60,6 +60,7 @@ impl Encoder {
             Input::Packet(next) => Line::Seen(PacketChanges::between(self.event.replace(next.clone()).as_ref(), next)),
             Input::Hit(next) => Line::Hit(HitChanges::between(self.hit.replace(next.clone()).as_ref(), next)),
             Input::Connect(failed) => Line::Connect(Frozen::from_model(failed)),
+            Input::Incident(incident) => Line::Incident(Frozen::from_model(incident)),
             Input::Fact(fact) => return self.fact(fact),
             // What the live output had no room for is not missing from a replay.
             Input::Lost { loss, from, to } => match (Loss { records: 0, ..*loss }) {

@@ -62,7 +62,7 @@ frozen! {
 
     newtype CodeLocation(u64) = event::CodeLocation;
 
-    enum Packet = event::Packet { Syn, SynAck, Reset, IcmpError(IcmpError), ClientReset, Datagram, Reply, }
+    enum Packet = event::Packet { Syn, SynAck, Reset, IcmpError(IcmpError), ClientReset, Datagram, Reply, Segment, ServerSegment, }
 
     #[derive(Default)]
     #[serde(default)]

@@ -6,6 +6,7 @@ pub mod cluster;
 pub mod encoder;
 mod events;
 mod facts;
+mod incident;
 pub mod lines;
 pub mod reader;
 #[cfg(test)]
@@ -20,6 +21,7 @@ use self::{
     changes::{HitChanges, PacketChanges},
     events::FailedConnect,
     facts::Fact,
+    incident::Incident,
 };
 use crate::{
     json::{EvidenceChange, Loss, Setup},
@@ -63,6 +65,7 @@ enum Line {
     Seen(PacketChanges),
     Hit(HitChanges),
     Connect(FailedConnect),
+    Incident(Box<Incident>),
     Fact(Fact),
     /// About UDP's sockets, Service ports or rules. A release that follows only TCP passes over it.
     UdpFact(Fact),

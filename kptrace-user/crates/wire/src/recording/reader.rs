@@ -110,6 +110,7 @@ impl Sums {
                 return self.hit();
             }
             Line::Connect(failed) => Input::Connect(failed.into_model()),
+            Line::Incident(incident) => Input::Incident(incident.into_model()),
             Line::Fact(fact) => Input::Fact(fact.into_model(self.node, Protocol::Tcp)),
             Line::UdpFact(fact) => Input::Fact(fact.into_model(self.node, Protocol::Udp)),
             Line::Skipped { runs, from, to } => Input::Skipped { runs, from: from.into_model(), to: to.into_model() },

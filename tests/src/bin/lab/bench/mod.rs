@@ -22,7 +22,7 @@ use anyhow::{Result, ensure};
 
 type Benchmark = (&'static str, fn() -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 14] = [
+const BENCHMARKS: [Benchmark; 15] = [
     ("start", start::run),
     ("drop-report", drop_report::run),
     ("overhead", overhead::run),
@@ -31,6 +31,7 @@ const BENCHMARKS: [Benchmark; 14] = [
     ("block-list", block_list::run),
     ("flood", flood::run),
     ("udp", udp::run),
+    ("established", overhead::established::run),
     ("keys", keys::run),
     ("explain", explain::run),
     ("ports", ports::run),

@@ -35,7 +35,7 @@ fn no_virtual_service(case: &Case) -> Option<Cause> {
 }
 
 fn other_family(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let (port, family) = (case.destination().port, case.family());
     let (name, evidence) = match &case.intent {
         Some(_) => {

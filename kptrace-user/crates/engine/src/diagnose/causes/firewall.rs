@@ -17,7 +17,7 @@ use crate::diagnose::{allow, counted, decision::Decision, inference, ipvs, near_
 pub const FINDERS: &[Finder] = &[Finder::describes(Stage::Netfilter, find)];
 
 pub fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let dropped = case.netfilter_drop()?;
     let answer = case.transmission.reply_packet().filter(|_| dropped.direction() == Direction::Request);
     let has_reject_rule =

@@ -11,7 +11,7 @@ use crate::diagnose::{allow, decision::Decision, format_1, hook_query, ipvs, wor
 pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::Translation, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let (target, intent) = (case.transmission.dnat?, case.intent.as_ref().filter(|intent| intent.wants_translation())?);
     if intent.endpoint(target).is_some() || case.translation.as_ref().is_some_and(|rule| rule.is_kube_proxys()) {
         return None;

@@ -9,7 +9,7 @@ use super::*;
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Forwarding, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let dropped =
         case.non_netfilter_drop().filter(|dropped| matches!(dropped.reason(), "IP_INADDRERRORS" | "NOT_SPECIFIED"))?;
     dropped.before.filter(|before| matches!(before.place, Place::Passed(Hook::Prerouting) | Place::Received))?;

@@ -6,7 +6,7 @@ use super::*;
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Bridge, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     if case.transmission.dnat?.ip != case.client().ip || case.server().is_some() || !case.transmission.reply.is_empty()
     {
         return None;

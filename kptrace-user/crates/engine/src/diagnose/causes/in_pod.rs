@@ -5,8 +5,9 @@ use model::{facts::rules::Action, report::Scope, text};
 use super::*;
 use crate::diagnose::{allow, pods};
 
-pub const FINDERS: &[Finder] =
-    &[Finder::stops(Stage::Netfilter, stopped_by_rule), Finder::stops(Stage::InsidePod, find)];
+pub const FINDERS: &[Finder] = &[BY_RULE, Finder::stops(Stage::InsidePod, find)];
+
+pub const BY_RULE: Finder = Finder::stops(Stage::Netfilter, stopped_by_rule);
 
 /// For a SYN that never left its pod.
 pub const IN_CLIENT: Finder = Finder::stops(Stage::InsidePod, in_client);
@@ -62,7 +63,7 @@ fn in_client(case: &Case) -> Option<Cause> {
 }
 
 fn stopped_by_some_rule(case: &Case, pod: &Case, dropped: PacketDrop) -> Cause {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let summary =
         format!("Inside the client, {}, the pod's own firewall stops the {request}.", pods::client_name(case));
     let cause = Cause::new(CauseCode::FirewallDrop, Certainty::Inferred, summary).at(dropped);

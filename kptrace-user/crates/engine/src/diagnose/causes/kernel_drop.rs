@@ -6,7 +6,7 @@ use crate::diagnose::{drop_reasons, words};
 pub const FINDERS: &[Finder] = &[Finder::describes(Stage::End, find)];
 
 pub fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     if case.is_answered() {
         return None;
     }

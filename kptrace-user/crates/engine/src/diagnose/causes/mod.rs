@@ -82,9 +82,25 @@ pub fn finders(extent: Extent) -> &'static [&'static Finder] {
         Extent::Connect => &[&failed_connect::FINDER],
         Extent::ClientPod => &[&in_pod::IN_CLIENT],
         Extent::Reply => &[&asymmetric_route::FINDER],
+        Extent::Established => &OF_DROPPED_SEGMENT,
         Extent::Nothing => &[],
     }
 }
+
+/// Those that need nothing but the drop of one packet.
+static OF_DROPPED_SEGMENT: LazyLock<Vec<&Finder>> = LazyLock::new(|| {
+    let by_file = [
+        bad_checksum::FINDERS,
+        firewall::FINDERS,
+        forwarding_disabled::FINDERS,
+        &[in_pod::BY_RULE],
+        kernel_drop::FINDERS,
+        network_policy::FINDERS,
+        reverse_path_filter::FINDERS,
+        tc_drop::FINDERS,
+    ];
+    ranking::sorted(by_file.into_iter().flatten())
+});
 
 pub static ALL_FINDERS: LazyLock<Vec<&Finder>> = LazyLock::new(|| {
     let by_file = [

@@ -107,7 +107,7 @@ fn is_unreachable_from_here(case: &Case) -> bool {
 /// Without hooks, a SYN that waits for ARP is last seen before its DNAT, and its drop comes from a timer
 /// in which the kernel may skip the tracepoint. The neighbour table shows the wait in either case.
 fn toward_an_endpoint(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let is_waiting = case.assessment.outcome == Outcome::Unanswered
         && unseen::has_vanished(case)
         && case.transmission.reply.is_empty();

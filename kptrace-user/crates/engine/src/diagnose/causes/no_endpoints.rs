@@ -17,7 +17,7 @@ const RECENT: Duration = Duration::from_secs(3);
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Translation, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let dropped = case.netfilter_drop().filter(|dropped| dropped.direction() == Direction::Request);
     let intent = case.untranslated().filter(|_| !case.is_answered())?;
     let is_its_rule = case.verdict.as_ref().is_some_and(|verdict| verdict.refusal() == Some(Refusal::NoEndpoints));
@@ -52,7 +52,7 @@ fn find(case: &Case) -> Option<Cause> {
 
 /// kube-proxy's reject may be gone before the rules are read.
 fn for_a_moment(case: &Case, intent: &Intent, dropped: PacketDrop) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let is_recent = |until: &Moment| case.attempt.started().since(*until) < RECENT;
     let has_lost_endpoint = intent.port?.former_endpoints.iter().any(|(until, _)| is_recent(until));
     if case.verdict.is_some() || case.transmission.reply.is_empty() || !has_lost_endpoint {

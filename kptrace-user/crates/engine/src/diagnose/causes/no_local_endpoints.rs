@@ -36,7 +36,7 @@ fn find(case: &Case) -> Option<Cause> {
 
 /// The summary, where the endpoints are, and the fix. `verb` says who stops the SYN, and how.
 pub fn tell(case: &Case, intent: &Intent, verb: &str) -> (String, Option<String>, Fix) {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let is_internal = is_internal(case, intent);
     let policy = match is_internal {
         Some(true) => "internalTrafficPolicy",

@@ -73,7 +73,7 @@ fn find(case: &Case) -> Option<Cause> {
 }
 
 fn left(case: &Case, last: &PacketEvent) -> (String, Fix) {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let (target, node) = (case.target_name(), case.far_node());
     let first = case.transmission.request.outputs().next();
     let name =

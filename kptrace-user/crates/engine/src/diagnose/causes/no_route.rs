@@ -152,7 +152,7 @@ pub fn for_reply(case: &Case) -> Option<Cause> {
 
 /// A pod's address that only the default route covers, on a node whose pods are on an overlay.
 fn took_default_route(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let last = case
         .transmission
         .request

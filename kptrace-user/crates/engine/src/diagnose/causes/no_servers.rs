@@ -11,7 +11,7 @@ pub const FINDERS: &[Finder] =
 /// With no pod on the node, kube-proxy gives a policy-Local virtual service the other nodes' pods,
 /// for the sake of clients in the cluster. It does not masquerade, so an outsider's reply goes astray.
 fn sent_to_another_node(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let is_predicted_astray = matches!(case.evidence, Evidence::Rules(rules) if rules.is_sent_astray);
     if is_predicted_astray && case.intent.is_none() {
         let port = case.destination().port;
@@ -55,7 +55,7 @@ fn without_snat(case: &Case) -> String {
 }
 
 fn refused(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let dropped = case.netfilter_drop()?;
     let service = ipvs::refuser(case, dropped)?;
     let is_alone = case.start.setup.rule_trace || case.suspects.all.is_empty() && !case.suspects.is_blind;

@@ -14,7 +14,7 @@ pub const FINDERS: &[Finder] =
     &[Finder::stops(Stage::BeyondNode, find), Finder::stops(Stage::BeyondNode, with_foreign_source)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let transmission = case.transmission;
     let is_unchanged = transmission.snat.is_none() && !transmission.is_client_local && transmission.reply.is_empty();
     let last =
@@ -66,7 +66,7 @@ fn find(case: &Case) -> Option<Cause> {
 
 /// kube-proxy masquerades a ClusterIP's clients only as it is told to, and those of any other address always.
 fn how_to_masquerade(case: &Case) -> String {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let is_by_setting =
         |intent: &Intent| intent.role == Role::ClusterIp || intent.port.is_none_or(|it| it.is_external_policy_local);
     if case.intent.as_ref().is_none_or(is_by_setting) {
@@ -91,7 +91,7 @@ fn how_to_masquerade(case: &Case) -> String {
 }
 
 fn with_foreign_source(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let (transmission, source) = (case.transmission, case.transmission.snat?.ip);
     let has_left =
         transmission.request.last().is_some_and(|last| last.place == Place::Sent && last.scope == Scope::Node);

@@ -7,7 +7,7 @@ use super::*;
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::BeyondNode, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let Some(Packet::IcmpError(error)) =
         case.transmission.reply_packet().filter(|_| !case.transmission.reply.is_made_on_node())
     else {
@@ -23,7 +23,7 @@ fn find(case: &Case) -> Option<Cause> {
         }
         IcmpMeaning::NetworkUnreachable => (CauseCode::NoRoute, "it has no route onward"),
         IcmpMeaning::TimeExceeded => (CauseCode::NoRoute, "the routes to it form a loop"),
-        IcmpMeaning::Other { .. } => return None,
+        IcmpMeaning::TooBig | IcmpMeaning::Other { .. } => return None,
     };
     let summary = format!(
         "The {request} left this node for {target}, and {} answered with ICMP {}: most likely {meaning}.",

@@ -12,7 +12,7 @@ const MIN_HOPS: u8 = 16;
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Routing, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     fn arrival<'a>(transmission: &Transmission<'a>) -> Option<&'a PacketEvent> {
         transmission.request.bare().next()
     }

@@ -29,7 +29,7 @@ const TRY_ANOTHER_PORT: &str = "First connect from another source port: if that 
 pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::Translation, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let intent = case.untranslated()?;
     if is_served_without_rules(case, intent) {
         return None;
@@ -99,7 +99,7 @@ fn is_served_without_rules(case: &Case, intent: &Intent) -> bool {
 }
 
 fn what_is_missing(case: &Case, intent: &Intent) -> Option<(String, Fix)> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let (hook, name) = (case.nat_hook(), &intent.service.name);
     let is_judged = case.netfilter_drop().is_some();
     let restart = restart(case);

@@ -9,7 +9,7 @@ use super::*;
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::Netfilter, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let (dropped, source) = (at_confirmation(case)?, case.transmission.snat?);
     let summary = format!(
         "Every chain accepted the {request}, but the source port that SNAT gave it on {} was taken towards {}, so conntrack dropped it.",

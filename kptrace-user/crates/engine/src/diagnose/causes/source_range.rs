@@ -10,7 +10,7 @@ use crate::diagnose::words;
 pub const FINDERS: &[Finder] = &[Finder::stops(Stage::ServiceMatch, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let dropped = case.netfilter_drop().filter(|dropped| dropped.direction() == Direction::Request);
     if case.transmission.dnat.is_some() || dropped.is_none() {
         return None;

@@ -8,7 +8,7 @@ use crate::diagnose::as_designed;
 pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::Conntrack, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let intent = case.intent.as_ref().filter(|intent| intent.wants_translation())?;
     if case.transmission.dnat.is_some_and(|target| intent.has_endpoint(target) != Some(false))
         || !case.has_met_old_entry()

@@ -14,7 +14,7 @@ const SYNC_LAG: Duration = Duration::from_secs(2);
 pub const FINDERS: &[Finder] = &[Finder::misdirects(Stage::Translation, find)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let target = case.known_dnat()?;
     let intent = case.intent.as_ref().filter(|intent| intent.wants_translation())?;
     if intent.port.is_some() && intent.has_endpoint(target) != Some(false) {

@@ -59,7 +59,7 @@ fn no_peer(case: &Case) -> Option<Cause> {
 }
 
 fn wrong_peer(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let last = case
         .transmission
         .request

@@ -16,7 +16,7 @@ pub const FINDERS: &[Finder] =
     &[Finder::misdirects(Stage::Conntrack, find), Finder::stops(Stage::Conntrack, defeats_accept)];
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let intent = case.untranslated()?;
     let marked = case.transmission.request.bare().find(|event| event.conntrack == Conntrack::Untracked);
     // UDP takes the mark off before it drops a datagram, and without hooks nothing else sees it.

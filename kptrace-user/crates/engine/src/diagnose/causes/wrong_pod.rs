@@ -54,7 +54,7 @@ fn missed<'a>(case: &Case<'a>) -> Option<(&'a Link, &'a Route)> {
 
 /// The pod's device, or its bridge, is down, or the two have been parted.
 pub fn unplugged(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let (port, taken) = missed(case).filter(|_| !case.is_in_pod)?;
     let (right, routed) = (leading_to(case, port)?, case.link(taken.device?)?);
     let set = |link: &Link, state: &str| format!("ip link set {} {state}", text::word(&link.name));
@@ -90,7 +90,7 @@ fn has_route_by(case: &Case, link: &Link) -> bool {
 }
 
 pub fn misrouted(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let ((port, taken), to) = (missed(case)?, case.target().ip);
     let right = leading_to(case, port)?;
     let wrong = case.link(taken.device?).filter(|link| link.index != right.index)?;
@@ -124,7 +124,7 @@ pub fn misrouted(case: &Case) -> Option<Cause> {
 
 /// A route that is meant for the address may be a CNI's own way to its pods, so only the default route shows a fault.
 fn without_route(case: &Case, right: &Link, taken: &Route) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let to = Some(case.target().ip).filter(|_| taken.network.prefix_len() == 0)?;
     let subnet = right.addresses.iter().find(|network| network.contains(&to)).map_or(to.into(), ipnet::IpNet::trunc);
     let summary = format!("{} is behind {}, and this node has no route to it there.", case.target_name(), right.name);
@@ -138,7 +138,7 @@ fn without_route(case: &Case, right: &Link, taken: &Route) -> Option<Cause> {
 
 /// The pod is on another node, and this node's own TCP got the SYN. One that a transparent proxy answers is no fault.
 fn taken_by_node(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let own = case.facts.services(case.destination()).known()?.node.as_ref().filter(|_| !case.may_have_worked())?;
     let (target, to) = (case.target(), case.target().ip);
     let far = case.intent.as_ref()?.endpoint(target)?.node.as_ref().filter(|node| *node != own)?;
@@ -169,7 +169,7 @@ fn taken_by_node(case: &Case) -> Option<Cause> {
 }
 
 fn duplicate_address(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let sent = case.transmission.request.bare().next_back().filter(|_| !case.is_predicted())?.output.as_ref()?;
     let holders = holders(case)?;
     let (_, winner) = holders.iter().find(|(_, link)| link.index == sent.index)?;

@@ -30,7 +30,7 @@ pub fn offered<'a>(case: &Case<'a>) -> Option<(Vec<&'a OfferedPort>, Source)> {
 }
 
 fn find(case: &Case) -> Option<Cause> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let destination = case.destination();
     // A node-local DNS cache takes a ClusterIP for itself, on ports of its own choice.
     if case.intent.is_some()

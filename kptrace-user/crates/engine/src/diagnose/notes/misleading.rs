@@ -21,7 +21,7 @@ pub fn listener_bypassed(case: &Case) -> Option<String> {
 }
 
 pub fn input_rule_irrelevant(case: &Case) -> Option<String> {
-    let request = case.protocol().request();
+    let request = case.names().request;
     let target = case.transmission.dnat.filter(|_| case.is_for_node() && !case.transmission.is_client_local)?;
     let port = case.destination().port;
     if case.has_passed(Hook::Input) || ipvs::balancer(case).is_some() || case.is_local(target.ip)? {

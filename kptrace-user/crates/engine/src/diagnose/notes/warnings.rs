@@ -70,7 +70,9 @@ pub fn mss_exceeds_mtu(case: &Case) -> Option<String> {
     let rooms = request.on_node().chain(reply.on_node()).filter_map(|event| {
         let device = event.output.as_ref().filter(|_| event.place == model::event::Place::Sent)?;
         let bare = request.bare().chain(reply.bare()).find(|bare| bare.packet == event.packet)?;
-        let overhead = event.headers.len().saturating_sub(bare.headers.len()) as u32;
+        // The longest headers are kept only in part, and Geneve's options only they can show.
+        let least = event.tunnel.map_or(0, |tunnel| tunnel.kind.overhead(tunnel.outer.tuple.source.family()));
+        let overhead = (event.headers.len().saturating_sub(bare.headers.len()) as u32).max(least);
         Some((device.mtu.saturating_sub(overhead + headers), device, overhead))
     });
     let (room, device, overhead) = rooms.min_by_key(|(room, ..)| *room).filter(|(room, ..)| *room < mss)?;

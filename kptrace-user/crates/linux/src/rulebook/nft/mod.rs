@@ -77,6 +77,11 @@ pub fn tables(socket: &mut Socket) -> io::Result<Vec<ListedTable>> {
     Ok(tables.unwrap_or_default())
 }
 
+pub fn has_flowtable() -> io::Result<bool> {
+    let request = Request::new().op_getflowtable_dump(&Nfgenmsg::new());
+    Ok(ask(|| netlink::dump(&mut Socket::new(), &request, |_| Some(())))?.is_some_and(|found| !found.is_empty()))
+}
+
 pub fn has_chain(socket: &mut Socket, ChainId { table, name }: &ChainId) -> io::Result<bool> {
     let mut request = Request::new().op_getchain_do(&header(table.family));
     request.encode().push_table_bytes(table.name.as_bytes()).push_name_bytes(name.as_bytes());

@@ -163,6 +163,7 @@ pub fn refused(number: u32, second: i64, port: u16) -> Report {
 
 fn cause(code: CauseCode, summary: &str, evidence: &str) -> Cause {
     Cause {
+        phase: Default::default(),
         culprit: None,
         code,
         certainty: Certainty::Observed,

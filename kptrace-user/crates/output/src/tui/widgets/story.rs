@@ -127,7 +127,8 @@ fn facts(page: &mut Page, report: &Report) {
     let facts = [
         Some(format!("{} on {}", time_of_day(report.time), report.route())),
         report.service.as_ref().map(|service| format!("to {service}")),
-        Some(text::count(report.udp.map_or(report.syns, |udp| udp.datagrams) as usize, report.protocol.request())),
+        Some(text::count(report.udp.map_or(report.syns, |udp| udp.datagrams) as usize, report.protocol.request()))
+            .filter(|_| !report.is_without_handshake()),
         report.reply_microseconds.map(|time| format!("reply after {time} µs")),
         report.listener.as_ref().map(|listener| format!("taken by {listener}")),
     ];

@@ -23,8 +23,8 @@ pub fn draw(Context { snapshot, view, .. }: Context, area: Rect, buffer: &mut Bu
     } else {
         page.paragraph(Vec::new(), &format!("Waiting for a {requests} to {selection}."), STRONG);
         page.gap();
-        let advice = "Make a new connection, from another machine if you can. One that is already open sends no SYN, \
-                      and with --failures one that works is not shown.";
+        let advice = "Make a new connection, from another machine if you can. One that is already open is shown only if it \
+                      fails, as is a new one with --failures.";
         page.paragraph(Vec::new(), advice, PLAIN);
     }
     for hint in snapshot.tracing.silence.iter().flat_map(|(_, hints)| hints) {

@@ -22,7 +22,7 @@ frozen! {
         fate: Fate,
     }
 
-    enum Kind = hook_query::Kind { Syn, SynAck, Udp, UdpReply, Ipip, }
+    enum Kind = hook_query::Kind { Syn, SynAck, Udp, UdpReply, Ipip, Segment, ServerSegment, TooBig, }
 
     enum Fate = hook_query::Fate { Passed, Accepted, Dropped, Rejected, Queued, }
 

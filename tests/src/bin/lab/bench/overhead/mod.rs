@@ -6,6 +6,7 @@
 //! Other guests of a shared machine slow it by more than any tracer costs, but never speed it up. So
 //! the cases take turns at short batches, and each case's sample is its fastest batch.
 
+pub mod established;
 mod routes;
 mod tracers;
 
@@ -61,22 +62,31 @@ pub fn run() -> Result<()> {
                 fastest.lower_to(tracer.during(&lab, |process| costs(&routes, Some(process)))?);
             }
         }
-        for (samples, traced) in added.iter_mut().zip(traced) {
-            for ((samples, traced), untraced) in samples.iter_mut().zip(traced.0).zip(&untraced.0) {
-                samples.push((traced / untraced - 1.0) * 100.0);
-            }
-        }
+        add_sample(&mut added, traced, &untraced);
     }
     println!("Percent of processor time added, median of {SAMPLES} (quartiles)");
-    for (index, route) in routes.iter().enumerate() {
-        println!("\n| {} | {} |\n|---|---|---|---|", route.name, Work::ALL.map(Work::name).join(" | "));
-        for (tracer, samples) in Tracer::ALL.iter().zip(&added) {
-            let own = &samples[index * Work::ALL.len()..][..Work::ALL.len()];
-            let cells: Vec<_> = own.iter().map(|samples| Spread::of(samples.clone()).to_string()).collect();
-            println!("| {} | {} |", tracer.name(), cells.join(" | "));
+    print(&routes, Tracer::ALL.map(Tracer::name).into(), &added);
+    Ok(())
+}
+
+/// `added` has the percentages of each tracer, for each case.
+fn add_sample(added: &mut [Vec<Vec<f64>>], traced: Vec<Fastest>, untraced: &Fastest) {
+    for (samples, traced) in added.iter_mut().zip(traced) {
+        for ((samples, traced), untraced) in samples.iter_mut().zip(traced.0).zip(&untraced.0) {
+            samples.push((traced / untraced - 1.0) * 100.0);
         }
     }
-    Ok(())
+}
+
+fn print(routes: &[Route], tracers: Vec<String>, added: &[Vec<Vec<f64>>]) {
+    for (index, route) in routes.iter().enumerate() {
+        println!("\n| {} | {} |\n|---|---|---|---|", route.name, Work::ALL.map(Work::name).join(" | "));
+        for (tracer, samples) in tracers.iter().zip(added) {
+            let own = &samples[index * Work::ALL.len()..][..Work::ALL.len()];
+            let cells: Vec<_> = own.iter().map(|samples| Spread::of(samples.clone()).to_string()).collect();
+            println!("| {tracer} | {} |", cells.join(" | "));
+        }
+    }
 }
 
 /// The seconds for a batch of each work on each route, with a share of what the tracer's process uses.
