@@ -6,6 +6,7 @@
 //! Nothing is named or stored outside the namespaces, so a lab
 //! ends with the process that made it, however that process ends.
 
+pub mod bpf;
 pub mod cache;
 pub mod client;
 pub mod cluster;

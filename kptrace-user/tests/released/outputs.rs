@@ -39,7 +39,7 @@ const VERDICTS: [&str; 4] = ["WOULD PASS", "WOULD DROP", "WOULD REFUSE", "MAY "]
 fn unpack() -> TempDir {
     let directory = tempfile::tempdir().unwrap();
     let file = fs::File::open(Path::new(STORED).join("format-1.tar.zst")).unwrap();
-    tar::Archive::new(ruzstd::decoding::StreamingDecoder::new(file).unwrap()).unpack(&directory).unwrap();
+    tar::Archive::new(zstd::Decoder::new(file).unwrap()).unpack(&directory).unwrap();
     directory
 }
 

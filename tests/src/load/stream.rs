@@ -5,7 +5,7 @@ use std::{
     fs::{self, File},
     io::{BufRead, BufReader},
     net::IpAddr,
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Result, ensure};
@@ -57,8 +57,12 @@ struct Record {
 
 impl Stream {
     pub fn start(host: &Host, flags: &str) -> Result<Self> {
+        Self::of_build(&watch::binary()?, host, flags)
+    }
+
+    pub fn of_build(binary: &Path, host: &Host, flags: &str) -> Result<Self> {
         let script = format!("exec \"$0\" watch --output json {flags} > ~/stream.json");
-        let mut process = host.spawn(host::command("sh")?.args(["-c", &script]).arg(watch::binary()?))?;
+        let mut process = host.spawn(host::command("sh")?.args(["-c", &script]).arg(binary))?;
         process.wait_for_stderr(watch::READY)?;
         Ok(Self { process, path: host.file("stream.json") })
     }

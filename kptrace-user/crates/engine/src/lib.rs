@@ -3,6 +3,7 @@
 //! This crate is internal to kptrace, and may change in any release.
 
 mod attempt;
+mod compactor;
 mod diagnose;
 mod history;
 pub mod merge;
@@ -11,6 +12,7 @@ mod scheduler;
 #[cfg(test)]
 mod tests;
 
+pub use compactor::Compactor;
 pub use diagnose::{DNS_PATIENCE, PATIENCE};
 pub use scheduler::Engine;
 

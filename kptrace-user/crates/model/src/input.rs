@@ -5,6 +5,7 @@ use smol_str::SmolStr;
 use crate::{
     event::{FailedConnect, PacketEvent, RuleHit},
     facts::Fact,
+    handshake::Handshake,
     incident::Incident,
     net::Namespace,
     pod_selection::SelectedPods,
@@ -27,6 +28,8 @@ pub struct Start {
 #[derive(Clone, Debug)]
 pub enum Input {
     Packet(PacketEvent),
+    /// In place of its packet events.
+    Handshake(Handshake),
     Hit(RuleHit),
     Connect(FailedConnect),
     Incident(Box<Incident>),
@@ -54,4 +57,15 @@ pub enum Input {
     Tick(Moment),
     /// No new attempt is wanted. Those that are open may still be decided.
     Stop,
+}
+
+impl Input {
+    /// How many things that the kernel did it stands for.
+    pub fn observations(&self) -> u64 {
+        match self {
+            Self::Handshake(handshake) => handshake.times.len() as u64,
+            Self::Packet(_) | Self::Hit(_) | Self::Connect(_) | Self::Incident(_) => 1,
+            _ => 0,
+        }
+    }
 }

@@ -9,6 +9,7 @@ pub mod culprit;
 pub mod dns;
 pub mod event;
 pub mod facts;
+pub mod handshake;
 pub mod incident;
 pub mod input;
 pub mod net;

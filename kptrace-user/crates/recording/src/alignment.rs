@@ -9,7 +9,7 @@ use std::{
 use engine::merge::Timing;
 use jiff::SignedDuration;
 use model::{
-    event::{Packet, Place},
+    event::{Packet, PacketEvent, Place},
     input::{Input, Start},
     time::Moment,
 };
@@ -39,23 +39,30 @@ impl Landmarks {
     pub fn read(mut reader: Reader, start: &Start) -> Self {
         let mut marks = Self { is_whole: true, ..Self::default() };
         while let Ok(Next::Line(input)) = reader.read() {
-            let Input::Packet(seen) = input else { continue };
-            let table = match seen.place {
-                _ if seen.packet != Packet::Syn || seen.namespace != Some(start.namespace) => continue,
-                Place::Sent => &mut marks.sent,
-                Place::Received => &mut marks.received,
-                _ => continue,
-            };
-            let key = BuildHasherDefault::<DefaultHasher>::default().hash_one((seen.sequence, seen.tuple));
-            let first = start.clock.timestamp(seen.time).as_nanosecond();
-            let times = table.entry(key).or_insert(SynTimes { first, last: seen.time, count: 1 });
-            times.count += u32::from(seen.time.since(std::mem::replace(&mut times.last, seen.time)) > TRANSIT_TIME);
-            if table.len() > MAX_SYNS {
-                table.pop_last();
-                marks.is_whole = false;
+            match input {
+                Input::Packet(seen) => marks.add(&seen, start),
+                Input::Handshake(handshake) => handshake.events().for_each(|seen| marks.add(&seen, start)),
+                _ => {}
             }
         }
         marks
+    }
+
+    fn add(&mut self, seen: &PacketEvent, start: &Start) {
+        let table = match seen.place {
+            _ if seen.packet != Packet::Syn || seen.namespace != Some(start.namespace) => return,
+            Place::Sent => &mut self.sent,
+            Place::Received => &mut self.received,
+            _ => return,
+        };
+        let key = BuildHasherDefault::<DefaultHasher>::default().hash_one((seen.sequence, seen.tuple));
+        let first = start.clock.timestamp(seen.time).as_nanosecond();
+        let times = table.entry(key).or_insert(SynTimes { first, last: seen.time, count: 1 });
+        times.count += u32::from(seen.time.since(std::mem::replace(&mut times.last, seen.time)) > TRANSIT_TIME);
+        if table.len() > MAX_SYNS {
+            table.pop_last();
+            self.is_whole = false;
+        }
     }
 
     /// How far the other's clock is behind this one's, and whether that is exact.

@@ -47,8 +47,7 @@ impl Recorder {
     /// Never waits. Returns what the user must be told, if the recording has just begun to suffer.
     pub fn record(&mut self, input: &Input) -> Option<StatusEvent> {
         if self.spool.has_failed() {
-            self.unrecorded +=
-                u64::from(matches!(input, Input::Packet(_) | Input::Hit(_) | Input::Connect(_) | Input::Incident(_)));
+            self.unrecorded += input.observations();
             return self.spool.new_failure();
         }
         let waiting = self.spool.waiting() + self.encoder.bytes.len();
@@ -69,6 +68,10 @@ impl Recorder {
             (Input::Packet(event), Some(gap)) => {
                 (gap.to, gap.loss.events) = (gap.to.max(event.time), gap.loss.events + 1);
                 self.unrecorded += 1;
+            }
+            (Input::Handshake(handshake), Some(gap)) => {
+                (gap.to, gap.loss.events) = (gap.to.max(handshake.last_seen()), gap.loss.events + input.observations());
+                self.unrecorded += input.observations();
             }
             (Input::Incident(incident), Some(gap)) => {
                 (gap.to, gap.loss.events) = (gap.to.max(incident.time), gap.loss.events + 1);

@@ -85,7 +85,7 @@ pub static SCENARIOS: LazyLock<BTreeMap<String, String>> = LazyLock::new(|| {
 });
 
 fn unpack(packed: &[u8]) -> Vec<(String, String)> {
-    let mut archive = tar::Archive::new(ruzstd::decoding::StreamingDecoder::new(packed).unwrap());
+    let mut archive = tar::Archive::new(zstd::Decoder::new(packed).unwrap());
     let file = |entry: tar::Entry<_>| {
         let name = entry.path().unwrap().to_str()?.trim_start_matches("./").strip_prefix("scenario/")?.to_owned();
         let is_wanted = [".kpt", ".recording", ".save"].iter().any(|ending| name.ends_with(ending));

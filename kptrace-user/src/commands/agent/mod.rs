@@ -220,6 +220,7 @@ impl Backlog {
     fn note(&self, input: &Input) {
         match input {
             Input::Packet(event) => self.latest.set(Some(event.time)),
+            Input::Handshake(handshake) => self.latest.set(Some(handshake.last_seen())),
             Input::Tick(_) => self.lag.set(self.latest.take().map_or(Duration::ZERO, |time| host::now().since(time))),
             _ => {}
         }

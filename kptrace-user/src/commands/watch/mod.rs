@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use engine::{DNS_PATIENCE, Engine, PATIENCE};
+use engine::{Compactor, DNS_PATIENCE, Engine, PATIENCE};
 use host::evidence::Evidence;
 use kubernetes::Sources;
 use linux::{
@@ -188,20 +188,16 @@ impl Session {
         stop: impl Future<Output = ()>,
         mut record: impl FnMut(&Input),
     ) -> Result<()> {
-        let mut engine = Engine::new(self.start.clone());
+        let (mut compactor, mut engine) = (Compactor::new(&self.start), Engine::new(self.start.clone()));
         // SAFETY: The tracer owns the descriptor, and is dropped after this.
         let ring = unsafe { AsyncFd::register_with_interest(self.tracer.descriptor(), Interest::READABLE)? };
         let (mut stop, mut deadline, mut clock) = (std::pin::pin!(stop), None, self.start.clock);
         let (mut inputs, mut stopped_at) = (std::mem::take(&mut self.early), None);
         let result = loop {
-            let mut give = |input| {
-                if engine.can_use(&input) {
-                    record(&input);
-                    engine.feed(input);
-                }
-            };
+            let mut give = |input| compactor.add(input, &mut |input| tell(&mut engine, &mut record, input));
             inputs.drain(..).for_each(&mut give);
             let pace = match self.tracer.cycle(give) {
+                Ok(Pace::Idle) if !compactor.is_empty() => Pace::Busy,
                 Ok(pace) => pace,
                 Err(error) => break Err(error),
             };
@@ -264,10 +260,9 @@ impl Session {
         };
         drop(ring);
         drop(self);
-        for input in inputs {
-            record(&input);
-            engine.feed(input);
-        }
+        let mut give = |input| tell(&mut engine, &mut record, input);
+        compactor.finish(&mut give);
+        inputs.into_iter().for_each(give);
         engine.finish();
         feed.finish_with(engine.records);
         result
@@ -303,5 +298,12 @@ impl Session {
             next = self.events.try_recv().ok();
         }
         Ok(())
+    }
+}
+
+fn tell(engine: &mut Engine, record: &mut impl FnMut(&Input), input: Input) {
+    if engine.can_use(&input) {
+        record(&input);
+        engine.feed(input);
     }
 }

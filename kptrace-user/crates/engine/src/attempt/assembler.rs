@@ -42,12 +42,14 @@ enum Key {
 pub struct Assembler {
     node: Namespace,
     opened: u64,
+    /// The id that has been set aside for the next attempt.
+    reserved: Option<AttemptId>,
     attempts: HashMap<AttemptId, (Attempt, Vec<Key>)>,
     index: HashMap<Key, AttemptId>,
     /// The attempt that each buffer last belonged to, for a NAT that conntrack does not show.
     recent: Vec<Option<AttemptId>>,
     observations: usize,
-    evicted: EvictedAttempts,
+    pub evicted: EvictedAttempts,
     exchanges: Exchanges,
 }
 
@@ -57,6 +59,7 @@ impl Assembler {
         Self {
             node,
             opened: 0,
+            reserved: None,
             attempts,
             index,
             recent: vec![None; RECENT_BUFFERS],
@@ -68,6 +71,21 @@ impl Assembler {
 
     pub fn get(&self, id: AttemptId) -> &Attempt {
         &self.attempts[&id].0
+    }
+
+    pub fn next_id(&mut self) -> AttemptId {
+        self.opened += 1;
+        AttemptId(self.opened)
+    }
+
+    /// Has the next TCP attempt get an id that was taken earlier.
+    pub fn give_next(&mut self, id: AttemptId) {
+        self.reserved = Some(id);
+    }
+
+    /// Whether such a SYN would continue an attempt.
+    pub fn knows(&self, sequence: u32, tuple: Tuple) -> bool {
+        self.index.contains_key(&Key::Syn(sequence, tuple)) || self.evicted.has(sequence, tuple)
     }
 
     /// How many packet events and hits are held, which is what takes the memory.
@@ -249,16 +267,14 @@ impl Assembler {
             ..Attempt::new(Protocol::Tcp, first.sequence, tuple, events)
         };
         attempt.evicted = self.evicted.take(first.sequence, tuple, first.time);
+        let reserved = self.reserved.take();
         let id = match attempt.evicted {
             Some(evicted) => {
                 // A SYN that waited for ARP is dropped seconds after it came.
                 attempt.syns = evicted.syns.saturating_add(first.drop().is_none().into());
                 evicted.id
             }
-            None => {
-                self.opened += 1;
-                AttemptId(self.opened)
-            }
+            None => reserved.unwrap_or_else(|| self.next_id()),
         };
         self.attempts.insert(id, (attempt, Vec::new()));
         self.learn(id, Key::Syn(first.sequence, tuple));

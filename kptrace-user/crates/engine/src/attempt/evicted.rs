@@ -67,6 +67,10 @@ impl EvictedAttempts {
         forgotten
     }
 
+    pub fn has(&self, sequence: u32, tuple: Tuple) -> bool {
+        self.by_syn.contains_key(&key(sequence, tuple))
+    }
+
     pub fn take(&mut self, sequence: u32, tuple: Tuple, now: Moment) -> Option<Evicted> {
         self.by_syn.remove(&key(sequence, tuple)).filter(|evicted| now < evicted.expires)
     }

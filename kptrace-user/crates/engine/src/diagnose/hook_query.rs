@@ -201,6 +201,7 @@ fn evaluate<'a>(case: &Case<'a>, ask: impl Fn(Detail) -> Reading<&'a Evaluation>
             return Some(evaluation);
         }
     }
+    case.facts.turn_on_client_port();
     ask(Detail::Port).known()
 }
 

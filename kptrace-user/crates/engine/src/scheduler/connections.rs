@@ -111,6 +111,7 @@ impl Engine {
                 return;
             }
         }
+        incident.connection.sequence.into_iter().for_each(|sequence| self.expand_handshake(sequence));
         match self.connections.open.get_mut(&tuple).filter(|_| is_known) {
             Some(open) => {
                 open.history.add(incident);
@@ -123,6 +124,9 @@ impl Engine {
 
     /// Returns false if the handshake is too long ago for that.
     fn add_reset_to_attempt(&mut self, reset: &Incident) -> bool {
+        if self.add_reset_to_handshake(&reset.connection, || established::reset_note(reset)) {
+            return true;
+        }
         let Some(progress) = self.assembler.of(&reset.connection).and_then(|id| self.open.get_mut(&id)) else {
             // Its attempt was evicted or not wanted, and a record for each such reset would double the output.
             return reset.connection.sequence.is_some() && reset.time.since(reset.connection.first_seen) < QUIET;

@@ -4,7 +4,9 @@
 
 mod connections;
 mod flows;
+mod handshakes;
 mod losses;
+mod precedent;
 
 use std::{
     cmp::Reverse,
@@ -30,6 +32,7 @@ use crate::{
 
 use connections::Connections;
 use flows::Flows;
+use handshakes::Handshakes;
 pub use losses::Losses;
 
 /// How long an attempt must be quiet before it is judged: a reject's drop, its ICMP error and its
@@ -54,6 +57,7 @@ pub struct Engine {
     /// Each exchange of a UDP flow is among `open`, and the flow has the record.
     flows: Flows,
     connections: Connections,
+    handshakes: Handshakes,
     timers: BinaryHeap<Reverse<(Moment, AttemptId)>>,
     /// Attempts that wait for facts.
     waiting: BTreeSet<AttemptId>,
@@ -91,6 +95,8 @@ struct Progress {
     is_withheld: bool,
     /// Who has reset its connection.
     reset: Option<Note>,
+    /// Whether the facts by which it was last judged hold for the client's next attempt too.
+    holds_for_next: bool,
 }
 
 impl Progress {
@@ -107,6 +113,7 @@ impl Engine {
             open: BTreeMap::new(),
             flows: Flows::default(),
             connections: Connections::default(),
+            handshakes: Handshakes::default(),
             timers: BinaryHeap::new(),
             waiting: BTreeSet::new(),
             has_new_facts: false,
@@ -132,11 +139,13 @@ impl Engine {
                 if self.is_stopping {
                     event.selected = Selected::No;
                 }
+                self.expand_handshake(event.sequence);
                 let time = event.time;
                 if let Some(id) = self.assembler.add_event(event) {
                     self.touch(id, time);
                 }
             }
+            Input::Handshake(handshake) => self.add_handshake(handshake),
             Input::Hit(hit) => {
                 let time = hit.time;
                 if let Some(id) = self.assembler.add_hit(hit) {
@@ -151,12 +160,15 @@ impl Engine {
             }
             Input::Incident(incident) => self.add_incident(*incident),
             Input::Fact(fact) => {
-                self.store.insert(fact);
+                if self.store.insert(fact) {
+                    self.handshakes.forget_precedents();
+                }
                 self.has_new_facts = true;
             }
             Input::Lost { loss, from, to } => self.losses.add(loss, from, to),
             Input::Skipped { runs, from, to } => self.losses.add_skipped_runs(runs, from, to),
             Input::Evidence(change) => {
+                self.expand_handshakes();
                 // A path that has hooks only in its first half would seem to end in one.
                 if self.start.setup.hooks && !change.hooks {
                     self.assembler.forget_hooks();
@@ -164,7 +176,10 @@ impl Engine {
                 self.start.setup.apply(&change);
                 self.status(StatusEvent::Evidence(change));
             }
-            Input::Pods(pods) => self.pods = pods,
+            Input::Pods(pods) => {
+                self.pods = pods;
+                self.handshakes.forget_precedents();
+            }
             Input::ApiBack => self.api_changed(StatusEvent::ApiBack),
             Input::ApiLost(reason) => self.api_changed(StatusEvent::ApiLost { reason }),
             Input::Clock(clock) => self.start.clock = clock,
@@ -190,25 +205,28 @@ impl Engine {
 
     /// Whether no attempt is open.
     pub fn is_empty(&self) -> bool {
-        self.open.is_empty()
+        self.open.is_empty() && self.handshakes.is_empty()
     }
 
     /// When a tick would next have something to do.
     pub fn next_due(&self) -> Option<Moment> {
         let timer = self.timers.peek().map(|Reverse((moment, _))| *moment);
         let others = [self.silence_due, self.losses.due(), self.has_new_facts.then_some(self.now)];
-        [timer, self.flows.next_due(), self.connections.next_due()].into_iter().chain(others).flatten().min()
+        let of_parts = [self.flows.next_due(), self.connections.next_due(), self.handshakes.next_due()];
+        [timer].into_iter().chain(of_parts).chain(others).flatten().min()
     }
 
     /// Whether all that was seen has been reported.
     pub fn is_settled(&self) -> bool {
         self.silence_due.is_none()
+            && self.handshakes.are_judged()
             && !self.connections.is_waiting_for_facts()
             && self.open.values().all(|progress| progress.is_judged() && progress.waiting_since.is_none())
     }
 
     /// Reports and closes what is still open.
     pub fn finish(&mut self) {
+        self.expand_handshakes();
         while let Some(&id) = self.open.keys().next() {
             self.close(id);
         }
@@ -251,6 +269,7 @@ impl Engine {
             self.resume_waiting();
             self.resume_connections();
         }
+        self.review_handshakes();
         while let Some(&Reverse((timer, id))) = self.timers.peek().filter(|Reverse((timer, _))| *timer <= now) {
             self.timers.pop();
             let Some(progress) = self.open.get_mut(&id).filter(|progress| progress.timer == Some(timer)) else {
@@ -307,7 +326,7 @@ impl Engine {
             rival: self.assembler.rival_of(attempt),
         };
         let judgement = diagnose::judge(attempt, &circumstances, Facts::new(&self.store, &gaps, attempt.started()));
-        progress.missing = gaps.into_needs();
+        (progress.holds_for_next, progress.missing) = (gaps.holds_for_next(), gaps.into_needs());
         progress.due = None;
         if progress.missing.is_empty() {
             progress.waiting_since = None;
@@ -428,7 +447,8 @@ impl Engine {
         } else {
             self.silence_due = None;
             // The SYNs may be among what was lost.
-            if self.losses.total.events + self.losses.total.syns == 0 && self.open.values().all(Progress::is_judged) {
+            let are_judged = self.open.values().all(Progress::is_judged) && self.handshakes.are_judged();
+            if self.losses.total.events + self.losses.total.syns == 0 && are_judged {
                 self.status(event);
             }
         }
@@ -436,6 +456,7 @@ impl Engine {
 
     fn api_changed(&mut self, event: StatusEvent) {
         self.store.forget_cluster();
+        self.handshakes.forget_precedents();
         self.status(event);
     }
 

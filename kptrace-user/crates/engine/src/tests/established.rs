@@ -56,7 +56,9 @@ fn a_cause_comes_within_three_seconds_of_the_first_incident_or_retransmission() 
             Kind::Retransmission | Kind::Gap | Kind::ZeroWindow => it.sender.stuck_since,
             _ => it.time,
         };
-        let limit = incidents(&mut run).map(began).min().unwrap() + Duration::from_millis(2800);
+        // A client that pauses its download is no fault.
+        let is_of_fault = |it: &&mut Incident| (it.kind, it.direction) != (Kind::ZeroWindow, Direction::Request);
+        let limit = incidents(&mut run).filter(is_of_fault).map(began).min().unwrap() + Duration::from_millis(2800);
         let late = run.inputs.iter().position(|input| matches!(input, Input::Tick(now) if *now > limit));
         run.inputs.truncate(late.unwrap_or(usize::MAX));
         assert!(causes(&run).values().any(|cause| cause.code == code), "{code}");

@@ -2,6 +2,7 @@
 
 mod attempts;
 mod causes;
+mod compaction;
 mod established;
 mod eviction;
 mod flows;

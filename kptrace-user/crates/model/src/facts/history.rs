@@ -29,7 +29,8 @@ pub struct Choice<'a> {
 }
 
 impl History {
-    pub fn add(&mut self, answer: Option<Answer>, read_at: Moment) {
+    /// Returns whether it replaces another answer.
+    pub fn add(&mut self, answer: Option<Answer>, read_at: Moment) -> bool {
         match self.0.last_mut() {
             Some(last) if read_at < last.until => {}
             Some(last) if last.answer == answer => last.until = read_at,
@@ -39,8 +40,10 @@ impl History {
                 }
                 let since = answer.as_ref().and_then(Answer::changed_at).unwrap_or(read_at).min(read_at);
                 self.0.push(Version { answer, since, until: read_at });
+                return self.0.len() > 1;
             }
         }
+        false
     }
 
     pub fn last_answer(&self) -> Option<&Answer> {

@@ -37,9 +37,15 @@ pub struct Gaps {
     /// In words, what could have decided between causes.
     unknown: RefCell<Vec<&'static str>>,
     has_changed_since: Cell<bool>,
+    turns_on_client_port: Cell<bool>,
 }
 
 impl Gaps {
+    /// Whether its answers hold as well for the same client's next port, a moment later.
+    pub fn holds_for_next(&self) -> bool {
+        !self.has_changed_since.get() && !self.turns_on_client_port.get()
+    }
+
     pub fn into_needs(self) -> Vec<Need> {
         self.pending.into_inner()
     }
@@ -129,6 +135,11 @@ impl<'a> Facts<'a> {
     /// Whether a fact asked for so far is known to have changed after the moment.
     pub fn has_any_changed(&self) -> bool {
         self.gaps.has_changed_since.get()
+    }
+
+    /// Notes that a rule tells this client's ports apart.
+    pub fn turn_on_client_port(&self) {
+        self.gaps.turns_on_client_port.set(true);
     }
 
     pub(super) fn ask(&self, topic: Topic) -> Reading<&'a Answer> {

@@ -29,15 +29,16 @@ impl Store {
         Self { node, answers: HashMap::default(), lacking: HashMap::default(), renewals: RefCell::default() }
     }
 
-    pub fn insert(&mut self, fact: Fact) {
+    /// Returns whether the answer has changed.
+    pub fn insert(&mut self, fact: Fact) -> bool {
         if self.answers.len() >= CAPACITY {
             let mut times: Vec<_> = self.answers.values().map(|held| held.history.last_read_at()).collect();
             let median = *times.select_nth_unstable(CAPACITY / 2).1;
             self.answers.retain(|_, held| held.history.last_read_at() > median);
         }
         let held = self.answers.entry(fact.query).or_default();
-        held.history.add(fact.answer, fact.read_at);
         held.is_being_renewed.set(false);
+        held.history.add(fact.answer, fact.read_at)
     }
 
     /// Takes the fact for unreadable, since nobody will look it up.

@@ -1,13 +1,18 @@
 //! An observation as what differs from the one before it. Most fields stay the same along a packet's
 //! path, so this makes a recording several times smaller and quicker to read.
 
+use std::fmt;
+
 use base64::{display::Base64Display, prelude::*};
 use bytes::Bytes;
 use model::{
     event::{PacketEvent, RuleHit},
     time::Moment,
 };
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+use serde::{
+    Deserialize, Deserializer, Serialize, Serializer,
+    de::{Error, Visitor},
+};
 use serde_json::Value;
 use smol_str::SmolStr;
 
@@ -134,7 +139,18 @@ impl Serialize for Base64 {
 
 impl<'de> Deserialize<'de> for Base64 {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let bytes = BASE64_STANDARD.decode(String::deserialize(deserializer)?).map_err(D::Error::custom)?;
-        Ok(Self(bytes.into()))
+        deserializer.deserialize_str(Self(Bytes::new()))
+    }
+}
+
+impl Visitor<'_> for Base64 {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a string")
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Self, E> {
+        Ok(Self(BASE64_STANDARD.decode(text).map_err(E::custom)?.into()))
     }
 }

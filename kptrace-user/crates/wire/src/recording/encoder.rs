@@ -13,7 +13,7 @@ use model::{
 };
 use serde::Serialize;
 
-use super::facts;
+use super::{facts, handshakes::Templates, long_facts};
 use crate::{
     Frozen,
     line::append_json,
@@ -35,6 +35,8 @@ pub struct Encoder {
     node: Namespace,
     event: Option<PacketEvent>,
     hit: Option<RuleHit>,
+    templates: Templates,
+    long_facts: long_facts::Writer,
     /// The first and the last written of the ticks since any other input.
     ticks: Option<(Moment, Moment)>,
     /// The latest tick that was left out. It still dates whatever comes next.
@@ -58,6 +60,11 @@ impl Encoder {
         let line = match input {
             Input::Tick(now) => return self.tick(*now),
             Input::Packet(next) => Line::Seen(PacketChanges::between(self.event.replace(next.clone()).as_ref(), next)),
+            Input::Handshake(handshake) => {
+                let (template, line) = self.templates.write(handshake);
+                template.map(|template| self.write(&Line::Template(template)));
+                Line::Handshake(line)
+            }
             Input::Hit(next) => Line::Hit(HitChanges::between(self.hit.replace(next.clone()).as_ref(), next)),
             Input::Connect(failed) => Line::Connect(Frozen::from_model(failed)),
             Input::Incident(incident) => Line::Incident(Frozen::from_model(incident)),
@@ -116,6 +123,12 @@ impl Encoder {
         if !self.write(&line(facts::Fact::from_model(fact, self.node))) || self.bytes.len() - before >= MAX_LINE {
             self.bytes.truncate(before);
             self.write(&line(facts::Fact::from_model(&Fact { answer: None, ..fact.clone() }, self.node)));
+        }
+        // Quoting a line can double its length.
+        let whole = str::from_utf8(&self.bytes[before..]).ok().filter(|whole| whole.len() < MAX_LINE / 4);
+        if let Some(changes) = whole.and_then(|whole| self.long_facts.changes(&fact.query, whole.trim_end())) {
+            self.bytes.truncate(before);
+            self.write(&Line::FactChanges(changes));
         }
     }
 

@@ -6,8 +6,10 @@ pub mod cluster;
 pub mod encoder;
 mod events;
 mod facts;
+mod handshakes;
 mod incident;
 pub mod lines;
+mod long_facts;
 pub mod reader;
 #[cfg(test)]
 mod tests;
@@ -21,6 +23,7 @@ use self::{
     changes::{HitChanges, PacketChanges},
     events::FailedConnect,
     facts::Fact,
+    handshakes::{HandshakeLine, TemplateLine},
     incident::Incident,
 };
 use crate::{
@@ -63,12 +66,16 @@ frozen! {
 #[serde(rename_all = "kebab-case")]
 enum Line {
     Seen(PacketChanges),
+    Template(TemplateLine),
+    Handshake(HandshakeLine),
     Hit(HitChanges),
     Connect(FailedConnect),
     Incident(Box<Incident>),
     Fact(Fact),
     /// About UDP's sockets, Service ports or rules. A release that follows only TCP passes over it.
     UdpFact(Fact),
+    /// Stands for a line of either of those two kinds.
+    FactChanges(long_facts::Changes),
     Lost {
         loss: Loss,
         from: Moment,

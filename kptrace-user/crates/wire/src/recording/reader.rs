@@ -6,6 +6,7 @@ use model::{
     input::{Input, Start},
     net::{Namespace, Protocol},
     report::Loss,
+    time::Moment,
 };
 use serde::Deserialize;
 use serde_json::Value;
@@ -14,7 +15,9 @@ use super::{
     FORMAT, Header, Line, MAX_LINE, VERSION,
     changes::{HitChanges, PacketChanges},
     facts::Fact,
+    handshakes::Templates,
     lines::{Lines, Next},
+    long_facts,
 };
 use crate::{
     Frozen,
@@ -32,6 +35,8 @@ struct Sums {
     node: Namespace,
     packet: PacketChanges,
     hit: HitChanges,
+    templates: Templates,
+    long_facts: long_facts::Reader,
     /// How many lines held something that this release does not know.
     unknown: usize,
 }
@@ -52,6 +57,8 @@ impl Reader {
             node: start.namespace.into_model(),
             packet: PacketChanges::none(),
             hit: HitChanges::none(),
+            templates: Templates::default(),
+            long_facts: long_facts::Reader::default(),
             unknown: 0,
         };
         Ok((Self { lines, coverage: coverage.into_model(), sums }, start.into_model()))
@@ -80,7 +87,17 @@ impl Reader {
 
 impl Sums {
     fn read(&mut self, line: &[u8]) -> serde_json::Result<Read> {
-        let (kind, body, error) = match parse_keyed(line)? {
+        match parse_keyed(line)? {
+            Keyed::Known(Line::FactChanges(changes)) => match self.long_facts.line(changes) {
+                Some(line) => self.read_whole(parse_keyed(line.as_bytes())?),
+                None => Ok(Read::Incomplete("fact")),
+            },
+            line => self.read_whole(line),
+        }
+    }
+
+    fn read_whole(&mut self, line: Keyed<Line>) -> serde_json::Result<Read> {
+        let (kind, body, error) = match line {
             Keyed::Known(line) => return Ok(self.known(line)),
             Keyed::UnknownKind => {
                 self.unknown += 1;
@@ -95,6 +112,10 @@ impl Sums {
             _ if !is_unknown_value(&error) => Err(error),
             "seen" => self.packet.add_known(body).map(|()| self.packet()),
             "hit" => self.hit.add_known(body).map(|()| self.hit()),
+            "template" => {
+                self.templates.forget();
+                Ok(Read::Skipped)
+            }
             _ => Ok(Read::Skipped),
         }
     }
@@ -105,6 +126,15 @@ impl Sums {
                 self.packet.add(changes);
                 return self.packet();
             }
+            Line::Template(template) => {
+                return self.templates.add(template).map_or_else(Read::Incomplete, |()| Read::Skipped);
+            }
+            Line::Handshake(line) => {
+                let (loss, time) = (Loss { syns: 1, ..Loss::default() }, Moment(line.at));
+                let lost = Input::Lost { loss, from: time, to: time };
+                return self.or_lost(self.templates.read(line).map(Input::Handshake), lost);
+            }
+            Line::FactChanges(_) => return Read::Incomplete("fact"),
             Line::Hit(changes) => {
                 self.hit.add(changes);
                 return self.hit();

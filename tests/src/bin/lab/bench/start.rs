@@ -3,17 +3,22 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use kptrace_lab::{network::plan::NODE_PORT, watch};
+use kptrace_lab::{Lab, cluster::Mode, host, network::plan::NODE_PORT, watch};
 
-use super::tools::time_in_each_mode;
+use super::tools::{RUNS, Spread, builds, milliseconds};
 
 pub fn run() -> Result<()> {
-    time_in_each_mode(
-        |_| Ok(()),
-        |lab| {
-            let started = Instant::now();
-            let mut process = watch::spawn(lab.master1(), "json", &["--port", &NODE_PORT.to_string()])?;
-            Ok(process.wait_for_stderr(watch::READY)?.read_at - started)
-        },
-    )
+    let (lab, builds) = (Lab::start(Mode::IptablesNft)?, builds()?);
+    let mut samples = vec![Vec::new(); builds.len()];
+    for _ in 0..RUNS {
+        for ((_, binary), samples) in builds.iter().zip(&mut samples) {
+            let (mut command, started) = (host::command(binary)?, Instant::now());
+            command.args(["watch", "--output", "json", "--port", &NODE_PORT.to_string()]);
+            let mut process = lab.master1().spawn(&mut command)?;
+            samples.push(milliseconds(process.wait_for_stderr(watch::READY)?.read_at - started));
+        }
+    }
+    println!("| Build | Milliseconds, median of {RUNS} (quartiles) |\n|---|---|");
+    builds.iter().zip(samples).for_each(|((name, _), samples)| println!("| {name} | {} |", Spread::of(samples)));
+    Ok(())
 }

@@ -1,51 +1,99 @@
-//! Watched connections, as fast as one thread can open them, and the replay of such a stream.
+//! What a healthy attempt costs kptrace, live and in a replay. Three pods are behind one NodePort, two of them over VXLAN.
 
-use std::time::{Duration, Instant};
+use std::{
+    fs,
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
-use kptrace_lab::{Lab, cluster::Mode, watch};
+use anyhow::{Result, ensure};
+use kptrace_lab::{
+    Lab,
+    cluster::{
+        Mode,
+        objects::{Pod, Service},
+    },
+    load::{self, Acceptor},
+    network::plan::Node,
+};
+use rustix::time::{ClockId, clock_gettime};
 
-use super::tools::{Echo, Stream, cpu_time};
+use super::tools::{Spread, Stream, builds, cpu_time, forget_closed_connections};
 
-const CONNECTIONS: u32 = 60_000;
-const RECORDED: u32 = 10_000;
+const NODE_PORT: u16 = 30100;
+const CONNECTIONS: u32 = 20_000;
+const A_SECOND: u32 = 5000;
+const SAMPLES: usize = 3;
+const FLAGS: [&str; 3] = ["--failures", "--failures --metrics 127.0.0.1:9469", ""];
 
 pub fn run() -> Result<()> {
     let mut lab = Lab::start(Mode::IptablesNft)?;
-    let echo = Echo::add(&mut lab)?;
-    let connect = |count: u32| lab.client().in_network(|| (0..count).try_for_each(|_| echo.connect().map(drop)));
+    let _servers = serve(&mut lab)?;
+    println!("Medians of {SAMPLES} (quartiles), each of {CONNECTIONS} connections\n");
     println!(
-        "| Connections | A second | Answered | Reported otherwise | Lost | kptrace's CPU for each | Peak memory |"
+        "| Build | `watch --output json` | A second | kptrace, µs each | The client, µs each | Share, % | Peak memory, MiB |"
     );
     println!("|---|---|---|---|---|---|---|");
-    for _ in 0..3 {
-        let stream = Stream::start(lab.master1(), &format!("--port {}", Echo::NODE_PORT))?;
-        let (started, idle) = (Instant::now(), cpu_time(&stream.process)?);
-        connect(CONNECTIONS)?;
-        let rate = f64::from(CONNECTIONS) / started.elapsed().as_secs_f64();
-        std::thread::sleep(Duration::from_secs(1));
-        let (peak, each) = (stream.process.memory("VmHWM")?, (cpu_time(&stream.process)? - idle) / CONNECTIONS);
-        let tally = stream.stop()?;
-        let answered = tally.outcomes.get("answered").copied().unwrap_or(0);
-        let lost: u64 = ["syns", "events", "records"].map(|kind| tally.lost(kind)).iter().sum();
-        println!(
-            "| {CONNECTIONS} | {rate:.0} | {answered} | {} | {lost} | {each:.0?} | {peak:.0} MiB |",
-            tally.reported() - answered
-        );
+    for flags in FLAGS {
+        for (name, binary) in builds()? {
+            let samples = (0..SAMPLES).map(|_| sample(&lab, &binary, flags)).collect::<Result<Vec<_>>>()?;
+            let column = |index: usize| Spread::of(samples.iter().map(|sample| sample[index]).collect()).to_string();
+            println!("| {name} | `{flags}` | {} |", [0, 1, 2, 3, 4].map(column).join(" | "));
+        }
     }
-
-    let stream = Stream::start(lab.master1(), &format!("--port {} --write ~/recording", Echo::NODE_PORT))?;
-    for _ in 0..RECORDED / 100 {
-        connect(100)?;
-        std::thread::sleep(Duration::from_millis(20));
+    println!("\n| Build | Bytes recorded for each | Replayed to JSON on one core, a second |\n|---|---|---|");
+    for (name, binary) in builds()? {
+        let (node, path) = (lab.master1(), lab.master1().file("recording"));
+        sample(&lab, &binary, "--failures --write ~/recording")?;
+        let replay = |_| {
+            let started = Instant::now();
+            node.sh(&format!("taskset -c 0 {} replay ~/recording --output json > /dev/null", binary.display()))?;
+            Ok(f64::from(CONNECTIONS) / started.elapsed().as_secs_f64())
+        };
+        let rates = Spread::of((0..5).map(replay).collect::<Result<_>>()?);
+        println!("| {name} | {} | {rates} |", fs::metadata(&path)?.len() / u64::from(CONNECTIONS));
+        fs::remove_file(path)?;
     }
-    let attempts = stream.stop()?.reported();
-    let started = Instant::now();
-    lab.master1()
-        .sh(&format!("taskset -c 0 {} replay ~/recording --output json > /dev/null", watch::binary()?.display()))?;
-    println!(
-        "\nReplayed to JSON on one core: {:.0} attempts a second, of {attempts}.",
-        attempts as f64 / started.elapsed().as_secs_f64()
-    );
     Ok(())
+}
+
+fn serve(lab: &mut Lab) -> Result<Vec<Acceptor>> {
+    let name = |node: Node| format!("busy{}", node.number());
+    for node in Node::ALL {
+        lab.apply_pod(Pod { name: name(node), app: "busy".into(), node, serves: false, ..Pod::default() })?;
+    }
+    let (app, node_port) = ("busy".into(), NODE_PORT);
+    lab.apply_service(Service { name: "busy".into(), app, node_port, cluster_ip: 20, ..Service::default() })?;
+    lab.sync()?;
+    [lab.master1(), lab.client()].into_iter().try_for_each(forget_closed_connections)?;
+    let start = |node: Node| {
+        forget_closed_connections(lab.network.host(&node.to_string())?)?;
+        Acceptor::start(lab.network.host(&name(node))?)
+    };
+    Node::ALL.into_iter().map(start).collect()
+}
+
+/// The table's columns. The client's time includes the kernel's work for its packets, and so the probes'.
+fn sample(lab: &Lab, binary: &Path, flags: &str) -> Result<[f64; 5]> {
+    let stream = Stream::of_build(binary, lab.master1(), &format!("--port {NODE_PORT} {flags}"))?;
+    thread::sleep(Duration::from_millis(300));
+    let idle = cpu_time(&stream.process)?;
+    let (rate, of_client) = lab.client().in_network(|| {
+        let (mut spent, now) = (Duration::ZERO, || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)));
+        let rate = load::paced(CONNECTIONS, A_SECOND, |_| {
+            let before = now()?;
+            load::connect_and_reset(Node::Master1.port(NODE_PORT))?;
+            spent += now()? - before;
+            Ok(())
+        })?;
+        Ok((rate, spent))
+    })?;
+    thread::sleep(Duration::from_millis(300));
+    let (own, peak) = (cpu_time(&stream.process)? - idle, stream.process.memory("VmHWM")?);
+    let tally = stream.stop()?;
+    let counted = tally.attempts + tally.lost("syns");
+    ensure!(counted == u64::from(CONNECTIONS), "{counted} connections of {CONNECTIONS} were counted");
+    let [own, of_client] = [own, of_client].map(|time| time.as_secs_f64() * 1e6 / f64::from(CONNECTIONS));
+    Ok([rate, own, of_client, own / of_client * 100.0, peak])
 }

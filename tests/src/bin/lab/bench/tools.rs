@@ -1,8 +1,9 @@
 //! What the benchmarks share.
 
 use std::{
-    fmt, fs,
+    env, fmt, fs,
     net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
+    path::PathBuf,
     time::Duration,
 };
 
@@ -15,12 +16,19 @@ use kptrace_lab::{
     },
     host::Process,
     network::plan::{Node, POD_PORT},
+    watch,
 };
 use socket2::{Domain, SockRef, Socket, Type};
 
 pub use kptrace_lab::load::{Stream, forget_closed_connections};
 
 pub const RUNS: usize = 21;
+
+/// This build, after the one that `KPTRACE_BEFORE` may name.
+pub fn builds() -> Result<Vec<(&'static str, PathBuf)>> {
+    let before = env::var_os("KPTRACE_BEFORE").map(|path| ("The other build", path.into()));
+    Ok(before.into_iter().chain([("This build", watch::binary()?)]).collect())
+}
 
 pub fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3

@@ -16,8 +16,8 @@ use socket2::{Domain, SockRef, Socket, Type};
 use super::{Fastest, Work, costs, routes::Route};
 use crate::bench::tools::Echo;
 
-const SAMPLES: usize = 7;
-const ROUNDS: usize = 4;
+const SAMPLES: usize = 5;
+const ROUNDS: usize = 3;
 /// The first fits, and the second is past the limit.
 const OPEN: [usize; 2] = [100_000, 140_000];
 

@@ -7,6 +7,7 @@
 //! the cases take turns at short batches, and each case's sample is its fastest batch.
 
 pub mod established;
+mod floor;
 mod routes;
 mod tracers;
 
@@ -24,9 +25,9 @@ use tracers::Tracer;
 
 use super::tools::{Spread, cpu_time};
 
-const SAMPLES: usize = 9;
+const SAMPLES: usize = 5;
 /// In one sample. Each tracer runs once in a round.
-const ROUNDS: usize = 6;
+const ROUNDS: usize = 3;
 /// In one run of a tracer.
 const TURNS: usize = 50;
 /// In one turn. The first warms the caches.
@@ -59,7 +60,7 @@ pub fn run() -> Result<()> {
         for _ in 0..ROUNDS {
             untraced.lower_to(costs(&routes, None)?);
             for (tracer, fastest) in Tracer::ALL.iter().zip(&mut traced) {
-                fastest.lower_to(tracer.during(&lab, |process| costs(&routes, Some(process)))?);
+                fastest.lower_to(tracer.during(&lab, |process| costs(&routes, process))?);
             }
         }
         add_sample(&mut added, traced, &untraced);

@@ -15,6 +15,8 @@ use kptrace_lab::{
     watch,
 };
 
+use super::floor;
+
 /// Shorter than an attempt stays open.
 const VISIT_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -26,15 +28,17 @@ pub enum Tracer {
         is_busy: bool,
     },
     Tcpdump,
-    NftMonitor,
+    Floor {
+        has_hooks: bool,
+    },
 }
 
 impl Tracer {
     pub const ALL: [Self; 7] = [
         Self::Tcpdump,
-        Self::NftMonitor,
+        Self::Floor { has_hooks: false },
         Self::Kptrace { flag: Some("--no-hooks"), is_busy: false },
-        Self::Kptrace { flag: Some("--no-hooks"), is_busy: true },
+        Self::Floor { has_hooks: true },
         Self::Kptrace { flag: None, is_busy: false },
         Self::Kptrace { flag: None, is_busy: true },
         Self::Kptrace { flag: Some("--trace-rules"), is_busy: false },
@@ -47,13 +51,16 @@ impl Tracer {
                 format!("`kptrace watch{flag}`{}", if is_busy { ", busy" } else { "" })
             }
             Self::Tcpdump => "`tcpdump -i any port N`".into(),
-            Self::NftMonitor => "`nft monitor trace`".into(),
+            Self::Floor { has_hooks: false } => "Empty programs on the tracepoints".into(),
+            Self::Floor { has_hooks: true } => "Empty programs on the tracepoints and hooks".into(),
         }
     }
 
     /// Runs `work` while this traces on master1.
-    pub fn during<T>(self, lab: &Lab, work: impl FnOnce(&Process) -> Result<T>) -> Result<T> {
+    pub fn during<T>(self, lab: &Lab, work: impl FnOnce(Option<&Process>) -> Result<T>) -> Result<T> {
         let process = self.start(lab)?;
+        let floor =
+            if let Self::Floor { has_hooks } = self { floor::attach(lab.master1(), has_hooks)? } else { Vec::new() };
         let (client, is_busy) = (lab.client(), matches!(self, Self::Kptrace { is_busy: true, .. }));
         let result = thread::scope(|scope| {
             let (working, done) = mpsc::channel::<()>();
@@ -66,32 +73,28 @@ impl Tracer {
             });
             // A first listing of Services, or a first diagnosis, is no cost of the traffic's.
             thread::sleep(2 * VISIT_INTERVAL);
-            let result = work(&process);
+            let result = work(process.as_ref());
             drop(working);
             visitor.join().map_err(|_| anyhow!("the visitor panicked"))?.and(result)
         });
-        drop(process);
-        lab.master1().sh("nft add table inet bench; nft delete table inet bench")?;
+        drop((process, floor));
         // The kernel lets go of a tracepoint's program some time after its owner has ended.
         thread::sleep(Duration::from_millis(100));
         result
     }
 
-    fn start(self, lab: &Lab) -> Result<Process> {
+    fn start(self, lab: &Lab) -> Result<Option<Process>> {
         let (node, port) = (lab.master1(), &*NODE_PORT.to_string());
         match self {
-            Self::Kptrace { flag, .. } => watch::spawn(node, "json", &[&["--port", port], flag.as_slice()].concat()),
+            Self::Kptrace { flag, .. } => {
+                watch::spawn(node, "json", &[&["--port", port], flag.as_slice()].concat()).map(Some)
+            }
             Self::Tcpdump => {
                 let mut process = node.spawn(host::command("tcpdump")?.args(["-n", "-i", "any", "port", port]))?;
                 process.wait_for_stderr("listening on")?;
-                Ok(process)
+                Ok(Some(process))
             }
-            Self::NftMonitor => {
-                let process = node.spawn(host::command("nft")?.args(["monitor", "trace"]))?;
-                let rule = format!("type filter hook prerouting priority -350; tcp dport {port} meta nftrace set 1;");
-                node.sh(&format!("echo 'table inet bench {{ chain c {{ {rule} }}; }}' | nft -f -"))?;
-                Ok(process)
-            }
+            Self::Floor { .. } => Ok(None),
         }
     }
 }
