@@ -9,6 +9,8 @@ pub const KUBERNETES_VERSION: &str = "1.34.3";
 /// This kube-proxy still holds a listening socket on each NodePort.
 pub const OLD_KUBE_PROXY_VERSION: &str = "1.23.6";
 
+pub const HELM_VERSION: &str = "4.2.0";
+
 pub const COREDNS_VERSION: &str = "1.8.4";
 
 /// The prefix that holds etcd, kube-apiserver, kube-proxy and kubectl.
@@ -24,7 +26,11 @@ pub fn coredns() -> Result<PathBuf> {
     prefix("coredns", COREDNS_VERSION)
 }
 
-/// Debian's Prometheus, unpacked for its `promtool`.
+pub fn helm() -> Result<PathBuf> {
+    prefix("helm", HELM_VERSION)
+}
+
+/// Debian's Prometheus, unpacked.
 pub fn prometheus() -> Result<PathBuf> {
     prefix("prometheus", "debian")
 }

@@ -21,6 +21,7 @@ pub mod network;
 pub mod runner;
 pub mod scenario;
 pub mod server;
+pub mod symptom;
 pub mod udp;
 pub mod wait;
 pub mod watch;

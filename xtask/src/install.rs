@@ -83,6 +83,7 @@ pub fn lab_tools(sh: &Shell) -> Result<()> {
         .extend(["server", "node", "client"].map(|part| format!("kubernetes-{part}={}", cache::KUBERNETES_VERSION)));
     conda(sh, &cache::kubernetes()?, "bin/kube-apiserver", &packages)?;
     conda(sh, &cache::coredns()?, "bin/coredns", &[format!("coredns={}", cache::COREDNS_VERSION)])?;
+    conda(sh, &cache::helm()?, "bin/helm", &[format!("kubernetes-helm={}", cache::HELM_VERSION)])?;
     let old = format!("kubernetes-node={}", cache::OLD_KUBE_PROXY_VERSION);
     conda(sh, &cache::old_kube_proxy()?, "bin/kube-proxy", &[old])
 }

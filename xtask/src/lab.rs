@@ -10,21 +10,19 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
 use crate::{
-    install,
+    flags, install,
     product::{self, Profile},
 };
 
-pub fn up(sh: &Shell, mode: Option<&str>, scenario: Option<&str>, has_kubelets: bool) -> Result<()> {
+pub fn up(sh: &Shell, flags::Lab { mode, scenario, symptom, kubelets }: flags::Lab) -> Result<()> {
     ensure_root("the lab")?;
     install::lab_tools(sh)?;
-    let mode = mode.map(|mode| format!("--mode={mode}"));
-    let scenario = scenario.map(|name| format!("--scenario={name}"));
-    let up = lab(sh, "up").args(mode).args(scenario);
-    become_process(if has_kubelets {
-        up.arg("--kubelets").env("KPTRACE", product::binary(sh, Profile::Debug)?)
-    } else {
-        up
-    })
+    let named = [("mode", mode), ("scenario", scenario), ("symptom", symptom)];
+    let flags = named.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
+    let kptrace = product::binary(sh, Profile::Debug)?;
+    build(sh)?;
+    eprintln!("Starting the lab");
+    become_process(lab(sh, "up").args(flags).args(kubelets.then_some("--kubelets")).env("KPTRACE", kptrace))
 }
 
 pub fn faults(sh: &Shell, filter: Option<&str>) -> Result<()> {
@@ -35,8 +33,19 @@ pub fn faults(sh: &Shell, filter: Option<&str>) -> Result<()> {
 
 pub fn demo(sh: &Shell) -> Result<()> {
     ensure_root("the demo")?;
+    eprintln!("Step 1 of 3: looking for iproute2, iptables and nftables");
     install::network_tools(sh)?;
-    become_process(lab(sh, "demo").env("KPTRACE", product::binary(sh, Profile::Debug)?))
+    eprintln!("Step 2 of 3: building kptrace, which takes a few minutes the first time");
+    let kptrace = product::binary(sh, Profile::Debug)?;
+    eprintln!("Step 3 of 3: building the lab");
+    build(sh)?;
+    become_process(lab(sh, "demo").env("KPTRACE", kptrace))
+}
+
+pub fn refresh_manual(sh: &Shell) -> Result<()> {
+    ensure_root("the lab")?;
+    install::lab_tools(sh)?;
+    become_process(lab(sh, "manual").env("KPTRACE", product::binary(sh, Profile::Debug)?))
 }
 
 pub fn record_demo_rules(sh: &Shell) -> Result<()> {
@@ -67,6 +76,11 @@ pub fn ensure_root(what: &str) -> Result<()> {
          Run this again as root, for example behind `sudo -E env \"PATH=$PATH\"`"
     );
     Ok(())
+}
+
+/// With cargo's progress in sight.
+fn build(sh: &Shell) -> Result<()> {
+    Ok(cmd!(sh, "cargo build --package kptrace-lab --bin lab").run()?)
 }
 
 fn lab<'a>(sh: &'a Shell, subcommand: &str) -> Cmd<'a> {

@@ -26,12 +26,14 @@ mod flags {
     xflags::xflags! {
         /// Builds, tests and demonstrates kptrace.
         cmd xtask {
-            /// Watch kptrace explain a broken node. Needs root, and no Kubernetes.
+            /// Break a node in a small lab, and mend it as kptrace says. Needs root, and no Kubernetes.
             cmd demo {}
             /// Record the demo's rules again, from real kube-proxy.
             cmd demo-rules {}
-            /// Draw the README's picture again, from the real TUI. Needs root.
+            /// Draw the picture in docs/tui.md again, from the real TUI. Needs root.
             cmd picture {}
+            /// Put the output of real runs into the README and docs/symptoms.md again. Needs root.
+            cmd manual {}
             /// Run every test, or those whose name contains the filter. Needs root.
             cmd test {
                 optional filter: String
@@ -51,6 +53,8 @@ mod flags {
                 optional --mode mode: String
                 /// Set up this scenario's fault.
                 optional --scenario name: String
+                /// Set up the fault behind this symptom of docs/symptoms.md.
+                optional --symptom symptom: String
                 /// Run real kubelets and containerd, with kptrace's image on each node.
                 optional --kubelets
             }
@@ -111,12 +115,13 @@ fn run(command: XtaskCmd) -> Result<()> {
         XtaskCmd::Demo(_) => lab::demo(sh),
         XtaskCmd::DemoRules(_) => lab::record_demo_rules(sh),
         XtaskCmd::Picture(_) => lab::draw_picture(sh),
+        XtaskCmd::Manual(_) => lab::refresh_manual(sh),
         XtaskCmd::Test(test) => checks::test(sh, test.filter.as_deref()),
         XtaskCmd::Lint(_) => checks::lint(sh),
         XtaskCmd::Macos(_) => checks::macos(sh),
         XtaskCmd::Ebpf(ebpf) if ebpf.check => ebpf::check(sh),
         XtaskCmd::Ebpf(_) => ebpf::update(sh),
-        XtaskCmd::Lab(lab) => lab::up(sh, lab.mode.as_deref(), lab.scenario.as_deref(), lab.kubelets),
+        XtaskCmd::Lab(lab) => lab::up(sh, lab),
         XtaskCmd::Faults(faults) => lab::faults(sh, faults.filter.as_deref()),
         XtaskCmd::Vm(vm) => vm::run(sh, &vm.kernel, vm.filter.as_deref()),
         XtaskCmd::Bench(bench) => lab::bench(sh, bench.filter.as_deref()),

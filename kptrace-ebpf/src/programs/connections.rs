@@ -260,8 +260,9 @@ fn judge(buffer: Buffer, at: &SeenSegment) -> u8 {
     if flags & RST != 0 {
         return if is_first_sight { kind::RESET } else { kind::NONE };
     }
-    if flags & SYN == 0 {
+    if flags & SYN == 0 && connection.flags & flag::ESTABLISHED == 0 {
         connection.flags |= flag::ESTABLISHED;
+        follow::mark_established(connection.sequence, at.sender == CLIENT);
     }
     let [client, server] = &mut connection.senders;
     let (own, peer) = if at.sender == CLIENT { (client, server) } else { (server, client) };

@@ -40,7 +40,9 @@ pub struct Followed {
     /// The tag of the first SYN that had this number.
     pub tag: u32,
     /// 1 once another SYN with this number has been turned away, after which the number alone is not enough.
-    pub is_ambiguous: u32,
+    pub is_ambiguous: u16,
+    /// 1 once its client has ended the handshake, after which a reset is the connection's.
+    pub is_established: u16,
 }
 
 #[inline(always)]
@@ -117,7 +119,9 @@ fn is_listed(list: u16, version: u32, address: &Address) -> Option<bool> {
 /// Starts to follow a SYN. Returns false if the kernel could not store it.
 #[inline(always)]
 pub fn remember(sequence: u32, tag: u32, data_length: u32) -> bool {
-    let stored = |number: u32| FOLLOWED.insert(number, Followed { sequence, tag, is_ambiguous: 0 }, 0).is_ok();
+    let stored = |number: u32| {
+        FOLLOWED.insert(number, Followed { sequence, tag, is_ambiguous: 0, is_established: 0 }, 0).is_ok()
+    };
     stored(sequence) && (data_length == 0 || stored(sequence.wrapping_add(data_length)))
 }
 
@@ -126,6 +130,14 @@ pub fn mark_ambiguous(sequence: u32) {
     if let Some(followed) = FOLLOWED.get_ptr_mut(sequence) {
         // SAFETY: It is an aligned word of the map's value, which other CPUs only ever set to the same.
         unsafe { (*followed).is_ambiguous = 1 };
+    }
+}
+
+#[inline(always)]
+pub fn mark_established(sequence: u32, is_established: bool) {
+    if let Some(followed) = FOLLOWED.get_ptr_mut(sequence) {
+        // SAFETY: It is an aligned part of the map's value, which is only ever replaced whole.
+        unsafe { (*followed).is_established = is_established.into() };
     }
 }
 

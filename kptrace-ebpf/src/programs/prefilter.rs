@@ -99,7 +99,9 @@ pub fn interest(buffer: Buffer, headers: Headers, point: u8, opening: Opening) -
                 (Shows::Syn, Opening::AfterNat | Opening::AtDrop) => is_selected(true),
                 _ => false,
             };
-            interest.may_be_handshake = may_open || !gate::is_idle() && follow::syn_of(number).is_some();
+            let is_followed =
+                || follow::syn_of(number).is_some_and(|it| it.is_established == 0 || shows != Shows::Reset);
+            interest.may_be_handshake = may_open || !gate::is_idle() && is_followed();
         }
         Shows::Datagram if follow::has_udp() => {
             let may_be_datagram = gate::has_datagrams()

@@ -276,6 +276,9 @@ fn admit(parsed: &Parsed, flow: &Flow) -> bool {
     let now = kernel::now();
     let key = Key::new(parsed.sequence, flow);
     let first = follow::syn_of(parsed.sequence).filter(|first| first.sequence == parsed.sequence);
+    if first.is_some_and(|first| first.is_established == 1) {
+        follow::mark_established(parsed.sequence, false);
+    }
     if !(first.is_some() && key.is_admitted()) {
         if key.was_just_turned_away(now) {
             return false;

@@ -10,6 +10,7 @@ mod here;
 mod nodes;
 mod ports;
 mod replay;
+mod selection;
 mod signals;
 mod values;
 mod watch;

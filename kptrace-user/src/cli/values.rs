@@ -2,9 +2,11 @@
 
 use std::{net::IpAddr, ops::RangeInclusive, time::Duration};
 
+use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ipnet::IpNet;
-use model::net::Protocol;
+use model::{net::Protocol, report::CauseCode};
+use strum::IntoEnumIterator;
 
 pub fn protocol() -> impl TypedValueParser<Value = Protocol> {
     PossibleValuesParser::new(["tcp", "udp"]).try_map(|name| name.parse())
@@ -35,6 +37,19 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     duration.ok_or_else(|| "expected a length of time such as 30s, 5m or 1h".into())
 }
 
+/// In bytes. A bare number would be taken for megabytes by some, so it is too small to be accepted.
+pub fn size(text: &str) -> Result<u64, String> {
+    let size = text.parse::<ByteSize>().map_err(|_| "expected a size such as 50MB or 1GiB")?.as_u64();
+    Some(size).filter(|size| *size >= recording::MIN_SIZE).ok_or_else(|| "the least size is 1MB".into())
+}
+
+pub fn cause(text: &str) -> Result<CauseCode, String> {
+    let known = || CauseCode::iter().filter(|code| !matches!(code, CauseCode::Other(_)));
+    known().find(|code| code.as_ref().eq_ignore_ascii_case(text.trim())).ok_or_else(|| {
+        format!("expected a cause's code, such as firewall-drop{}", model::text::near(text, known(), AsRef::as_ref))
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -44,12 +59,15 @@ mod tests {
         assert_eq!(ports("30000-30010"), Ok(30000..=30010));
         assert_eq!(network("192.0.2.7/24").unwrap().to_string(), "192.0.2.0/24");
         assert_eq!(network("fd00::1").unwrap().to_string(), "fd00::1/128");
+        assert_eq!(["50MB", "50m", "50 Mi"].map(size), [50_000_000, 50_000_000, 50 << 20].map(Ok));
         assert_eq!(["90", "1m30s", "1.5m"].map(duration), [90; 3].map(|seconds| Ok(Duration::from_secs(seconds))));
     }
 
     #[test]
     fn nonsense_is_refused() {
         assert!(["0", "65536", "9-1", "-5", "http"].iter().all(|text| ports(text).is_err()));
+        assert!(["50", "lots", "-5MB"].iter().all(|text| size(text).is_err()));
+        assert!(cause("firewal-drop").is_err_and(|error| error.contains("Did you mean firewall-drop")));
         assert!(["0", "-1s", "soon"].iter().all(|text| duration(text).is_err()));
     }
 }

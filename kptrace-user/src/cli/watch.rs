@@ -2,21 +2,17 @@
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
-    ops::RangeInclusive,
     path::PathBuf,
     time::Duration,
 };
 
-use anyhow::{Result, anyhow, ensure};
-use client::names::{Name, Named};
+use anyhow::{Result, anyhow};
 use host::evidence::Evidence;
-use ipnet::IpNet;
-use kptrace_ebpf::selection::MAX_NETWORKS;
 use kubernetes::Sources;
-use model::net::Protocol;
+use model::report::Status;
 use output::{Feed, Format, Gate, Metrics, Origin, job_control};
-use recording::{ClusterRecorder, Recorder};
-use remote::{Agents, Fleet, Work, manifest};
+use recording::{ClusterRecorder, FlightRecorder, Keep, Recorder};
+use remote::{Agents, Fleet, Work};
 use smol_str::SmolStr;
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -27,6 +23,7 @@ use wire::protocol::Request;
 use super::{
     here::Tracing,
     nodes::{Nodes, with_evidence},
+    selection::SelectionFlags,
     signals::Signals,
     values,
 };
@@ -49,12 +46,18 @@ pub struct Watch {
     /// How to show attempts
     #[arg(short, long, value_name = "FORMAT", help_heading = "Output")]
     output: Option<Format>,
-    /// Also record everything to this new file, for `kptrace replay`
-    #[arg(short, long, value_name = "FILE", help_heading = "Output")]
-    write: Option<PathBuf>,
     /// Serve Prometheus metrics at this address, such as 127.0.0.1:9469
     #[arg(long, value_name = "ADDR", value_parser = listening_address, help_heading = "Output")]
     metrics: Option<SocketAddr>,
+    /// Also record everything to this new file, for `kptrace replay`; a name that ends in .zst is compressed
+    #[arg(short, long, value_name = "FILE", help_heading = "Recording")]
+    write: Option<PathBuf>,
+    /// Which attempts to record
+    #[arg(long, value_name = "WHAT", default_value = "all", requires = "write", help_heading = "Recording")]
+    keep: Keep,
+    /// Record in pieces, and delete the oldest to stay within this size, such as 50MB
+    #[arg(long, value_name = "SIZE", value_parser = values::size, requires = "write", help_heading = "Recording")]
+    rotate: Option<u64>,
     /// Trace on this node, through the API server; repeatable
     #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "Cluster")]
     #[arg(conflicts_with_all = ["all_nodes", "file", "no_api"])]
@@ -67,61 +70,13 @@ pub struct Watch {
     evidence: Evidence,
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Selection")]
-struct SelectionFlags {
-    /// The port that the client asks for, or a range; repeatable
-    #[arg(short, long, value_name = "N", value_parser = values::ports, value_delimiter = ',')]
-    port: Vec<RangeInclusive<u16>>,
-    /// Only this protocol [default: both]
-    #[arg(long, value_name = "NAME", value_parser = values::protocol(), ignore_case = true)]
-    protocol: Option<Protocol>,
-    /// A Service's NodePorts, addresses and endpoints; repeatable
-    #[arg(short, long, value_name = "[NS/]NAME", value_delimiter = ',')]
-    service: Vec<Name>,
-    /// Every Service of this namespace, or where the other names are [default for a bare name: the context's]
-    #[arg(short, long, value_name = "NS", value_parser = manifest::namespace)]
-    namespace: Option<String>,
-    /// Only from this pod, or from a workload's as in deploy/front; alone, to any port; repeatable
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    from_pod: Vec<Name>,
-    /// Only to this pod or a workload's, directly or through a Service; repeatable
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    to_pod: Vec<Name>,
-    /// Only from or to the pods with these labels, such as app=web
-    #[arg(short = 'l', long, value_name = "LABELS")]
-    selector: Option<String>,
-    /// Only from these clients
-    #[arg(long, value_name = "CIDR", value_parser = values::network, value_delimiter = ',')]
-    from: Vec<IpNet>,
-    /// Not from these clients, such as a load balancer's health checks
-    #[arg(long, value_name = "CIDR", value_parser = values::network, value_delimiter = ',')]
-    not_from: Vec<IpNet>,
-    /// Only to these addresses; alone, on any port
-    #[arg(long, value_name = "CIDR", value_parser = values::network, value_delimiter = ',')]
-    to: Vec<IpNet>,
-}
-
-impl SelectionFlags {
-    async fn into_request(self, sources: &Sources) -> Result<Request> {
-        let Self { port: ports, protocol, service, namespace, from_pod, to_pod, selector, from, not_from, to } = self;
-        ensure!(
-            from.len() + not_from.len() + to.len() <= MAX_NETWORKS as usize,
-            "at most {MAX_NETWORKS} networks can be selected"
-        );
-        let namespace = namespace.map(Into::into);
-        let named = Named { namespace, services: service, from_pods: from_pod, to_pods: to_pod, labels: selector };
-        let protocols = protocol.map_or(Protocol::FOLLOWED.into(), |only| vec![only]);
-        Ok(Request { protocols, ports, from, not_from, to, ..named.select(sources).await? })
-    }
-}
-
 /// As in Prometheus's own flags, `:9469` is every address. A port alone is the safer loopback.
 fn listening_address(text: &str) -> Result<SocketAddr, String> {
     let address = match text.split_once(':') {
         Some(("", port)) => values::port(port).ok().map(|port| (Ipv4Addr::UNSPECIFIED, port).into()),
         Some(("localhost", port)) => values::port(port).ok().map(|port| (Ipv4Addr::LOCALHOST, port).into()),
-        Some(_) => text.parse().ok(),
+        // A manifest cannot know its address's family, so brackets are allowed around IPv4 too.
+        Some(_) => text.parse().or_else(|_| text.replace(['[', ']'], "").parse()).ok(),
         None => values::port(text).ok().map(|port| (Ipv4Addr::LOCALHOST, port).into()),
     };
     address.ok_or_else(|| "expected an IP address and port, such as 127.0.0.1:9469, [::]:9469 or :9469".into())
@@ -139,12 +94,15 @@ impl Watch {
 
     async fn watch(self, agents: &mut Option<Agents>) -> Result<()> {
         job_control::never_stop_for_the_terminal();
-        let format = Format::choose(self.output)?;
+        let format = Format::choose(self.output, &self.gate)?;
         let reach = self.nodes.reach(self.node, &self.sources)?;
         let may_trace_rules = !self.evidence.forbids_rule_trace();
         let request = self.selection.into_request(&self.sources).await?;
         // Opening a pipe waits for its reader, which Ctrl-C must be able to end.
-        let write = self.write.as_deref();
+        let is_flight = self.keep == Keep::Failures || self.rotate.is_some();
+        let flight = self.write.as_deref().filter(|_| is_flight);
+        let flight = flight.map(|path| FlightRecorder::create(path, self.keep, self.rotate)).transpose()?;
+        let write = self.write.as_deref().filter(|_| !is_flight);
         let recorder = write.filter(|_| reach.is_none()).map(Recorder::create).transpose()?;
         let cluster_recorder = write.filter(|_| reach.is_some()).map(ClusterRecorder::create).transpose()?;
         let metrics = self.metrics.map(Metrics::serve).transpose()?;
@@ -155,7 +113,7 @@ impl Watch {
             let Some(reach) = &reach else {
                 return Tracing::start(&request, self.sources, self.evidence).await.map(Source::Node);
             };
-            let wants_everything = format == Format::Pcapng || cluster_recorder.is_some();
+            let wants_everything = format == Format::Pcapng || self.write.is_some();
             let request = Request { wants_everything, has_connections: true, ..with_evidence(request, &self.evidence) };
             let agents = agents.insert(Agents::find(&reach.credentials, reach.flags.clone()).await?);
             let fleet =
@@ -169,6 +127,10 @@ impl Watch {
         let origin = if reach.is_some() { Origin::Cluster } else { Origin::Live };
         let mut feed = Feed::start(self.gate, format, origin, may_trace_rules)?;
         feed.metrics = metrics;
+        let notices = feed.notices();
+        let tell = move |event| _ = notices.send(Status { time: jiff::Timestamp::now(), node: host::name(), event });
+        let flight = flight.map(|recorder| recorder.start(reach.is_some(), tell.clone())).transpose()?;
+        feed.recorder = flight.as_ref().map(|recording| Box::new(recording.input()) as _);
         let signalled = signals.received();
         let traced = match source {
             Source::Node(tracing) => tracing.run(recorder, &mut feed, signalled, self.duration).await,
@@ -176,6 +138,10 @@ impl Watch {
                 client::watch::watch(*fleet, &mut feed, signalled, self.duration, format != Format::Tui).await
             }
         };
+        let recorded = flight.map_or(Ok(()), |recording| recording.finish()).map_err(|last_word| {
+            tell(last_word);
+            anyhow!("the recording is not whole")
+        });
         let impatience = async {
             signals.received().await;
             sleep(READER_PATIENCE).await;
@@ -184,7 +150,7 @@ impl Watch {
             shown = feed.close() => shown,
             () = impatience => Err(anyhow!("the reader of the output has stalled, so the last records are lost")),
         };
-        traced.and(shown)
+        traced.and(recorded).and(shown)
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the first release gave, this one must still give. `docs/lab.md` describes the stored files.
+//! What the first release gave, this one must still give. `docs/contributing/lab.md` describes the stored files.
 //!
 //! These tests run the binary as a user does, with no root and no cluster. If one fails, mend kptrace
 //! and not the files: users have such files, and programs that read such output.

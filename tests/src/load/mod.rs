@@ -7,8 +7,8 @@ use std::{ops::Range, thread, time::Duration};
 
 use anyhow::{Result, ensure};
 pub use stream::{Stream, Tally};
-use traffic::{SPOOFED, start_connecting};
 pub use traffic::{Acceptor, RawSyns, connect_and_reset, forget_closed_connections, paced};
+use traffic::{SPOOFED, start_connecting};
 
 use crate::{
     Lab,

@@ -1,5 +1,5 @@
 //! A scenario: a fault, what the client sees of it, and what kptrace must say. Each is a file in
-//! `tests/scenarios`, in the format that `docs/lab.md` describes.
+//! `tests/scenarios`, in the format that `docs/contributing/scenarios.md` describes.
 
 mod agreement;
 mod expectation;
@@ -16,8 +16,7 @@ use expectation::{Evidence, Expectation};
 use libtest_mimic::Trial;
 use serde::Deserialize;
 use serde_json::Value;
-pub use setup::Stage;
-use setup::Step;
+pub use setup::{Stage, Step};
 pub use table::table;
 
 use crate::{

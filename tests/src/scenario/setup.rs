@@ -61,7 +61,7 @@ struct Held {
 }
 
 impl Stage {
-    pub(super) fn build(mut lab: Lab, steps: &[Step]) -> Result<Self> {
+    pub(crate) fn build(mut lab: Lab, steps: &[Step]) -> Result<Self> {
         let mut held = Held::default();
         // kube-proxy needs to catch up only after the last of several changes to the cluster.
         for batch in steps.chunk_by(|first, second| first.changes_cluster() && second.changes_cluster()) {

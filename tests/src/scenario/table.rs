@@ -1,4 +1,4 @@
-//! What each scenario expects on each kernel, as the Markdown table of `docs/kernels.md`.
+//! What each scenario expects on each kernel, as a Markdown table.
 
 use std::collections::BTreeMap;
 

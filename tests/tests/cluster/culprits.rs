@@ -16,7 +16,7 @@ use kptrace_lab::{
 };
 use serde_json::{Value, json};
 
-use crate::operator::*;
+use crate::{chart, operator::*};
 
 const WEB: &str = "web";
 const WEB_PORT: u16 = 30200;
@@ -24,7 +24,7 @@ const CRITICAL: i32 = 2;
 
 pub fn in_iptables_mode() -> Result<()> {
     let steps: [Step; 8] = [
-        ("deploying", deploy),
+        ("deploying", |lab| deploy(lab, install_agents)),
         ("a pod and a Service", a_dead_pod_and_an_empty_service_are_two_culprits),
         ("the switch", a_switch_that_drops_the_overlay_is_the_way_to_one_node),
         ("nat flushed", |lab| flushed_rules_are_missing(lab, "iptables-save > ~/rules; iptables -t nat -F")),
@@ -37,8 +37,9 @@ pub fn in_iptables_mode() -> Result<()> {
 }
 
 pub fn in_nftables_mode() -> Result<()> {
-    let steps: [Step; 4] = [
-        ("deploying", deploy),
+    let steps: [Step; 5] = [
+        ("deploying with helm", |lab| deploy(lab, chart::install)),
+        ("changing the chart's values", chart::the_agents_stream_count_and_record),
         ("agents that come and go", a_node_that_joins_and_an_agent_that_ends_are_traced),
         ("the ruleset flushed", |lab| flushed_rules_are_missing(lab, "nft flush ruleset")),
         ("looking at that node", each_command_looks_at_the_node),
@@ -47,7 +48,7 @@ pub fn in_nftables_mode() -> Result<()> {
 }
 
 /// web has a pod on every node. edge has the policy Local, and its pod on master2.
-fn deploy(lab: &mut KubeletLab) -> Result<()> {
+fn deploy(lab: &mut KubeletLab, install: fn(&mut KubeletLab) -> Result<()>) -> Result<()> {
     let mut pod = server_pod_spec(WEB, &[])?;
     pod["terminationGracePeriodSeconds"] = 1.into();
     pod["tolerations"] = json!([{"operator": "Exists"}]);
@@ -70,7 +71,7 @@ fn deploy(lab: &mut KubeletLab) -> Result<()> {
     ];
     fs::write(lab.client().file("web.json"), objects.map(|object| object.to_string()).join("\n"))?;
     lab.kubectl(&format!("apply -f ~/web.json; kubectl expose service web --name inner --target-port {POD_PORT}"))?;
-    install_agents(lab)?;
+    install(lab)?;
     bind_roles(lab)?;
     wait_for_web(lab, &Node::ALL)?;
     require_words(&run(lab, "tracer", &["check", "-A"], 0)?.stdout_text(), &["3 TCP NodePorts checked on 3 nodes"])?;

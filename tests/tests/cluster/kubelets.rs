@@ -177,6 +177,7 @@ fn the_variant_streams_to_the_pod_log(lab: &mut KubeletLab) -> Result<()> {
     let records =
         lab.kubectl(logs)?.lines().filter(|line| line.starts_with('{')).map(watch::parse).collect::<Result<_>>()?;
     let output = Output { records, stderr: String::new() };
+    crate::chart::require_metrics(lab)?;
     pattern::require(&json!({"rule_trace": false}), output.status("start").context("no start")?)?;
     attempt_from(port, &json!({"node": "master1", "outcome": "answered", "service": {"source": "api"}}))(&output)
 }

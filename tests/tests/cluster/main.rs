@@ -2,6 +2,7 @@
 
 mod abandoned;
 mod by_hand;
+mod chart;
 mod culprits;
 mod kubelets;
 mod machine;

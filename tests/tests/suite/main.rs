@@ -1,5 +1,6 @@
 //! Every test that needs the lab. They are one program so that they share its control planes.
 
+mod afterwards;
 mod api_server;
 mod as_designed;
 mod busy;
@@ -18,6 +19,7 @@ mod interference;
 mod ipvs;
 mod kernels;
 mod kubeconfig;
+mod monitoring;
 mod nfqueue;
 mod ports;
 mod recording;
@@ -27,6 +29,7 @@ mod silence;
 mod stopping;
 mod stream;
 mod support;
+mod symptoms;
 mod systemd;
 mod text_output;
 mod trace_table;
@@ -53,6 +56,8 @@ fn main() -> Result<ExitCode> {
         return run_in_vm();
     }
     let modules = [
+        afterwards::tests(),
+        monitoring::tests(),
         api_server::tests(),
         as_designed::tests(),
         busy::tests(),
@@ -82,6 +87,7 @@ fn main() -> Result<ExitCode> {
         why::tests(),
         silence::tests(),
         stopping::tests(),
+        symptoms::tests()?,
         text_output::tests(),
         untrusted_text::tests(),
     ];

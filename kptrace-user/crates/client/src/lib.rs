@@ -5,5 +5,6 @@
 pub mod check;
 pub mod explain;
 pub mod names;
+pub mod replay;
 pub mod watch;
 pub mod why;

@@ -81,7 +81,7 @@ impl Name {
     }
 
     /// With its first word taken for a namespace.
-    fn literally(&self) -> Option<ObjectName> {
+    pub(crate) fn literally(&self) -> Option<ObjectName> {
         self.first.as_ref().map(|first| ObjectName { namespace: first.clone(), name: self.name.clone() })
     }
 }

@@ -1,15 +1,17 @@
 //! Reads what `kubectl get services,endpointslices,pods -A -o yaml` (or `json`) printed.
 
-use std::path::Path;
+use std::{collections::HashSet, path::Path};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::{core::v1 as core, discovery::v1::EndpointSlice};
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use serde_saphyr::Error;
 
 use super::{
     Catalog,
     convert::{self, ListsEndpoints},
+    documents::{self, Document},
 };
 
 const MAX_MEBIBYTES: u64 = 128;
@@ -20,23 +22,19 @@ pub fn read(path: &Path) -> Result<Catalog> {
     parse(&text).with_context(|| format!("cannot use {} ({EXPECTED})", path.display()))
 }
 
-#[derive(Deserialize)]
-struct Document {
-    kind: Option<String>,
-    items: Option<Vec<Value>>,
-    #[serde(flatten)]
-    rest: serde_json::Map<String, Value>,
-}
-
 fn parse(text: &str) -> Result<Catalog> {
-    // The file's size is limited already, and the defaults would refuse a cluster of a few hundred pods.
-    let budget = serde_saphyr::budget! { max_events: usize::MAX, max_nodes: usize::MAX, max_total_scalar_bytes: usize::MAX, max_documents: usize::MAX };
-    let options = serde_saphyr::options! { budget: budget, with_snippet: false };
-    let documents: Vec<Document> = serde_saphyr::from_multiple_with_options(&without_terminal(text), options)?;
     let mut catalog = Catalog::default();
-    for mut document in documents {
-        let Some(kind) = document.kind else { bail!("it has no `kind`, so it may be cut short") };
-        let items = document.items.unwrap_or_else(|| vec![Value::Object(std::mem::take(&mut document.rest))]);
+    for document in documents::split(text) {
+        let (mut object, line) = (object(&document)?, document.line);
+        let Some(Value::String(kind)) = object.remove("kind") else {
+            bail!("what starts on line {line} has no `kind`, so it may be cut short")
+        };
+        let items = match object.remove("items") {
+            Some(Value::Array(items)) => items,
+            Some(Value::Null) => Vec::new(),
+            Some(_) => bail!("the `items` of what starts on line {line} are no list"),
+            None => vec![Value::Object(object)],
+        };
         for item in items {
             // The items of a typed list, as the API server sends it, do not repeat their kind.
             let kind = item["kind"].as_str().unwrap_or(kind.trim_end_matches("List")).to_owned();
@@ -45,18 +43,32 @@ fn parse(text: &str) -> Result<Catalog> {
         }
     }
     ensure!(!catalog.services.is_empty(), "it has no Service");
+    // Of an object that was saved twice, the later one counts.
+    let mut names = HashSet::new();
+    catalog.pods.reverse();
+    catalog.pods.retain(|(pod, _)| names.insert(pod.name.clone()));
+    catalog.pods.reverse();
     Ok(catalog)
 }
 
-/// Blanks the prompts and kubectl's warnings that were copied with the output, so that line numbers stay.
-fn without_terminal(text: &str) -> String {
-    let is_prompt = |line: &str| {
-        let first = line.split_whitespace().next().unwrap_or_default();
-        let is_key = first.strip_suffix(':').is_some_and(|key| key.chars().all(char::is_alphanumeric));
-        !is_key && !line.starts_with([' ', '\t', '-', '{', '}', '"', ']']) && line != "..."
-    };
-    let is_output = |line: &&str| !line.starts_with("Warning: ") && !is_prompt(line);
-    text.lines().flat_map(|line| [Some(line).filter(is_output).unwrap_or_default(), "\n"]).collect()
+fn object(Document { line, text }: &Document) -> Result<Map<String, Value>> {
+    // The file's size is limited already, and the defaults would refuse a cluster of a few hundred pods.
+    let budget =
+        serde_saphyr::budget! { max_events: usize::MAX, max_nodes: usize::MAX, max_total_scalar_bytes: usize::MAX };
+    serde_saphyr::from_str_with_options(text, serde_saphyr::options! { budget: budget, with_snippet: false }).map_err(
+        |error| {
+            log::info!("{error}");
+            let line = line + error.location().map_or(0, |at| (at.line() as usize).saturating_sub(1));
+            match error {
+                Error::DuplicateMappingKey { .. } => {
+                    anyhow!("line {line} repeats a key, so the lines before it may be cut short")
+                }
+                _ => anyhow!(
+                    "line {line} is not valid YAML or JSON; lines may have been wrapped, cut or indented in a paste"
+                ),
+            }
+        },
+    )
 }
 
 fn add(catalog: &mut Catalog, kind: &str, mut item: Value) -> Result<()> {
@@ -137,7 +149,22 @@ kind: List
             )
             .into_bytes()
         };
+        let prefixed =
+            |prefix: &str, text: &str| String::from_iter(text.lines().map(|line| format!("{prefix}{line}\n")));
+        let fenced = format!("Output: see below\n\n- from master1\n```yaml\n{LIST}```\n\n- thanks\n");
+        let list = serde_saphyr::from_str::<Value>(LIST).unwrap();
+        let [service, slice] = [0, 1].map(|index| &list["items"][index]);
+        let yaml = |object: &Value| serde_saphyr::to_string(object).unwrap();
         for bytes in [
+            prefixed("> ", &fenced).into(),
+            prefixed("    ", &fenced).into(),
+            fenced.into(),
+            format!("It prints:\n\n{}\nAny idea?", prefixed("    ", LIST)).into(),
+            [LIST, &json, "\n", LIST].concat().into(),
+            format!("\u{feff}{}\u{feff}{}", yaml(service), yaml(slice)).into(),
+            format!("{}{}", yaml(slice), yaml(service)).into(),
+            format!("---\n{}---\n{}...\n", yaml(service), yaml(slice)).into(),
+            format!("{service}\n{slice:#}\n").into(),
             pasted(LIST),
             pasted(&json),
             LIST.into(),
@@ -152,6 +179,14 @@ kind: List
                 [(Role::NodePort, 1), (Role::ClusterIp, 1), (Role::Endpoint, 1)]
             );
         }
+    }
+
+    #[test]
+    fn an_error_names_the_files_line_and_what_is_wrong_there() {
+        let error = |from, to| parse(&format!("{LIST}{}", LIST.replace(from, to))).err().unwrap().to_string();
+        assert!(error("  spec:\n", "  kind: Pod\n  spec:\n").starts_with("line 29 repeats a key"));
+        assert!(error("    ports:\n", "   ports:\n").starts_with("line 31 is not valid YAML or JSON"));
+        assert!(error("kind: List\n", "").starts_with("what starts on line 24 has no `kind`"));
     }
 
     #[test]

@@ -7,6 +7,7 @@ mod catalog;
 mod connection;
 mod convert;
 pub mod credentials;
+mod documents;
 mod endpoints;
 pub mod file;
 pub mod follow;

@@ -10,6 +10,7 @@ pub mod dns;
 pub mod event;
 pub mod facts;
 pub mod handshake;
+pub mod histogram;
 pub mod incident;
 pub mod input;
 pub mod net;

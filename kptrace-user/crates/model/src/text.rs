@@ -1,6 +1,6 @@
 //! Keeps text from outside (rule comments, device, process and Service names) as mere text.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, time::Duration};
 
 /// Whether a terminal would act on this character, or reorder or hide text because of it.
 pub fn is_unprintable(character: char) -> bool {
@@ -90,6 +90,16 @@ pub fn capitalized(clause: &str) -> String {
 /// What a node has said of itself, for a reader who is elsewhere.
 pub fn naming(text: &str, node: &str) -> String {
     text.replace("This node", node).replace("this node", node)
+}
+
+/// "0.71 ms", "266 ms", "1.03 s".
+pub fn time(time: Duration) -> String {
+    match time.as_secs_f64() * 1e3 {
+        milliseconds @ ..0.995 => format!("{milliseconds:.2} ms"),
+        milliseconds @ ..9.95 => format!("{milliseconds:.1} ms"),
+        milliseconds @ ..999.5 => format!("{milliseconds:.0} ms"),
+        milliseconds => format!("{:.2} s", milliseconds / 1e3),
+    }
 }
 
 /// "1 rule", "2 rules".

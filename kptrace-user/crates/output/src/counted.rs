@@ -40,7 +40,7 @@ impl Counted {
                     report.is_without_handshake() || report.udp.is_some() && self.failed.remove(&report.id).is_some();
                 (!is_counted).then_some(Cow::Borrowed(report))
             }
-            Record::Attempt(_) | Record::Status(_) => None,
+            _ => None,
         }
     }
 }

@@ -21,7 +21,7 @@ impl Stream for Json {
         match record {
             Record::Attempt(report) => write_attempt(report, out),
             Record::Status(status) => write_record(&json::Record::Status(&json::Status::from_model(status)), out),
-            Record::Closed(_) => Ok(()),
+            Record::Closed(_) | Record::Repeats(_) => Ok(()),
         }
     }
 }

@@ -7,10 +7,14 @@ mod counted;
 mod feed;
 pub mod job_control;
 pub mod json;
+mod markdown;
 mod metrics;
 mod pcapng;
 mod siem;
+mod slow;
+mod stats;
 pub mod story;
+mod summary;
 mod text;
 mod tui;
 
@@ -25,6 +29,7 @@ use model::report::{EvidenceChange, Record, Status, StatusEvent};
 
 pub use feed::{Feed, Gate, RuleTraceSwitch, Wish};
 pub use metrics::Metrics;
+pub use summary::Narrowing;
 
 const IDLE: Duration = Duration::from_millis(500);
 
@@ -36,6 +41,8 @@ pub enum Format {
     Text,
     /// One object a line
     Json,
+    /// The summary alone, to paste into a ticket
+    Markdown,
     /// Elastic Common Schema: one event for each attempt, when it closes
     Ecs,
     /// OCSF Network Activity: one event for each attempt, when it closes
@@ -73,11 +80,33 @@ trait Stream {
     fn idle(&mut self, _out: &mut dyn Write) -> io::Result<()> {
         Ok(())
     }
+
+    /// Whether a [`Feed`] ends it with totals of its own.
+    fn has_totals(&self) -> bool {
+        false
+    }
+}
+
+/// Writes nothing, since a summary comes only at the end.
+struct Silent;
+
+impl Stream for Silent {
+    fn write(&mut self, _: &Record, _: &mut dyn Write) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn has_totals(&self) -> bool {
+        true
+    }
 }
 
 impl Format {
     /// What the user asked for, or else what suits standard output.
-    pub fn choose(asked: Option<Self>) -> Result<Self> {
+    pub fn choose(asked: Option<Self>, gate: &Gate) -> Result<Self> {
+        ensure!(
+            !gate.summary || matches!(asked, None | Some(Self::Text | Self::Markdown | Self::Json)),
+            "--summary is written as text, markdown or json"
+        );
         let is_terminal = io::stdout().is_terminal();
         ensure!(
             !is_terminal || asked != Some(Self::Pcapng),
@@ -86,7 +115,9 @@ impl Format {
         match asked {
             Some(Self::Tui) => tui::require_terminal().map(|()| Self::Tui),
             Some(format) => Ok(format),
-            None if tui::require_terminal().is_ok() && job_control::is_foreground_job() => Ok(Self::Tui),
+            None if !gate.summary && tui::require_terminal().is_ok() && job_control::is_foreground_job() => {
+                Ok(Self::Tui)
+            }
             None => Ok(Self::Text),
         }
     }
@@ -99,6 +130,7 @@ impl Format {
             }
             Record::Attempt(_) => matches!(self, Self::Tui | Self::Text | Self::Json),
             Record::Closed(_) => self != Self::Json,
+            Record::Repeats(_) => self == Self::Tui,
             Record::Status(_) => true,
         }
     }
@@ -110,6 +142,7 @@ impl Format {
             Self::Text => {
                 write_stream(text::Text::new(story::Look::for_stdout(), origin.names_nodes()), records, origin)
             }
+            Self::Markdown => write_stream(Silent, records, origin),
             Self::Json => write_stream(json::Json, records, origin),
             Self::Ecs => write_stream(siem::Ecs::default(), records, origin),
             Self::Ocsf => write_stream(siem::Ocsf::default(), records, origin),
@@ -141,7 +174,7 @@ fn write_stream(mut stream: impl Stream, records: &Receiver<Record>, origin: Ori
         out.flush()?;
     };
     let written: io::Result<()> = write_all();
-    if attempts > 0 && io::stderr().is_terminal() {
+    if attempts > 0 && !stream.has_totals() && io::stderr().is_terminal() {
         host::logging::say(&format!("{}, {failures} with a fault", model::text::count(attempts as usize, "attempt")));
     }
     // Whoever reads a service's log must learn why it ended.

@@ -11,7 +11,8 @@ use jiff::{Timestamp, tz::TimeZone};
 use model::{
     net::Mark,
     report::{
-        Cause, Certainty, Fix, HandledBy, Outcome, Report, Rule, Scope, Step, StepPacket, StepPlace, StepVerdict,
+        Cause, CauseCode, Certainty, Fix, HandledBy, Outcome, Report, Rule, Scope, Step, StepPacket, StepPlace,
+        StepVerdict,
     },
     text::printable,
 };
@@ -39,9 +40,8 @@ pub fn path_lines(report: &Report) -> Vec<PathLine> {
         .collect()
 }
 
-fn path_line(report: &Report, before: Option<&Step>, step: &Step) -> PathLine {
-    let (input, output) = (step.in_device.as_deref(), step.out_device.as_deref());
-    let name = match (step.packet, &step.icmp) {
+pub fn packet_name(step: &Step) -> String {
+    match (step.packet, &step.icmp) {
         (StepPacket::Syn, _) => "SYN".into(),
         (StepPacket::SynAck, _) => "SYN-ACK".into(),
         (StepPacket::Datagram, _) => "datagram".into(),
@@ -50,7 +50,12 @@ fn path_line(report: &Report, before: Option<&Step>, step: &Step) -> PathLine {
         (StepPacket::ServerSegment, _) => "server's segment".into(),
         (StepPacket::Reset, _) => "reset".into(),
         (StepPacket::IcmpError, meaning) => format!("ICMP {}", meaning.as_deref().unwrap_or("error")),
-    };
+    }
+}
+
+fn path_line(report: &Report, before: Option<&Step>, step: &Step) -> PathLine {
+    let (input, output) = (step.in_device.as_deref(), step.out_device.as_deref());
+    let name = packet_name(step);
     let (place, mut parts) = match (step.place, step.tunnel) {
         (StepPlace::Received, Some(tunnel)) => {
             (input, vec![format!("{name} arrived in {} from {}", tunnel.kind, tunnel.source.ip)])
@@ -137,6 +142,20 @@ pub struct RuleLine<'a> {
     pub has_decided: bool,
 }
 
+/// What stands before the rule that decided. One that only translated as it should is not marked as a fault is.
+pub fn rule_mark(report: &Report) -> char {
+    use CauseCode::{ForeignDnat, RedirectedInPod, StaleRule};
+    let is_translation_wrong = |cause: &Cause| matches!(cause.code, ForeignDnat | RedirectedInPod | StaleRule);
+    let is_sound = report.rule.as_ref().is_some_and(|rule| rule.is_translation);
+    if is_sound && !report.cause.as_ref().is_some_and(is_translation_wrong) { '·' } else { '▶' }
+}
+
+/// Its name, and what it did if that was no fault.
+pub fn rule_title(report: &Report, rule: &Rule) -> String {
+    let remark = if rule_mark(report) == '·' { ", which only chose the endpoint" } else { "" };
+    format!("{rule}{}{remark}", if rule.policy { " policy" } else { "" })
+}
+
 /// The rule among its neighbours. The text is not yet safe for a terminal.
 pub fn rule_lines(rule: &Rule) -> Vec<RuleLine<'_>> {
     let lines = rule.neighbours.iter().map(|(position, text)| {
@@ -177,6 +196,11 @@ pub fn handling(report: &Report) -> String {
 /// "13:01:13.002", in the local time zone.
 pub fn time_of_day(time: Timestamp) -> String {
     TimeZone::system().to_datetime(time).strftime("%H:%M:%S%.3f").to_string()
+}
+
+/// "2026-03-01 13:01:13 CET", in the local time zone.
+pub fn date(time: Timestamp) -> String {
+    time.to_zoned_datetime(TimeZone::system()).strftime("%F %T %Z").to_string()
 }
 
 /// `words`, made safe and wrapped, after `start` and then below themselves.

@@ -5,6 +5,7 @@ use std::{
     io::{self, Write},
     net::IpAddr,
     sync::Arc,
+    time::Duration,
 };
 
 use anstyle::Style;
@@ -27,6 +28,7 @@ use super::{
 const FOLD: SignedDuration = SignedDuration::from_secs(1);
 /// A story is told again after this long, when its first print has surely scrolled away.
 const RETELL: SignedDuration = SignedDuration::from_mins(10);
+const QUICK: Duration = Duration::from_millis(10);
 const MAX_KINDS: usize = 1024;
 /// At the end of a cluster's trace, so many culprits get their cause and fix, and the others a line.
 const EXPLAINED: usize = 3;
@@ -46,12 +48,17 @@ struct Kind {
     cause: Option<(CauseCode, Phase)>,
     culprit: Option<Culprit>,
     rule: Option<String>,
+    /// One that took ten times as long is not folded in, unless both took less than [`QUICK`].
+    time_digits: u32,
+    is_slow: bool,
 }
 
 struct Told {
     story_at: Timestamp,
     line_at: Timestamp,
     repeats: u64,
+    /// The longest that any of those repeats took.
+    longest: Option<Duration>,
     latest: Arc<Report>,
     /// For the end of its headline.
     nodes: String,
@@ -78,12 +85,17 @@ impl Stream for Text {
                 self.open.remove(&report.id);
                 Ok(())
             }
+            Record::Repeats(_) => Ok(()),
             Record::Status(status) => match &status.event {
                 StatusEvent::End { .. } => self.idle(out),
                 StatusEvent::Culprit(finding) => self.idle(out).and_then(|()| self.finding(finding, out)),
                 _ => Ok(()),
             },
         }
+    }
+
+    fn has_totals(&self) -> bool {
+        true
     }
 
     fn idle(&mut self, out: &mut dyn Write) -> io::Result<()> {
@@ -113,9 +125,11 @@ impl Text {
             cause: report.cause.as_ref().map(|cause| (cause.code, cause.phase)),
             culprit: report.cause.as_ref().and_then(|cause| cause.culprit.clone()),
             rule: report.rule.as_ref().map(ToString::to_string),
+            time_digits: report.answer_time().filter(|time| *time >= QUICK).map_or(0, |time| time.as_millis().ilog10()),
+            is_slow: report.has_note(NoteCode::Slow),
         };
         // A reset only adds its note to a line that has been written.
-        if is_revised && report.has_worked() && report.notes.last().is_some_and(|note| note.code == NoteCode::Reset) {
+        if is_revised && report.has_worked() && report.has_note(NoteCode::Reset) {
             return report.notes.iter().try_for_each(|note| self.note(note, out));
         }
         match self
@@ -125,6 +139,7 @@ impl Text {
         {
             Some(told) => {
                 (told.repeats, told.latest) = (told.repeats + 1, report.clone());
+                told.longest = told.longest.max(report.answer_time());
                 if told.line_at.duration_until(report.time) >= FOLD {
                     told.write_line(self.look, out)?;
                 }
@@ -139,8 +154,14 @@ impl Text {
                 }
                 let nodes =
                     if self.names_nodes { format!("  [{}]", printable(&report.route())) } else { String::new() };
-                let mut told =
-                    Told { story_at: report.time, line_at: report.time, repeats: 1, latest: report.clone(), nodes };
+                let mut told = Told {
+                    story_at: report.time,
+                    line_at: report.time,
+                    repeats: 1,
+                    longest: report.answer_time(),
+                    latest: report.clone(),
+                    nodes,
+                };
                 if report.cause.is_some() && self.is_new_fault(report) {
                     let revised = if is_revised { "  (revised)" } else { "" };
                     writeln!(
@@ -153,6 +174,9 @@ impl Text {
                     told.repeats = 0;
                 } else {
                     told.write_line(self.look, out)?;
+                    for note in report.notes.iter().filter(|note| note.code == NoteCode::Slow) {
+                        write!(out, "{}", self.look.labelled("Slow", &note.summary))?;
+                    }
                 }
                 self.kinds.insert(kind, told);
             }
@@ -188,7 +212,7 @@ impl Text {
     }
 
     fn note(&mut self, note: &Note, out: &mut dyn Write) -> io::Result<()> {
-        if self.notes.len() < MAX_KINDS && self.notes.insert(note.summary.clone()) {
+        if note.code != NoteCode::Slow && self.notes.len() < MAX_KINDS && self.notes.insert(note.summary.clone()) {
             write!(out, "{}", self.look.labelled("Note", &note.summary))?;
         }
         Ok(())
@@ -204,7 +228,10 @@ impl Told {
             None => story::handling(report),
         };
         let count = if self.repeats > 1 { format!("  ×{}", self.repeats) } else { String::new() };
+        let bound = if self.repeats > 1 { "up to " } else { "" };
+        let time = self.longest.take().filter(|_| report.cause.is_none());
+        let time = time.map(|time| format!("  {bound}{}", text::time(time))).unwrap_or_default();
         (self.repeats, self.line_at) = (0, report.time);
-        writeln!(out, "{}{}  {}{count}", look.headline(report), self.nodes, printable(&rest))
+        writeln!(out, "{}{}  {}{time}{count}", look.headline(report), self.nodes, printable(&rest))
     }
 }

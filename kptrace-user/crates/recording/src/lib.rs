@@ -5,6 +5,8 @@
 mod alignment;
 mod cluster_recorder;
 mod cluster_source;
+mod file;
+mod flight;
 mod lookahead;
 mod multi_file;
 mod node_source;
@@ -20,5 +22,6 @@ mod spool;
 mod tests;
 
 pub use cluster_recorder::ClusterRecorder;
+pub use flight::{FlightRecorder, Keep, pieces::MIN_SIZE};
 pub use recorder::Recorder;
 pub use replay::Replay;

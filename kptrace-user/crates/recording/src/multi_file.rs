@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use crate::{node_source::NodeSource, player::Source};
 use engine::merge::Merge;
 use jiff::{SignedDuration, Timestamp};
 use model::{report::Record, said::Said, time::Moment};
@@ -24,11 +23,11 @@ pub struct MultiFileReplay {
 }
 
 impl MultiFileReplay {
-    pub fn new(players: &mut [Player<NodeSource>], landmarks: &[Landmarks]) -> Self {
+    pub fn new(players: &mut [Player], landmarks: &[Landmarks]) -> Self {
         let (shifts, timings): (Vec<_>, Vec<_>) = alignment::shifts(landmarks).into_iter().unzip();
         let mut merge = Merge::new(players.iter().map(|player| player.source.node()).zip(timings));
         for (index, player) in players.iter_mut().enumerate() {
-            if let Some(coverage) = player.source.coverage.take() {
+            if let Some(coverage) = player.source.take_coverage() {
                 merge.hear(index, Moment(0), Said::Coverage(coverage));
             }
         }
@@ -36,7 +35,7 @@ impl MultiFileReplay {
     }
 
     /// Empty only at the end.
-    pub fn next_records(&mut self, players: &mut [Player<NodeSource>]) -> Vec<Record> {
+    pub fn next_records(&mut self, players: &mut [Player]) -> Vec<Record> {
         while self.merge.records.is_empty() && !self.has_finished {
             players.iter_mut().for_each(Player::advance);
             let playing = players.iter().enumerate().filter(|(_, player)| !player.ready.is_empty());
@@ -49,20 +48,23 @@ impl MultiFileReplay {
             if self.last_tick.is_none_or(|last| now >= last + TICK || now < last) {
                 self.tick(players, now);
             }
-            let said = players[index].ready.pop_front().map(|record| match record {
-                Record::Attempt(report) => Said::Attempt { report, is_asked: true },
-                Record::Closed(report) => Said::Closed { id: report.id.clone(), syns: report.syns },
-                Record::Status(status) => Said::Status(status),
-            });
-            said.into_iter().for_each(|said| self.merge.hear(index, now, said));
+            let said = match players[index].ready.pop_front() {
+                Some(Record::Attempt(report)) => Said::Attempt { report, is_asked: true },
+                Some(Record::Closed(report)) => Said::Closed { id: report.id.clone(), syns: report.syns },
+                Some(Record::Status(status)) => Said::Status(status),
+                // There is nothing to join counts by.
+                repeats => return Vec::from_iter(repeats),
+            };
+            self.merge.hear(index, now, said);
         }
         std::mem::take(&mut self.merge.records)
     }
 
     /// No player that still has a record has one from before `now`.
-    fn tick(&mut self, players: &[Player<NodeSource>], now: Moment) {
+    fn tick(&mut self, players: &[Player], now: Moment) {
         for (index, player) in players.iter().enumerate().filter(|(_, player)| !player.ready.is_empty()) {
-            if let Some(stopped) = player.source.stopped_at.map(|time| self.moment(index, time)).filter(|at| *at <= now)
+            if let Some(stopped) =
+                player.source.stopped_at().map(|time| self.moment(index, time)).filter(|at| *at <= now)
             {
                 self.progress(index, stopped);
                 self.merge.hear(index, stopped, Said::Stopped);

@@ -17,10 +17,8 @@ use wire::recording::{lines::Next, reader::Reader};
 use crate::{lookahead::Lookahead, player::Source};
 
 pub struct NodeSource {
-    pub run: SmolStr,
-    pub coverage: Option<Coverage>,
-    /// When its watch was told to stop.
-    pub stopped_at: Option<Timestamp>,
+    coverage: Option<Coverage>,
+    stopped_at: Option<Timestamp>,
     node: SmolStr,
     inputs: Lookahead,
     engine: Engine,
@@ -33,7 +31,6 @@ pub struct NodeSource {
 impl NodeSource {
     pub fn new(mut reader: Reader, start: Start) -> Self {
         Self {
-            run: start.run.clone(),
             coverage: reader.coverage.take(),
             stopped_at: None,
             node: start.node.clone(),
@@ -104,5 +101,13 @@ impl Source for NodeSource {
 
     fn unknown_lines(&self) -> usize {
         self.inputs.reader.unknown_lines()
+    }
+
+    fn take_coverage(&mut self) -> Option<Coverage> {
+        self.coverage.take()
+    }
+
+    fn stopped_at(&self) -> Option<Timestamp> {
+        self.stopped_at
     }
 }

@@ -1,10 +1,11 @@
-//! Plays one recording, of either kind, and says where it is not whole.
+//! Plays one recording, of any kind, and says where it is not whole.
 
 use std::collections::VecDeque;
 
 use anyhow::Result;
 use jiff::Timestamp;
 use model::{
+    coverage::Coverage,
     report::{Record, Status, StatusEvent},
     text,
 };
@@ -25,19 +26,29 @@ pub trait Source {
     fn node(&self) -> SmolStr;
 
     fn unknown_lines(&self) -> usize;
+
+    /// What its watch looked for, if it has every attempt that was seen.
+    fn take_coverage(&mut self) -> Option<Coverage> {
+        None
+    }
+
+    /// When its watch was told to stop.
+    fn stopped_at(&self) -> Option<Timestamp> {
+        None
+    }
 }
 
-pub struct Player<S> {
+pub struct Player {
     pub name: String,
-    pub source: S,
+    pub source: Box<dyn Source>,
     pub ready: VecDeque<Record>,
     pub damage: Option<anyhow::Error>,
     has_ended: bool,
 }
 
-impl<S: Source> Player<S> {
-    pub fn new(name: &str, source: S) -> Self {
-        Self { name: name.into(), source, ready: VecDeque::new(), damage: None, has_ended: false }
+impl Player {
+    pub fn new(name: &str, source: impl Source + 'static) -> Self {
+        Self { name: name.into(), source: Box::new(source), ready: VecDeque::new(), damage: None, has_ended: false }
     }
 
     /// Reads until there is a record, or nothing more to read.

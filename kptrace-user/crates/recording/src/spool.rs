@@ -1,9 +1,7 @@
 //! Writes a file from a thread of its own, so that a slow or full disk never holds up tracing.
 
 use std::{
-    fs::{self, File},
-    io::{self, ErrorKind, Write},
-    os::unix::fs::{FileTypeExt, OpenOptionsExt},
+    io::{self, Write},
     path::{Path, PathBuf},
     sync::{
         Arc, OnceLock,
@@ -11,21 +9,20 @@ use std::{
         mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
     thread,
-    time::Duration,
+    time::Instant,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::Result;
 use model::report::StatusEvent;
+
+use crate::file::{self, DISK_PATIENCE, FLUSH_INTERVAL, Sink, Unused};
 
 /// How many bytes a writer should let wait for the disk: those of a few thousand attempts.
 pub const BACKLOG: usize = 16 << 20;
-/// At the end, how long the disk may take nothing before the rest is given up.
-const DISK_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Spool {
     path: PathBuf,
-    /// Whether this process made the file and has put nothing in it.
-    is_unused: bool,
+    unused: Unused,
     chunks: Option<Sender<Vec<u8>>>,
     disk: Arc<Disk>,
     /// Disconnects when the thread ends.
@@ -41,40 +38,34 @@ struct Disk {
 
 impl Spool {
     pub fn create(path: &Path) -> Result<Self> {
-        ensure!(path != Path::new("-"), "--write needs a file, since standard output carries the reports");
-        // A pipe, as in `--write >(zstd > FILE)`, has nothing to overwrite.
-        let is_stream = fs::metadata(path).is_ok_and(|it| it.file_type().is_fifo() || it.file_type().is_char_device());
-        let file = match File::options().write(true).create_new(!is_stream).mode(0o600).open(path) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                bail!("{} already exists; remove it, or record to another name", path.display())
-            }
-            opened => opened.with_context(|| format!("cannot create {}", path.display()))?,
-        };
-        let mut spool = Self::new(path, file)?;
-        spool.is_unused = !is_stream;
-        Ok(spool)
+        let (file, unused) = file::create(path)?;
+        Ok(Self { unused, ..Self::new(path, file)? })
     }
 
-    pub fn new(path: &Path, mut file: impl Write + Send + 'static) -> Result<Self> {
+    pub fn new(path: &Path, file: impl Write + Send + 'static) -> Result<Self> {
         let ((chunks, queue), (is_alive, writer)) = (mpsc::channel::<Vec<u8>>(), mpsc::channel());
         let disk = Arc::new(Disk::default());
-        let shared = disk.clone();
+        let (shared, sink) = (disk.clone(), Sink::new(path, file)?);
         thread::Builder::new().name("recorder".into()).spawn(move || {
             let _is_alive = is_alive;
-            let written = queue.iter().try_for_each(|chunk| {
-                file.write_all(&chunk).map(|()| _ = shared.waiting.fetch_sub(chunk.len(), Relaxed))
-            });
-            if let Err(error) = written {
+            if let Err(error) = write_all(&queue, sink, &shared.waiting) {
                 shared.error.get_or_init(|| error);
             }
         })?;
-        Ok(Self { path: path.into(), is_unused: false, chunks: Some(chunks), disk, writer, has_told_failure: false })
+        Ok(Self {
+            path: path.into(),
+            unused: Unused::default(),
+            chunks: Some(chunks),
+            disk,
+            writer,
+            has_told_failure: false,
+        })
     }
 
     /// Never waits.
     pub fn write(&mut self, bytes: Vec<u8>) {
         if let Some(chunks) = self.chunks.as_ref().filter(|_| !bytes.is_empty()) {
-            self.is_unused = false;
+            self.unused.keep();
             self.disk.waiting.fetch_add(bytes.len(), Relaxed);
             // The thread goes only after an error, which it leaves in `disk`.
             let _ = chunks.send(bytes);
@@ -126,11 +117,20 @@ impl Spool {
     }
 }
 
-impl Drop for Spool {
-    /// A watch that could not start must not leave a file that makes the next try fail.
-    fn drop(&mut self) {
-        if self.is_unused {
-            let _ = fs::remove_file(&self.path);
+fn write_all(queue: &Receiver<Vec<u8>>, mut sink: Sink<impl Write>, waiting: &AtomicUsize) -> io::Result<()> {
+    let mut flushed = Instant::now();
+    loop {
+        match queue.recv_timeout(FLUSH_INTERVAL.saturating_sub(flushed.elapsed())) {
+            Ok(chunk) => {
+                sink.writer().write_all(&chunk)?;
+                waiting.fetch_sub(chunk.len(), Relaxed);
+            }
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return sink.finish().map(drop),
+        }
+        if flushed.elapsed() >= FLUSH_INTERVAL {
+            sink.writer().flush()?;
+            flushed = Instant::now();
         }
     }
 }

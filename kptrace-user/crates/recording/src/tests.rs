@@ -150,6 +150,7 @@ proptest! {
         let mut open = std::collections::BTreeSet::new();
         for record in live(&start, &inputs) {
             match record {
+                Record::Repeats(_) => unreachable!("only a flight recording has them"),
                 Record::Attempt(report) => _ = open.insert(report.id.clone()),
                 Record::Closed(report) => prop_assert!(open.remove(&report.id), "{} closed unreported", report.id),
                 Record::Status(_) => {}

@@ -8,33 +8,28 @@ use serde::{
     Serialize,
     de::{DeserializeOwned, Error as _},
 };
-use serde_json::{Error, Map, Value, json, ser::Formatter};
+use serde_json::{Error, Map, Value, json};
 
 pub fn write_json(value: &impl Serialize, out: &mut dyn Write) -> io::Result<()> {
-    let mut line = Vec::with_capacity(4096);
+    let mut line = Vec::with_capacity(8000);
     append_json(value, &mut line)?;
     out.write_all(&line)
 }
 
 pub fn append_json(value: &impl Serialize, lines: &mut Vec<u8>) -> io::Result<()> {
-    value.serialize(&mut serde_json::Serializer::with_formatter(&mut *lines, Harmless))?;
+    let start = lines.len();
+    serde_json::to_writer(&mut *lines, value)?;
+    // JSON allows some characters raw that a terminal would obey. They can only be in its strings.
+    if lines[start..].iter().fold(0, |highest, byte| highest.max(*byte)) >= 0x7f {
+        for character in String::from_utf8_lossy(&lines.split_off(start)).chars() {
+            match text::is_unprintable(character) {
+                true => write!(lines, "\\u{:04x}", character as u32)?,
+                false => write!(lines, "{character}")?,
+            }
+        }
+    }
     lines.push(b'\n');
     Ok(())
-}
-
-/// JSON allows some characters raw that a terminal would obey.
-struct Harmless;
-
-impl Formatter for Harmless {
-    fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, fragment: &str) -> io::Result<()> {
-        if fragment.bytes().all(|byte| byte < 0x7f) {
-            return out.write_all(fragment.as_bytes());
-        }
-        fragment.chars().try_for_each(|character| match text::is_unprintable(character) {
-            true => write!(out, "\\u{:04x}", character as u32),
-            false => write!(out, "{character}"),
-        })
-    }
 }
 
 /// An object whose key says what kind of thing it holds.

@@ -68,6 +68,7 @@ impl Speaker {
 
     fn message(&mut self, record: Record) -> Option<Message> {
         match record {
+            Record::Repeats(_) => None,
             Record::Status(status) => Some(Message::Status(status)),
             Record::Closed(report) => self.open.take(&report.id).map(|id| Message::Closed { id, syns: report.syns }),
             Record::Attempt(report) => {

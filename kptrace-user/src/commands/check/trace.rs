@@ -104,7 +104,7 @@ async fn reports(session: Session, stop: impl Future<Output = ()>) -> Result<Has
             Record::Attempt(report) | Record::Closed(report) => {
                 Some(((report.client.port, report.destination), report))
             }
-            Record::Status(_) => None,
+            Record::Status(_) | Record::Repeats(_) => None,
         });
         Ok(sender.send(HashMap::from_iter(reports))?)
     })?;

@@ -3,6 +3,7 @@
 mod bench;
 mod demo;
 mod exec;
+mod manual;
 mod picture;
 mod up;
 
@@ -40,9 +41,11 @@ enum Command {
     Table,
     /// Print a picture of the TUI of the kptrace named by $KPTRACE, as SVG.
     Picture,
+    /// Run each symptom with the kptrace named by $KPTRACE, and put its output into the manual.
+    Manual,
     /// Measure the kptrace named by $KPTRACE.
     Bench { filter: Option<String> },
-    /// Connect once and say what happened. Run it on a host of the lab.
+    /// Connect, and say what happened. Run it on a host of the lab.
     Connect {
         to: SocketAddr,
         #[arg(long, default_value_t = 0)]
@@ -53,6 +56,9 @@ enum Command {
         /// Seconds to wait for the handshake, and again for the greeting.
         #[arg(long, default_value_t = 4)]
         timeout: u64,
+        /// How many connections to make, one after the other.
+        #[arg(long, default_value_t = 1)]
+        count: u16,
     },
     /// Greet every client with a name. Run it on a host of the lab.
     Serve(Server),
@@ -76,17 +82,21 @@ fn run(command: Command) -> Result<ExitCode> {
             return Ok(runner::run(Arguments { filter, ..Arguments::default() }, trials));
         }
         Command::Demo => demo::run()?,
+        Command::Manual => manual::refresh()?,
         Command::Table => print!("{}", scenario::table()?),
         Command::Picture => print!("{}", picture::draw()?),
         Command::Rules { ipv6 } => print!("{}", demo::record_rules(if ipv6 { "ip6tables" } else { "iptables" })?),
         Command::Bench { filter } => bench::run(filter.as_deref())?,
-        Command::Connect { to, source_port, udp, timeout } => {
-            let limit = Duration::from_secs(timeout);
-            let saw = Dial { to, source_port, udp: udp.then(Default::default) }.connect(limit, limit)?.saw;
-            println!("{saw:?}");
-            if !matches!(saw, Sees::Greeting(_)) {
-                return Ok(ExitCode::FAILURE);
+        Command::Connect { to, source_port, udp, timeout, count } => {
+            let (limit, mut code) = (Duration::from_secs(timeout), ExitCode::SUCCESS);
+            for _ in 0..count {
+                let saw = Dial { to, source_port, udp: udp.then(Default::default) }.connect(limit, limit)?.saw;
+                println!("{saw:?}");
+                if !matches!(saw, Sees::Greeting(_)) {
+                    code = ExitCode::FAILURE;
+                }
             }
+            return Ok(code);
         }
         Command::Serve(server) => server.serve()?,
         Command::Hold { .. } => holder::hold()?,

@@ -1,4 +1,4 @@
-//! The README's picture: the real TUI on the silent master, captured from tmux and written as SVG.
+//! The manual's picture: the real TUI on the silent master, captured from tmux and written as SVG.
 
 use std::{fmt::Write, thread, time::Duration};
 

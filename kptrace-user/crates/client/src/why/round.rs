@@ -160,6 +160,7 @@ impl Round {
                         self.reports.entry(key).or_default().insert(report.id.clone(), report);
                     }
                 }
+                Record::Repeats(_) => {}
                 Record::Status(status) => self.limits.extend(match status.event {
                     StatusEvent::Lost { .. } => Some(format!("{} lost events, so a trace may be missing", status.node)),
                     StatusEvent::NodeLost { reason, .. } if !self.ports.is_empty() => Some(reason),

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// Each takes a few kilobytes. Past this, the oldest are evicted.
-const MAX_HELD: usize = 1024;
+const MAX_HELD: usize = 768;
 
 #[derive(Default)]
 pub struct Handshakes {

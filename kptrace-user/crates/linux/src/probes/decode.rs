@@ -47,7 +47,8 @@ fn failed_connect(bytes: &[u8]) -> Option<FailedConnect> {
 }
 
 fn event(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<PacketEvent> {
-    let event: Event = bytemuck::try_pod_read_unaligned(bytes).ok()?;
+    // The ring buffer aligns its records.
+    let event: &Event = bytemuck::try_from_bytes(bytes).ok()?;
     let hook = Hook::ALL.get(usize::from(event.hook)).copied();
     let headers = event.headers.get(..event.headers_length as usize)?;
     let tuple = self::tuple(&event.packet.flow)?;
@@ -80,7 +81,7 @@ fn event(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<PacketEve
             point::HOOK_ENTERED => Place::Entered(hook?),
             point::HOOK_PASSED => Place::Passed(hook?),
             point::SENT => Place::Sent,
-            point::DROPPED => Place::Dropped(drop(&event, drop_reasons)),
+            point::DROPPED => Place::Dropped(drop(event, drop_reasons)),
             _ => return None,
         },
         namespace: (event.namespace != 0).then_some(Namespace(event.namespace)),

@@ -100,6 +100,7 @@ pub enum NoteCode {
     OtherPortsForwarded,
     Recovered,
     Reset,
+    Slow,
     Stalled,
     SyncPending,
     TracepointSkipped,

@@ -5,7 +5,7 @@ mod codes;
 mod status;
 mod step;
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use smol_str::SmolStr;
@@ -18,6 +18,7 @@ use crate::{
         node::Process,
         rules::{Backend, TableFamily},
     },
+    histogram::Histogram,
     net::{Address, Protocol},
 };
 
@@ -31,6 +32,19 @@ pub enum Record {
     /// The last word on an attempt: the same story, with its final count of SYNs.
     Closed(Arc<Report>),
     Status(Status),
+    Repeats(Repeats),
+}
+
+/// Attempts without a cause, of which a flight recording has only the number.
+#[derive(Clone, Debug)]
+pub struct Repeats {
+    pub time: Timestamp,
+    /// One that had the same destination, endpoint and outcome.
+    pub example: Arc<Report>,
+    /// Negative if more were counted earlier, and have failed since.
+    pub attempts: i64,
+    /// Of any attempts since the last that had these.
+    pub times: Histogram,
 }
 
 /// One connection attempt, or one UDP flow.
@@ -110,6 +124,27 @@ impl Report {
 
     pub fn has_worked(&self) -> bool {
         self.outcome == Outcome::Answered && self.cause.is_none() || self.is_one_way()
+    }
+
+    /// How long its client waited for the answer, as far as the node can tell: from the first SYN on.
+    pub fn answer_time(&self) -> Option<Duration> {
+        let last_try = self.reply_microseconds.filter(|_| self.outcome == Outcome::Answered)?;
+        Some(self.time_before_last_try() + Duration::from_micros(last_try))
+    }
+
+    /// From its first SYN until the one that its path shows.
+    pub fn time_before_last_try(&self) -> Duration {
+        let first_step = self.path.first().filter(|_| self.syns > 1);
+        first_step.and_then(|step| self.time.duration_until(step.time).try_into().ok()).unwrap_or_default()
+    }
+
+    pub fn has_note(&self, code: NoteCode) -> bool {
+        self.notes.iter().any(|note| note.code == code)
+    }
+
+    /// Whether `--failures` shows it.
+    pub fn is_failure(&self) -> bool {
+        self.cause.is_some() || self.dns_error().is_some()
     }
 
     /// The cause, if the connection failed after its handshake.

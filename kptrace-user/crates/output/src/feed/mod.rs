@@ -1,7 +1,10 @@
 //! Carries records to an output on its own thread, so that a slow reader never holds up tracing.
 
+mod gate;
+
 use std::{
     collections::VecDeque,
+    io::{self, Write},
     sync::mpsc::{self, Receiver, Sender, SyncSender, TrySendError},
     thread,
 };
@@ -15,22 +18,12 @@ use tokio::sync::{
     oneshot,
 };
 
-use super::{Format, Metrics, Origin};
+use super::{Format, Metrics, Narrowing, Origin, ignore_closed_pipe, story::Look, summary::Summary};
+
+pub use gate::Gate;
 
 const QUEUE: usize = 4096;
 const MAX_HELD: usize = 256;
-
-/// Which attempts are shown, and how many.
-#[derive(Clone, Debug, Default, clap::Args)]
-#[command(next_help_heading = "Output")]
-pub struct Gate {
-    /// Show only attempts that have a cause, and DNS errors such as SERVFAIL
-    #[arg(long)]
-    pub failures: bool,
-    /// Stop after this many attempts have been shown
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    pub count: Option<u64>,
-}
 
 /// What an output asks of the tracing.
 pub enum Wish {
@@ -49,11 +42,16 @@ impl RuleTraceSwitch {
     }
 }
 
+type Recorder = Box<dyn FnMut(&Record)>;
+
 pub struct Feed {
     gate: Gate,
     format: Format,
     /// They count every record, whether or not it is shown.
     pub metrics: Option<Metrics>,
+    /// It too is given every record, and must not wait.
+    pub recorder: Option<Recorder>,
+    summary: Option<Summary>,
     /// The attempts that have been shown and are still open: their later records must be too.
     admitted: HashSet<SmolStr>,
     shown: u64,
@@ -67,10 +65,19 @@ pub struct Feed {
 }
 
 impl Feed {
-    pub fn start(gate: Gate, format: Format, origin: Origin, may_trace_rules: bool) -> Result<Self> {
-        Self::spawn(gate, format, move |records, switch| {
-            format.show(records, origin, may_trace_rules.then_some(switch))
-        })
+    pub fn start(mut gate: Gate, format: Format, origin: Origin, may_trace_rules: bool) -> Result<Self> {
+        gate.summary |= format == Format::Markdown;
+        let summary = (gate.summary || format == Format::Text).then(Summary::default);
+        // That output only says on stderr what the statuses mean.
+        let shown = if gate.summary { Format::Markdown } else { format };
+        let show = move |records: &_, switch| shown.show(records, origin, may_trace_rules.then_some(switch));
+        Ok(Self { summary, ..Self::spawn(gate, format, show)? })
+    }
+
+    pub fn tell_narrowing(&mut self, narrowing: Narrowing) {
+        if let Some(summary) = &mut self.summary {
+            summary.narrowing = narrowing;
+        }
     }
 
     pub fn start_with(
@@ -94,9 +101,23 @@ impl Feed {
             let _ = report.send(show(&records, RuleTraceSwitch(wish.clone())));
             let _ = wish.send(Wish::End);
         })?;
-        let (admitted, held, last) = Default::default();
+        let (metrics, recorder, summary, admitted, held, last) = Default::default();
         let notices = mpsc::channel();
-        Ok(Self { gate, format, metrics: None, admitted, shown: 0, sender, held, notices, last, wishes, outcome })
+        Ok(Self {
+            gate,
+            format,
+            metrics,
+            recorder,
+            summary,
+            admitted,
+            shown: 0,
+            sender,
+            held,
+            notices,
+            last,
+            wishes,
+            outcome,
+        })
     }
 
     /// A way in for statuses that do not come from the engine.
@@ -109,8 +130,8 @@ impl Feed {
         let mut lost = 0;
         let notices: Vec<_> = self.notices.1.try_iter().map(Record::Status).collect();
         self.release_held();
-        for record in records.chain(notices) {
-            if !self.admits(&record) {
+        for mut record in records.chain(notices) {
+            if !self.admits(&mut record) {
                 continue;
             }
             let refused = match self.held.is_empty() {
@@ -127,8 +148,8 @@ impl Feed {
     }
 
     /// Waits for room, as a replay can. Returns whether anybody is still looking.
-    pub fn send(&mut self, record: Record) -> bool {
-        !self.admits(&record) || self.sender.send(record).is_ok()
+    pub fn send(&mut self, mut record: Record) -> bool {
+        !self.admits(&mut record) || self.sender.send(record).is_ok()
     }
 
     /// Whether as many attempts have been shown as were asked for.
@@ -146,16 +167,26 @@ impl Feed {
 
     /// Keeps the last records for [`Self::close`], which can wait for room.
     pub fn finish_with(&mut self, mut records: Vec<Record>) {
-        records.retain(|record| self.admits(record));
+        records.retain_mut(|record| self.admits(record));
         self.last.extend(records);
     }
 
     /// Waits until all has been shown.
     pub async fn close(self) -> Result<()> {
-        let Self { sender, held, notices, last, outcome, .. } = self;
+        let Self { sender, held, notices, last, outcome, gate, format, summary, .. } = self;
         let statuses: Vec<_> = held.into_iter().chain(notices.1.try_iter()).map(Record::Status).collect();
         thread::spawn(move || statuses.into_iter().chain(last).try_for_each(|record| sender.send(record)).is_ok());
-        outcome.await.map_err(|_| anyhow!("the output has crashed"))?
+        outcome.await.map_err(|_| anyhow!("the output has crashed"))??;
+        let (Some(summary), out) = (summary, &mut io::stdout()) else { return Ok(()) };
+        ignore_closed_pipe(match format {
+            _ if !gate.summary => {
+                summary.totals().iter().for_each(|line| host::logging::say(line));
+                Ok(())
+            }
+            Format::Json => summary.write_json(out),
+            Format::Markdown => out.write_all(summary.markdown().as_bytes()),
+            _ => out.write_all(summary.text(Look::for_stdout()).as_bytes()),
+        })
     }
 
     fn release_held(&mut self) {
@@ -186,25 +217,23 @@ impl Feed {
     }
 
     /// A record that the format would not write takes no room, and cannot count as lost.
-    fn admits(&mut self, record: &Record) -> bool {
-        if let Some(metrics) = &mut self.metrics {
-            metrics.count(record);
-        }
-        let is_admitted = match record {
-            Record::Status(_) => true,
+    fn admits(&mut self, record: &mut Record) -> bool {
+        self.gate.mark(record);
+        self.metrics.iter_mut().for_each(|metrics| metrics.count(record));
+        self.recorder.iter_mut().for_each(|recorder| recorder(record));
+        self.summary.iter_mut().for_each(|summary| summary.add(record));
+        let is_admitted = match &*record {
+            Record::Status(_) => return true,
+            Record::Repeats(repeats) => self.gate.shows(&repeats.example),
             Record::Closed(report) => self.admitted.remove(&report.id),
             Record::Attempt(report) if self.admitted.contains(&report.id) => true,
-            Record::Attempt(report)
-                if self.is_full() || self.gate.failures && report.cause.is_none() && report.dns_error().is_none() =>
-            {
-                false
-            }
+            Record::Attempt(report) if self.is_full() || !self.gate.shows(report) => false,
             Record::Attempt(report) => {
                 self.shown += 1;
                 self.admitted.insert(report.id.clone())
             }
         };
-        is_admitted && self.format.uses(record)
+        is_admitted && !self.gate.summary && self.format.uses(record)
     }
 }
 

@@ -37,7 +37,7 @@ async fn a_stalled_reader_is_told_of_every_loss() {
 
 #[tokio::test]
 async fn the_gate_holds_for_outputs_that_wait_for_the_close() {
-    let (mut feed, resume, seen) = stalled(Gate { failures: true, count: Some(2) }, Format::Ocsf);
+    let (mut feed, resume, seen) = stalled(Gate { failures: true, count: Some(2), ..Gate::default() }, Format::Ocsf);
     drop(resume);
     sample::records().into_iter().for_each(|record| assert!(feed.send(record)));
     feed.close().await.unwrap();

@@ -1,5 +1,6 @@
 //! Prometheus metrics. They are counted before the output's filter and queue, so they miss nothing.
 
+mod endpoints;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ use prometheus_client::{
     registry::{Registry, Unit},
 };
 
+use self::endpoints::Endpoints;
 use crate::counted::Counted;
 
 /// Past this many Services the others share one label, so that series stay bounded.
@@ -42,6 +44,7 @@ pub struct Metrics {
     flows: Family<Labels, Counter>,
     dns_responses: Family<Labels, Counter>,
     dns_seconds: Family<Labels, Histogram>,
+    endpoints: Endpoints,
     counted: Counted,
     lost: Family<[(&'static str, &'static str); 1], Counter>,
     api_lost: Gauge,
@@ -86,6 +89,7 @@ impl Metrics {
             flows: Family::default(),
             dns_responses: Family::default(),
             dns_seconds: Family::new_with_constructor(|| Histogram::new(SECONDS)),
+            endpoints: Endpoints::default(),
             counted: Counted::default(),
             lost: Family::default(),
             api_lost: Gauge::default(),
@@ -94,7 +98,12 @@ impl Metrics {
         };
         let mut registry = Registry::with_prefix("kptrace");
         registry.register("build", "The running release", Info::new([("version", env!("CARGO_PKG_VERSION"))]));
+        let started = Family::<Labels, Gauge>::default();
+        started.get_or_create(&vec![("node", label(&host::name()))]).set(Timestamp::now().as_second());
+        registry.register_with_unit("start_time", "When counting began", Unit::Seconds, started);
         registry.register("attempts", "Connection attempts, counted when they close", metrics.attempts.clone());
+        let help = "Attempts and UDP flows by the endpoint that they went to";
+        registry.register("endpoint_attempts", help, metrics.endpoints.family.clone());
         let help = "From a SYN's arrival until its SYN-ACK left";
         registry.register_with_unit("handshake", help, Unit::Seconds, metrics.handshakes.clone());
         let help = "TCP connections that failed after their handshake";
@@ -125,7 +134,7 @@ impl Metrics {
             self.count_attempt(&report);
         }
         match record {
-            Record::Attempt(_) | Record::Closed(_) => {}
+            Record::Attempt(_) | Record::Closed(_) | Record::Repeats(_) => {}
             Record::Status(status) => match &status.event {
                 // A counter that starts at zero lets `increase` see the first loss.
                 StatusEvent::Start(_) => self.count_losses(Loss::default()),
@@ -167,6 +176,7 @@ impl Metrics {
             series.late_failures.entry(cause.code).or_insert_with(new_counter).inc();
             return;
         }
+        self.endpoints.count(report);
         let result = (report.outcome, report.cause.as_ref().map(|cause| cause.code));
         let (family, counters) = match report.udp {
             Some(_) => (&self.flows, &mut series.flows),
@@ -226,16 +236,19 @@ impl Metrics {
 }
 
 impl Subject {
-    /// A name may come from a rule's comment, so it may be anything.
     fn labels(&self) -> Labels {
         let (namespace, name) = match self {
             Self::NoService => ("", ""),
             Self::Service(service) => (service.namespace.as_str(), service.name.as_str()),
             Self::Others => (OTHERS, OTHERS),
         };
-        let label = |text| printable(text).chars().take(MAX_LABEL).collect();
         vec![("namespace", label(namespace)), ("service", label(name))]
     }
+}
+
+/// A name may come from a rule's comment, so it may be anything.
+fn label(name: &str) -> String {
+    printable(name).chars().take(MAX_LABEL).collect()
 }
 
 fn with_result(labels: &Labels, (outcome, cause): (Outcome, Option<CauseCode>)) -> Labels {

@@ -69,6 +69,22 @@ fn series_stay_bounded_and_stale_services_make_room() {
 }
 
 #[test]
+fn endpoints_stay_bounded_and_those_that_are_gone_are_dropped() {
+    let (mut metrics, registry) = Metrics::new();
+    let template = sample::reports().into_iter().find(|report| report.dnat.is_some() && report.has_worked()).unwrap();
+    let mut visit = |port: usize, later| {
+        let dnat = template.dnat.map(|endpoint| model::net::Address { port: port as u16, ..endpoint });
+        metrics.count(&Record::Closed(Report { dnat, time: template.time + later, ..Report::clone(&template) }.into()));
+    };
+    (0..endpoints::MAX_ENDPOINTS + 20).for_each(|port| visit(port, SignedDuration::ZERO));
+    let text = scrape(&registry);
+    assert_eq!(text.matches("kptrace_endpoint_attempts_total{").count(), 2 * (endpoints::MAX_ENDPOINTS + 1));
+    assert_eq!(sum(&text, "kptrace_endpoint_attempts_total{namespace=\"_other\""), 20.0);
+    visit(5000, endpoints::STALE);
+    assert_eq!(scrape(&registry).matches("kptrace_endpoint_attempts_total{").count(), 2);
+}
+
+#[test]
 fn a_name_cannot_forge_a_series() {
     let (mut metrics, registry) = Metrics::new();
     metrics.count(&visit(&sample::reports()[0], "x\"} 9\nforged 1\x1b", SignedDuration::ZERO));

@@ -7,10 +7,7 @@ use anyhow::Result;
 use host::logging;
 use model::{report::Loss, text};
 
-use super::{
-    scene::{self, Tally},
-    stats::Stats,
-};
+use crate::stats::{self, Stats, Tally};
 use crate::{ignore_closed_pipe, story::Look};
 
 /// The commonest causes get their story, and the others a line.
@@ -32,7 +29,7 @@ pub fn print(stats: &Stats) -> Result<()> {
 
 pub fn causes(stats: &Stats, look: Look) -> String {
     let groups = stats.by_culprit();
-    let (rows, mut words) = (scene::causes(&groups), String::new());
+    let (rows, mut words) = (stats::causes(&groups), String::new());
     for (index, row) in rows.iter().enumerate().take(LINES) {
         let Some(fault) = row.fault(&groups) else { continue };
         let (attempts, targets) = (text::count(row.tally.failed as usize, "attempt"), row.targets(&groups));

@@ -19,13 +19,13 @@ use ratatui::{
 };
 
 use super::{
-    lock, markdown,
+    lock,
     scene::Scene,
-    stats::{Snapshot, Stats},
     terminal::{self, State},
     view::{Request, View},
     widgets,
 };
+use crate::stats::{Snapshot, Stats};
 use crate::{RuleTraceSwitch, story::Look};
 
 const REFRESH: Duration = Duration::from_millis(250);
@@ -109,7 +109,7 @@ fn switch_rule_trace(switch: Option<&RuleTraceSwitch>, snapshot: &Snapshot) -> &
 
 /// Says how it went.
 fn save(report: &Report) -> String {
-    match markdown::save(report, Path::new("")) {
+    match crate::markdown::save(report, Path::new("")) {
         Ok(path) => {
             logging::say(&format!("saved {}", std::path::absolute(&path).as_ref().unwrap_or(&path).display()));
             format!("Saved {}", path.display())

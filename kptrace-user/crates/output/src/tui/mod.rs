@@ -7,10 +7,8 @@
 mod exit_summary;
 mod interact;
 mod keys;
-mod markdown;
 mod scene;
 mod signals;
-mod stats;
 mod terminal;
 #[cfg(test)]
 mod tests;
@@ -32,10 +30,9 @@ use model::report::{EvidenceChange, Record, Status, StatusEvent};
 
 use self::{
     signals::Signals,
-    stats::Stats,
     terminal::{Screen, State},
 };
-use super::RuleTraceSwitch;
+use crate::{RuleTraceSwitch, stats::Stats};
 
 pub use self::terminal::require as require_terminal;
 

@@ -1,18 +1,11 @@
 //! The rows of each pane: a snapshot, summed and filtered as the user has asked.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BTreeSet},
-    fmt::Write,
-    sync::Arc,
-};
+use std::{collections::BTreeSet, fmt::Write, sync::Arc};
 
-use model::{culprit::Culprit, net::Address, report::Report};
+use model::report::Report;
 
-use super::{
-    stats::{Fate, Fault, Group, Key, Snapshot, Target},
-    view::{Mode, Pane, View},
-};
+use super::view::{Mode, Pane, View};
+use crate::stats::{Row, Snapshot, Subject, Tally, causes, endpoints, services};
 
 pub struct Scene {
     lists: [List; 4],
@@ -24,32 +17,6 @@ pub struct Scene {
 pub struct List {
     pub rows: Vec<Row>,
     pub selected: usize,
-}
-
-#[derive(Clone)]
-pub struct Row {
-    pub subject: Subject,
-    /// The indices of the groups that it sums. An attempt sums none.
-    pub groups: Vec<usize>,
-    pub tally: Tally,
-    /// The latest attempt of its commonest failure, or else its latest.
-    pub example: Arc<Report>,
-}
-
-/// What a row is about, by which the selection follows it as the order changes.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Subject {
-    Service(Target),
-    Endpoint(Target, Option<Address>),
-    Cause(Fault),
-    Attempt(u64),
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tally {
-    pub answered: u64,
-    pub failed: u64,
-    pub unknown: u64,
 }
 
 impl Scene {
@@ -66,12 +33,8 @@ impl Scene {
             rows.retain(is_wanted);
             List::new(rows, view.cursor(pane))
         };
-        let services = list(Pane::Services, sum(groups, |key| Some(Subject::Service(key.target.clone()))));
-        let endpoint = |key: &Key| {
-            let is_selected = services.row().is_some_and(|row| row.subject.covers(key));
-            is_selected.then(|| Subject::Endpoint(key.target.clone(), key.endpoint))
-        };
-        let endpoints = list(Pane::Endpoints, sum(groups, endpoint));
+        let services = list(Pane::Services, services(groups));
+        let endpoints = list(Pane::Endpoints, services.row().map_or(Vec::new(), |row| endpoints(groups, row)));
         let causes = list(Pane::Causes, causes(groups));
 
         let mut attempts: Vec<_> = matching
@@ -108,33 +71,6 @@ impl Scene {
     }
 }
 
-/// The commonest first.
-pub fn causes(groups: &[Group]) -> Vec<Row> {
-    sum(groups, |key| key.fault.clone().map(Subject::Cause))
-}
-
-/// A row for each subject, with the most failures first.
-fn sum(groups: &[Group], subject_of: impl Fn(&Key) -> Option<Subject>) -> Vec<Row> {
-    let mut members = BTreeMap::<Subject, Vec<usize>>::new();
-    for (index, group) in groups.iter().enumerate().filter(|(_, group)| group.attempts > 0) {
-        if let Some(subject) = subject_of(&group.key) {
-            members.entry(subject).or_default().push(index);
-        }
-    }
-    let row = |(subject, indices): (Subject, Vec<usize>)| {
-        let members = || indices.iter().map(|index| &groups[*index]);
-        let worst =
-            members().max_by_key(|group| (group.key.fault.as_ref().map(|_| group.attempts), group.latest.time))?;
-        let is_better = |group: &&Group| group.key.has_failed_on_entry && group.key.fault == worst.key.fault;
-        let worst =
-            members().filter(is_better).max_by_key(|group| (group.attempts, group.latest.time)).unwrap_or(worst);
-        Some(Row { subject, tally: Tally::of(members()), example: worst.latest.clone(), groups: indices })
-    };
-    let mut rows: Vec<_> = members.into_iter().filter_map(row).collect();
-    rows.sort_by_key(|row| Reverse(row.tally.failed));
-    rows
-}
-
 impl List {
     fn new(rows: Vec<Row>, cursor: Option<&Row>) -> Self {
         let selected = cursor.and_then(|cursor| rows.iter().position(|row| row.subject == cursor.subject));
@@ -143,66 +79,6 @@ impl List {
 
     pub fn row(&self) -> Option<&Row> {
         self.rows.get(self.selected)
-    }
-}
-
-impl Row {
-    pub fn members<'a>(&'a self, groups: &'a [Group]) -> impl Iterator<Item = &'a Group> {
-        self.groups.iter().map(|index| &groups[*index])
-    }
-
-    /// That of its example.
-    pub fn fault<'a>(&'a self, groups: &'a [Group]) -> Option<&'a Fault> {
-        self.members(groups).find(|group| Arc::ptr_eq(&group.latest, &self.example))?.key.fault.as_ref()
-    }
-
-    /// Only a cluster's trace has culprits.
-    pub fn culprit<'a>(&'a self, groups: &'a [Group]) -> Option<&'a Culprit> {
-        self.example.cause.as_ref()?.culprit.as_ref().and(self.fault(groups)).map(|fault| &fault.culprit)
-    }
-
-    /// "a, b and 3 more".
-    pub fn targets(&self, groups: &[Group]) -> String {
-        model::text::list(self.members(groups).map(|group| &group.key.target).collect::<BTreeSet<_>>())
-    }
-}
-
-impl Subject {
-    fn covers(&self, key: &Key) -> bool {
-        match self {
-            Self::Service(target) => key.target == *target,
-            Self::Endpoint(target, endpoint) => key.target == *target && key.endpoint == *endpoint,
-            Self::Cause(fault) => key.fault.as_ref() == Some(fault),
-            Self::Attempt(_) => false,
-        }
-    }
-
-    pub fn name(&self) -> String {
-        match self {
-            Self::Service(target) => target.to_string(),
-            Self::Endpoint(_, Some(address)) => address.to_string(),
-            Self::Endpoint(_, None) => "(not translated)".into(),
-            Self::Cause(fault) => fault.code.to_string(),
-            Self::Attempt(number) => format!("attempt {number}"),
-        }
-    }
-}
-
-impl Tally {
-    pub fn of<'a>(groups: impl IntoIterator<Item = &'a Group>) -> Self {
-        let mut tally = Self::default();
-        for group in groups {
-            *match group.key.fate {
-                Fate::Answered => &mut tally.answered,
-                Fate::Failed => &mut tally.failed,
-                Fate::Unknown => &mut tally.unknown,
-            } += group.attempts;
-        }
-        tally
-    }
-
-    pub fn total(self) -> u64 {
-        self.answered + self.failed + self.unknown
     }
 }
 

@@ -7,8 +7,9 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use super::{
     keys::{self, Action},
-    scene::{Row, Scene, Subject},
+    scene::Scene,
 };
+use crate::stats::{Row, Subject};
 
 const MAX_FILTER: usize = 200;
 

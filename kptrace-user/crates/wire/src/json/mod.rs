@@ -8,6 +8,7 @@ pub mod explain;
 pub mod ports;
 mod schema;
 mod status;
+pub mod totals;
 pub mod why;
 
 use std::io::{self, Write};

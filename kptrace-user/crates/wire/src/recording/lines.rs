@@ -1,6 +1,6 @@
-//! What the two kinds of recording share: a header, then lines of JSON, each of bounded length.
+//! What all kinds of recording share: a header, then lines of JSON, each of bounded length.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 const MAX_HEADER: usize = 1 << 20;
+const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 
 pub struct Lines {
     source: BufReader<Box<dyn Read + Send>>,
@@ -26,8 +27,13 @@ pub enum Next<T> {
 }
 
 impl Lines {
-    /// Reads the first. The file may have been saved on Windows.
-    pub fn open(source: impl Read + Send + 'static) -> Result<Self> {
+    /// Reads the first. The file may be compressed with zstd, or have been saved on Windows.
+    pub fn open(mut source: impl Read + Send + 'static) -> Result<Self> {
+        let mut start = Vec::new();
+        source.by_ref().take(ZSTD_MAGIC.len() as u64).read_to_end(&mut start)?;
+        let (is_compressed, source) = (start == ZSTD_MAGIC, io::Cursor::new(start).chain(source));
+        let source: Box<dyn Read + Send> =
+            if is_compressed { Box::new(zstd::Decoder::new(source)?) } else { Box::new(source) };
         let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
         let source = BufReader::with_capacity(1 << 16, Box::new(text) as _);
         let mut lines = Self { source, line: Vec::new(), number: 0, header: Value::Null };
@@ -45,8 +51,7 @@ impl Lines {
             bail!(match &self.line[..] {
                 _ if self.header["schema"].is_number() =>
                     "it holds JSON reports; a recording is made with `watch --write FILE`",
-                [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] =>
-                    "it is compressed; unpack it, or pipe it to `replay -`",
+                [0x1f, 0x8b, ..] => "it is compressed with gzip; unpack it, or pipe it to `replay -`",
                 line if line.starts_with(br#"{"format":"kptrace-"#) => "its first line is cut short or damaged",
                 _ => "it is not a recording, which is made with `watch --write FILE`",
             });
@@ -76,12 +81,22 @@ impl Lines {
         }
     }
 
+    pub(super) fn expect_end(&mut self) -> Result<()> {
+        let has_more = self.advance(super::MAX_LINE)?;
+        ensure!(!has_more, "line {} comes after the end; give each recording as a file of its own", self.number);
+        Ok(())
+    }
+
     /// Reads the next line that is not blank, if there is one.
-    pub(super) fn advance(&mut self, limit: usize) -> Result<bool> {
+    fn advance(&mut self, limit: usize) -> Result<bool> {
         loop {
             self.line.clear();
             self.number += 1;
-            let length = self.source.by_ref().take(limit as u64 + 1).read_until(b'\n', &mut self.line)?;
+            let length = match self.source.by_ref().take(limit as u64 + 1).read_until(b'\n', &mut self.line) {
+                // A compressed file that was never finished.
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => self.line.len(),
+                read => read.with_context(|| format!("cannot read line {}", self.number))?,
+            };
             ensure!(length <= limit, "line {} is longer than {} MiB", self.number, limit >> 20);
             if length == 0 || !self.line.trim_ascii().is_empty() {
                 return Ok(length > 0);

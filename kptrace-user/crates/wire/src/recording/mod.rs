@@ -1,11 +1,12 @@
 //! Recordings. A node's holds all that the engine was told, so that it can be told again anywhere.
-//! A cluster's holds what each agent said. `docs/recordings.md` describes both.
+//! A cluster's holds what each agent said. A flight recording holds reports. `docs/recording-format.md` describes them.
 
 mod changes;
 pub mod cluster;
 pub mod encoder;
 mod events;
 mod facts;
+pub mod flight;
 mod handshakes;
 mod incident;
 pub mod lines;

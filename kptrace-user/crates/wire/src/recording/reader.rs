@@ -76,10 +76,7 @@ impl Reader {
                 Some(Read::Input(input)) => return Ok(Next::Line(input)),
                 Some(Read::Incomplete(field)) => bail!("line {} is damaged: it has no `{field}`", self.lines.number),
                 Some(Read::Skipped) => {}
-                Some(Read::End) if self.lines.advance(MAX_LINE)? => {
-                    bail!("line {} comes after the end; give each recording as a file of its own", self.lines.number)
-                }
-                Some(Read::End) => return Ok(Next::End),
+                Some(Read::End) => return self.lines.expect_end().map(|()| Next::End),
             }
         }
     }

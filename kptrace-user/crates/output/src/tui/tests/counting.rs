@@ -3,11 +3,8 @@
 use model::report::Record;
 
 use super::{Bench, records::*};
-use crate::tui::{
-    scene::Tally,
-    stats::{KEPT, MAX_GROUPS, MAX_PORT_GROUPS},
-    view::Pane,
-};
+use crate::stats::{KEPT, MAX_GROUPS, MAX_PORT_GROUPS, Tally};
+use crate::tui::view::Pane;
 
 fn tally(bench: &Bench) -> (u64, u64) {
     let tally = Tally::of(&bench.stats.groups);

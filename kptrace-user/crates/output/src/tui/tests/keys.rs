@@ -1,10 +1,8 @@
 //! What keys do.
 
 use super::{Bench, records::*};
-use crate::tui::{
-    stats::KEPT,
-    view::{Pane, Request},
-};
+use crate::stats::KEPT;
+use crate::tui::view::{Pane, Request};
 
 fn told(bench: &Bench) -> String {
     bench.scene().told.unwrap().id.to_string()

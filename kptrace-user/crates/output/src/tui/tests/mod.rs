@@ -17,10 +17,10 @@ use ratatui::{
 
 use super::{
     scene::Scene,
-    stats::{Snapshot, Stats},
     view::{Request, View},
     widgets,
 };
+use crate::stats::{Snapshot, Stats};
 
 /// The TUI without its terminal, at a fixed time.
 struct Bench {

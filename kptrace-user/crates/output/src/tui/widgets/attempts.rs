@@ -8,9 +8,10 @@ use super::{
     table::{self, Column},
     theme::{self, BAD, FAINT, PLAIN, span},
 };
+use crate::stats::{Fate, Row};
 use crate::{
     story::{handling, time_of_day},
-    tui::{scene::Row, stats::Fate, view::Pane},
+    tui::view::Pane,
 };
 
 pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
@@ -19,9 +20,10 @@ pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
         Column::text("TIME"),
         Column::text("NODE").cut_to(10),
         Column::text("OUTCOME"),
+        Column::number("TOOK").dispensable(1),
         Column::text("CLIENT").cut_to(21),
-        Column::text("DESTINATION").dispensable(2),
-        Column::text("RESULT").cut_to(13).dispensable(1),
+        Column::text("DESTINATION").dispensable(3),
+        Column::text("RESULT").cut_to(13).dispensable(2),
     ];
     let cells = |row: &Row| {
         let report = &row.example;
@@ -35,6 +37,7 @@ pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
             span(time_of_day(report.time), FAINT).into(),
             Line::from_iter(has_many_nodes.then(|| span(&report.node, PLAIN))),
             span(report.headline(), theme::of_fate(Fate::of(report))).into(),
+            theme::time(report.answer_time()),
             span(report.client, PLAIN).into(),
             span(report.destination, PLAIN).into(),
             result.into(),

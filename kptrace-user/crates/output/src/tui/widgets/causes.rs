@@ -7,13 +7,8 @@ use super::{
     table::{self, Column},
     theme::{BAD, FAINT, PLAIN, span},
 };
-use crate::{
-    story::time_of_day,
-    tui::{
-        scene::{Row, Subject},
-        view::Pane,
-    },
-};
+use crate::stats::{Row, Subject};
+use crate::{story::time_of_day, tui::view::Pane};
 
 pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
     let groups = &context.snapshot.groups;

@@ -7,9 +7,9 @@ use super::{
     table::{self, Column},
     theme::{self, BAD, FAINT, GOOD, PLAIN, span},
 };
-use crate::tui::{
-    scene::{Row, Subject, Tally},
-    view::Pane,
+use crate::{
+    stats::{Row, Tally},
+    tui::view::Pane,
 };
 
 pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
@@ -20,11 +20,13 @@ pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
         Column::number("ANSWERED"),
         Column::number("FAILED"),
         Column::number("FAIL%").dispensable(3),
+        Column::number("P50").dispensable(6),
+        Column::number("P99").dispensable(4),
         Column::text("AT FAULT").cut_to(16),
-        Column::text("CAUSE").cut_to(14).dispensable(4),
+        Column::text("CAUSE").cut_to(14).dispensable(5),
     ];
     let cells = |row: &Row| {
-        let pod = row.example.pod.as_ref().filter(|_| matches!(row.subject, Subject::Endpoint(_, Some(_))));
+        let (pod, times) = (row.pod(), row.times(&context.snapshot.groups));
         [
             span(row.subject.name(), PLAIN).into(),
             Line::from_iter(pod.map(|pod| span(&pod.name.name, PLAIN))),
@@ -32,6 +34,8 @@ pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
             theme::count(row.tally.answered, GOOD).into(),
             theme::count(row.tally.failed, BAD.bold()).into(),
             span(failed_share(row.tally), if row.tally.failed > 0 { BAD } else { FAINT }).into(),
+            theme::time(times.percentile(50)),
+            theme::time(times.percentile(99)),
             Line::from_iter(row.culprit(&context.snapshot.groups).map(|culprit| span(culprit.brief(), BAD))),
             Line::from_iter(row.example.cause.as_ref().map(|cause| span(cause.code, BAD))),
         ]

@@ -13,10 +13,7 @@ use super::{
     Context,
     theme::{self, ACCENT, BAD, DOUBT, FAINT, GOOD, PLAIN, STRONG, span},
 };
-use crate::tui::{
-    scene::{self, Tally},
-    stats::{Api, Fate, Snapshot},
-};
+use crate::stats::{self, Api, Fate, Snapshot, Tally};
 
 const GAP: &str = "   ";
 
@@ -61,7 +58,7 @@ pub fn lines(context: Context, width: u16) -> Vec<Line<'static>> {
 
 /// In a cluster, what to go and mend, the worst first and whatever the filter.
 fn culprits(Snapshot { groups, .. }: &Snapshot) -> Option<Line<'static>> {
-    let (rows, mut named) = (scene::causes(groups), BTreeSet::new());
+    let (rows, mut named) = (stats::causes(groups), BTreeSet::new());
     let found = rows.iter().filter_map(|row| Some((row.culprit(groups)?, row.fault(groups)?.code)));
     let words: Vec<_> = found
         .filter(|(culprit, _)| named.insert(*culprit))

@@ -29,9 +29,9 @@ use ratatui::{
 
 use super::{
     scene::Scene,
-    stats::Snapshot,
     view::{Mode, View},
 };
+use crate::stats::Snapshot;
 
 #[derive(Clone, Copy)]
 pub struct Context<'a> {

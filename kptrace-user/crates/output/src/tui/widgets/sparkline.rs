@@ -3,10 +3,7 @@
 use ratatui::text::{Line, Span};
 
 use super::theme::{BAD, FAINT, GOOD};
-use crate::tui::{
-    scene::Row,
-    stats::{BUCKETS, Fate, Snapshot},
-};
+use crate::stats::{BUCKETS, Fate, Row, Snapshot};
 
 const BARS: [&str; 8] = ["▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"];
 

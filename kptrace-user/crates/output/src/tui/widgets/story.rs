@@ -1,7 +1,9 @@
 //! The selected attempt: why it failed, its path hook by hook, the rule, the fix and the evidence.
 
+use std::time::Duration;
+
 use model::{
-    report::{Certainty, Fix, Report},
+    report::{Certainty, Fix, NoteCode, Report},
     text,
 };
 use ratatui::{buffer::Buffer, layout::Rect, text::Span, widgets::Block};
@@ -11,15 +13,16 @@ use super::{
     page::Page,
     theme::{self, ACCENT, BAD, FAINT, GOOD, PLAIN, STRONG, span},
 };
+use crate::stats::Fate;
 use crate::{
-    story::{handling, path_lines, rule_lines, time_of_day},
-    tui::{stats::Fate, view::Mode},
+    story::{handling, path_lines, rule_lines, rule_mark, rule_title, time_of_day},
+    tui::view::Mode,
 };
 
 type Section = fn(&mut Page, &Report);
 
 /// What to do comes before the details, since a small screen shows only the beginning.
-const SECTIONS: [Section; 6] = [why, path, rule, fix, evidence, facts];
+const SECTIONS: [Section; 7] = [why, slowness, fix, path, rule, evidence, facts];
 
 /// Returns how many lines it can scroll.
 pub fn draw(context: Context, frame: Block<'static>, area: Rect, buffer: &mut Buffer) -> usize {
@@ -41,7 +44,7 @@ pub fn draw(context: Context, frame: Block<'static>, area: Rect, buffer: &mut Bu
         page
     };
     let dense = write(false);
-    let page = if dense.height() + SECTIONS.len() - 1 <= frame.inner(area).height.into() { write(true) } else { dense };
+    let page = if dense.height() + SECTIONS.len() - 2 <= frame.inner(area).height.into() { write(true) } else { dense };
     let title = theme::title([
         span(report.headline(), theme::of_fate(Fate::of(report)).bold()),
         span(format!(" {} → {}", report.client, report.destination), STRONG),
@@ -72,6 +75,11 @@ fn why(page: &mut Page, report: &Report) {
     }
 }
 
+fn slowness(page: &mut Page, report: &Report) {
+    let note = report.notes.iter().find(|note| note.code == NoteCode::Slow);
+    note.into_iter().for_each(|note| page.paragraph(label("Slow"), &note.summary, PLAIN));
+}
+
 fn path(page: &mut Page, report: &Report) {
     let (lines, mut labels) = (path_lines(report), labels("Path"));
     let column = lines.iter().map(|line| text::printable(&line.place).chars().count()).max().unwrap_or(0);
@@ -93,13 +101,13 @@ fn path(page: &mut Page, report: &Report) {
 
 fn rule(page: &mut Page, report: &Report) {
     let Some(rule) = &report.rule else { return };
-    page.paragraph(label("Rule"), &format!("{rule}{}", if rule.policy { " policy" } else { "" }), PLAIN);
+    page.paragraph(label("Rule"), &rule_title(report, rule), PLAIN);
     let lines = rule_lines(rule);
     let column = lines.iter().map(|line| line.position.len()).max().unwrap_or(0);
     for line in lines {
         let (mark, style) = match line.has_decided {
-            true => ("▶", if rule.is_translation { STRONG } else { BAD.bold() }),
-            false => (" ", FAINT),
+            true => (rule_mark(report), if rule_mark(report) == '▶' { BAD.bold() } else { PLAIN }),
+            false => (' ', FAINT),
         };
         let position = if column == 0 { String::new() } else { format!("{:>column$} ", line.position) };
         page.paragraph([label(""), vec![span(format!("{mark} {position}"), style)]].concat(), line.text, style);
@@ -120,7 +128,8 @@ fn evidence(page: &mut Page, report: &Report) {
     for (evidence, label) in report.cause.iter().flat_map(|cause| &cause.evidence).zip(labels("Seen")) {
         page.paragraph(label, evidence, PLAIN);
     }
-    report.notes.iter().for_each(|note| page.paragraph(label("Note"), &note.summary, PLAIN));
+    let notes = report.notes.iter().filter(|note| note.code != NoteCode::Slow);
+    notes.for_each(|note| page.paragraph(label("Note"), &note.summary, PLAIN));
 }
 
 fn facts(page: &mut Page, report: &Report) {
@@ -129,7 +138,8 @@ fn facts(page: &mut Page, report: &Report) {
         report.service.as_ref().map(|service| format!("to {service}")),
         Some(text::count(report.udp.map_or(report.syns, |udp| udp.datagrams) as usize, report.protocol.request()))
             .filter(|_| !report.is_without_handshake()),
-        report.reply_microseconds.map(|time| format!("reply after {time} µs")),
+        (report.answer_time().or(report.reply_microseconds.map(Duration::from_micros)))
+            .map(|time| format!("reply after {}", text::time(time))),
         report.listener.as_ref().map(|listener| format!("taken by {listener}")),
     ];
     page.paragraph(label("When"), &facts.into_iter().flatten().collect::<Vec<_>>().join(", "), PLAIN);

@@ -11,7 +11,8 @@ use super::{
     Context,
     theme::{self, ACCENT, FAINT, span},
 };
-use crate::tui::{scene::Row, view::Pane};
+use crate::stats::Row;
+use crate::tui::view::Pane;
 
 const GAP: usize = 2;
 /// The mark of the selected row, and a space.

@@ -10,7 +10,7 @@ use ratatui::{
     widgets::{Block, BorderType, Borders, Padding, Widget},
 };
 
-use crate::tui::stats::Fate;
+use crate::stats::Fate;
 
 pub const PLAIN: Style = Style::new();
 pub const STRONG: Style = Style::new().bold();
@@ -67,4 +67,8 @@ pub fn put(line: &Line, area: Rect, buffer: &mut Buffer) {
     {
         cell.set_symbol("…");
     }
+}
+
+pub fn time(time: Option<std::time::Duration>) -> Line<'static> {
+    Line::from_iter(time.map(|time| span(model::text::time(time), PLAIN)))
 }

@@ -70,8 +70,9 @@ impl Timeline {
 }
 
 impl History {
-    pub fn add(&mut self, bucket: i64) {
-        *self.0.entry(bucket).or_default() += 1;
+    pub fn add(&mut self, bucket: i64, attempts: i64) {
+        let count = self.0.entry(bucket).or_default();
+        *count = count.saturating_add_signed(attempts);
         if self.0.len() > BUCKETS {
             self.0.pop_first();
         }

@@ -1,10 +1,12 @@
 //! Attempts that went the same way. Every count on the screen is a sum of these groups.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use model::{
     culprit::{Culprit, Peer},
     facts::ObjectName,
+    histogram::Histogram,
     net::Address,
     report::{CauseCode, Report},
 };
@@ -17,6 +19,8 @@ pub struct Group {
     /// Zero if revisions have moved all its attempts elsewhere.
     pub attempts: u64,
     pub history: History,
+    pub times: Histogram,
+    pub first_time: Timestamp,
     pub latest: Arc<Report>,
 }
 
@@ -60,17 +64,27 @@ pub struct Fault {
 
 impl Group {
     pub fn new(key: Key, latest: Arc<Report>) -> Self {
-        Self { key, attempts: 0, history: History::default(), latest }
+        Self {
+            key,
+            attempts: 0,
+            history: History::default(),
+            times: Histogram::default(),
+            first_time: latest.time,
+            latest,
+        }
     }
 
     pub fn count(&mut self, report: &Arc<Report>, bucket: i64) {
         self.attempts += 1;
-        self.history.add(bucket);
+        self.history.add(bucket, 1);
+        report.answer_time().into_iter().for_each(|time| self.times.add(time));
+        self.first_time = self.first_time.min(report.time);
         self.latest = report.clone();
     }
 
-    pub fn take_back(&mut self, bucket: i64) {
-        self.attempts -= 1;
+    pub fn take_back(&mut self, bucket: i64, took: Option<Duration>) {
+        self.attempts = self.attempts.saturating_sub(1);
+        took.into_iter().for_each(|time| self.times.take_back(time));
         self.history.take_back(bucket);
     }
 }

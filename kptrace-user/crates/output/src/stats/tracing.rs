@@ -12,6 +12,8 @@ pub struct Tracing {
     /// Those that are not being traced, or are slow.
     pub missing: BTreeMap<SmolStr, NodeProblem>,
     pub setup: Option<Setup>,
+    /// Each node's, as it started.
+    pub setups: BTreeMap<SmolStr, Setup>,
     pub api: Api,
     /// Where knowledge of Services comes from now, in words.
     pub services: String,
@@ -39,6 +41,7 @@ impl Tracing {
             StatusEvent::Start(setup) => {
                 self.api = if setup.services.starts_with(API_SERVER) { Api::Used } else { Api::Unused };
                 self.services = setup.services.clone();
+                self.setups.insert(status.node, setup.clone());
                 self.setup = Some(setup);
             }
             StatusEvent::ApiLost { reason } => {

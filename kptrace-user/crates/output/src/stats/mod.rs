@@ -2,22 +2,22 @@
 
 mod group;
 mod history;
+mod rows;
 mod tracing;
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use foldhash::HashMap;
 use jiff::Timestamp;
 use model::{
     culprit::{self, Answer, Failure},
-    report::{Record, Report},
+    report::{Record, Repeats, Report},
 };
 use smol_str::SmolStr;
 
 pub use group::{Fate, Fault, Group, Key, Target};
 pub use history::{BUCKETS, Timeline};
+pub use rows::{Row, Subject, Tally, causes, endpoints, services};
 pub use tracing::{Api, Tracing};
 
 /// So many failed attempts are kept, and so many others, so that healthy traffic flushes no failure.
@@ -33,7 +33,7 @@ pub struct Stats {
     pub is_complete: bool,
     pub tracing: Tracing,
     pub groups: Vec<Group>,
-    timeline: Timeline,
+    pub timeline: Timeline,
     indices: HashMap<Key, usize>,
     port_groups: usize,
     /// Where each open attempt is counted, so that a revision can take it back.
@@ -48,6 +48,7 @@ struct Place {
     number: u64,
     group: usize,
     time: Timestamp,
+    took: Option<Duration>,
 }
 
 #[derive(Clone)]
@@ -76,9 +77,9 @@ impl Stats {
             tracing: Tracing::default(),
             groups: Vec::new(),
             timeline: Timeline::new(is_replay),
-            indices: HashMap::new(),
+            indices: HashMap::default(),
             port_groups: 0,
-            open: HashMap::new(),
+            open: HashMap::default(),
             failed: BTreeMap::new(),
             others: BTreeMap::new(),
             attempts: 0,
@@ -89,6 +90,14 @@ impl Stats {
         match record {
             Record::Attempt(report) => self.count(report),
             Record::Closed(report) => self.close(report),
+            Record::Repeats(Repeats { time, example, attempts, times }) => {
+                self.advance(time);
+                let index = self.group_for(&example);
+                let group = &mut self.groups[index];
+                group.attempts = group.attempts.saturating_add_signed(attempts);
+                group.history.add(self.timeline.bucket(time), attempts);
+                group.times.merge(&times);
+            }
             Record::Status(status) => {
                 self.advance(status.time);
                 self.tracing.add(status);
@@ -141,7 +150,7 @@ impl Stats {
         if self.open.len() >= MAX_OPEN {
             self.open.retain(|_, place| self.attempts - place.number < MAX_OPEN as u64 / 2);
         }
-        self.open.insert(report.id.clone(), Place { number, group, time: report.time });
+        self.open.insert(report.id.clone(), Place { number, group, time: report.time, took: report.answer_time() });
         let kept = if report.cause.is_some() { &mut self.failed } else { &mut self.others };
         kept.insert(number, Attempt { number, group, report });
         if kept.len() > KEPT {
@@ -152,7 +161,7 @@ impl Stats {
     /// Returns the attempt's number.
     fn take_back(&mut self, place: Place, id: &str) -> u64 {
         let group = &mut self.groups[place.group];
-        group.take_back(self.timeline.bucket(place.time));
+        group.take_back(self.timeline.bucket(place.time), place.took);
         let kept = if group.key.fault.is_some() { &mut self.failed } else { &mut self.others };
         kept.remove(&place.number);
         if group.latest.id == id

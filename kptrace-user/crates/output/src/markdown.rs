@@ -9,7 +9,7 @@ use std::{
 
 use model::{
     report::{Certainty, Report},
-    text::printable,
+    text::{self, printable},
 };
 
 use crate::story;
@@ -26,7 +26,7 @@ pub fn save(report: &Report, directory: &Path) -> io::Result<PathBuf> {
         match File::options().write(true).create_new(true).mode(0o600).open(&path) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             created => {
-                created?.write_all(document(report).as_bytes()).inspect_err(|_| _ = fs::remove_file(&path))?;
+                created?.write_all(document(report, 1).as_bytes()).inspect_err(|_| _ = fs::remove_file(&path))?;
                 return Ok(path);
             }
         }
@@ -34,29 +34,36 @@ pub fn save(report: &Report, directory: &Path) -> io::Result<PathBuf> {
     Err(io::ErrorKind::AlreadyExists.into())
 }
 
-pub fn document(report: &Report) -> String {
+/// `level` is that of its title.
+pub fn document(report: &Report, level: usize) -> String {
+    let (top, sub) = ("#".repeat(level), "#".repeat(level + 1));
     let title = format!("{} on {}: {} → {}", report.headline(), report.route(), report.client, report.destination);
-    let mut parts = vec![format!("# {}", escape(&title)), facts(report)];
+    let mut parts = vec![format!("{top} {}", escape(&title)), facts(report)];
     if let Some(cause) = &report.cause {
         let certainty = if cause.certainty == Certainty::Inferred { "inferred" } else { "observed" };
-        parts.push(format!("## Why\n\n{} (`{}`, {certainty})", escape(&cause.summary), cause.code));
-        parts.extend(bullets("Evidence", cause.evidence.iter()));
+        parts.push(format!("{sub} Why\n\n{} (`{}`, {certainty})", escape(&cause.summary), cause.code));
+        parts.extend(bullets(&sub, "Evidence", cause.evidence.iter()));
     }
     let path = story::path_lines(report).into_iter().map(|line| {
         format!("{} {:16} {}", if line.is_failure { '✗' } else { ' ' }, line.place, line.what).trim_end().to_owned()
     });
-    parts.push(format!("## Path\n\n{}", fenced("text", path)));
+    parts.push(format!("{sub} Path\n\n{}", fenced("text", path)));
     if let Some(rule) = &report.rule {
-        parts.push(format!("## Rule\n\n{}", escape(&rule.to_string())));
+        parts.push(format!("{sub} Rule\n\n{}", escape(&story::rule_title(report, rule))));
         let lines = story::rule_lines(rule);
         let line = |line: &story::RuleLine| {
-            format!("{} {:>3} {}", if line.has_decided { '▶' } else { ' ' }, line.position, line.text)
+            format!(
+                "{} {:>3} {}",
+                if line.has_decided { story::rule_mark(report) } else { ' ' },
+                line.position,
+                line.text
+            )
         };
         parts.extend((!lines.is_empty()).then(|| fenced("text", lines.iter().map(line))));
     }
-    parts.extend(bullets("Notes", report.notes.iter().map(|note| &note.summary)));
+    parts.extend(bullets(&sub, "Notes", report.notes.iter().map(|note| &note.summary)));
     if let Some(fix) = report.cause.as_ref().map(|cause| &cause.fix) {
-        parts.push(format!("## Fix\n\n{}", escape(&fix.summary)));
+        parts.push(format!("{sub} Fix\n\n{}", escape(&fix.summary)));
         parts.extend(fix.command.clone().map(|command| fenced("sh", [command])));
         parts.extend(fix.persistence.as_deref().map(escape));
         parts.extend(fix.undo.clone().map(|undo| format!("To undo it:\n\n{}", fenced("sh", [undo]))));
@@ -69,6 +76,7 @@ fn facts(report: &Report) -> String {
         ("Time", Some(format!("{:.3}", report.time))),
         ("Service", report.service.as_ref().map(ToString::to_string)),
         ("Handling", Some(story::handling(report))),
+        ("Answered after", report.answer_time().map(text::time)),
         ("SYNs", report.udp.is_none().then(|| report.syns.to_string())),
         ("UDP datagrams", report.udp.map(|udp| udp.datagrams.to_string())),
         ("Attempt", Some(report.id.to_string())),
@@ -77,9 +85,9 @@ fn facts(report: &Report) -> String {
     lines.collect::<Vec<_>>().join("\n")
 }
 
-fn bullets<'a>(title: &str, items: impl Iterator<Item = &'a String>) -> Option<String> {
+fn bullets<'a>(sub: &str, title: &str, items: impl Iterator<Item = &'a String>) -> Option<String> {
     let list: String = items.map(|item| format!("\n- {}", escape(item))).collect();
-    (!list.is_empty()).then(|| format!("## {title}\n{list}"))
+    (!list.is_empty()).then(|| format!("{sub} {title}\n{list}"))
 }
 
 /// A code block whose fence is longer than any that its lines hold.
@@ -91,7 +99,7 @@ fn fenced(language: &str, lines: impl IntoIterator<Item = String>) -> String {
 }
 
 /// One line in which nothing is emphasis, HTML, a link or the start of a block.
-fn escape(text: &str) -> String {
+pub fn escape(text: &str) -> String {
     let (text, mut escaped) = (printable(text), String::new());
     let text = text.trim();
     for (index, character) in text.char_indices() {
