@@ -57,7 +57,12 @@ pub fn kpt_sent(context: BtfTracePointContext) -> i32 {
     let buffer = Buffer(context.arg(0));
     // Without netfilter programs, this is where a local SYN is first seen.
     let opening = if buffer.is_locally_made() && buffer.is_on_node() { Opening::AfterNat } else { Opening::Never };
-    if opening == Opening::Never && gate::is_idle() && !(follow::has_connections() && buffer.is_on_node()) {
+    let may_be_of_connection = || {
+        follow::has_connections()
+            && (!buffer.is_established() || follow::may_select(buffer.original_port()))
+            && buffer.is_on_node()
+    };
+    if opening == Opening::Never && gate::is_idle() && !may_be_of_connection() {
         return 0;
     }
     if let Some(headers) = buffer.headers() {

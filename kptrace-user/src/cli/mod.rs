@@ -31,7 +31,7 @@ use self::elsewhere::{Errand, OnNodes, Place};
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// Say more on stderr; -vv adds the kernel side's messages
+    /// Say more on stderr; -vv adds every packet event
     #[arg(short, long, action = ArgAction::Count, global = true, help_heading = "Options")]
     verbose: u8,
 }

@@ -15,9 +15,9 @@ use super::{selection::SelectionFlags, values};
 
 #[derive(clap::Args)]
 #[command(mut_arg("selector", |flag| flag.hide(true)))]
-#[command(mut_arg("namespace", |flag| flag.help("Every Service of this namespace, or where the other names are")))]
+#[command(mut_arg("namespace", |flag| flag.help("The namespace of the names in other flags. By itself, it selects all its Services")))]
 pub struct Replay {
-    /// Recordings made with `watch --write`, in which each attempt is joined across nodes; - is standard input
+    /// Recordings made with `watch --write`; - is standard input. Give one from each node to follow attempts across them
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
     #[command(flatten)]

@@ -25,13 +25,13 @@ pub struct SelectionFlags {
     /// A Service's NodePorts, addresses and endpoints; repeatable
     #[arg(short, long, value_name = "[NS/]NAME", value_delimiter = ',')]
     pub service: Vec<Name>,
-    /// Every Service of this namespace, or where the other names are [default for a bare name: the context's]
+    /// The namespace of the names in other flags [default: the context's]. By itself, it selects all its Services
     #[arg(short, long, value_name = "NS", value_parser = manifest::namespace)]
     pub namespace: Option<String>,
-    /// Only from this pod, or from a workload's as in deploy/front; alone, to any port; repeatable
+    /// Only from this pod, or from a workload such as deploy/front; repeatable. By itself, to any port
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub from_pod: Vec<Name>,
-    /// Only to this pod or a workload's, directly or through a Service; repeatable
+    /// Only to this pod or workload, directly or through a Service; repeatable
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub to_pod: Vec<Name>,
     /// Only from or to the pods with these labels, such as app=web
@@ -43,7 +43,7 @@ pub struct SelectionFlags {
     /// Not from these clients, such as a load balancer's health checks
     #[arg(long, value_name = "CIDR", value_parser = values::network, value_delimiter = ',')]
     pub not_from: Vec<IpNet>,
-    /// Only to these addresses; alone, on any port
+    /// Only to these addresses. By itself, on any port
     #[arg(long, value_name = "CIDR", value_parser = values::network, value_delimiter = ',')]
     pub to: Vec<IpNet>,
 }

@@ -43,7 +43,7 @@ pub struct Why {
     /// Also send each endpoint padded ICMP echoes, to find an MTU black hole
     #[arg(long)]
     mtu: bool,
-    /// Where the names are [default: the context's]
+    /// The namespace of the source and the target [default: the context's]
     #[arg(short, long, value_name = "NS", value_parser = manifest::namespace, requires = "source")]
     namespace: Option<String>,
     // The kernel gives up on a neighbour after three seconds, and only then names that cause.

@@ -9,13 +9,13 @@ pub struct Evidence {
     /// Never add an nftables table, not even by the TUI's key
     #[arg(long)]
     pub read_only: bool,
-    /// Add nothing to netfilter, not even programs. Costs the least; a report's path then has no hooks
+    /// Add nothing to netfilter, not even programs. This costs the least, but a path then has no steps such as PREROUTING
     #[arg(long, conflicts_with_all = ["force_hooks", "force_rule_trace"])]
     pub no_hooks: bool,
-    /// Use netfilter's hooks although a program reads an NFQUEUE. After kill -9, its waiting packets are dropped
+    /// Use netfilter's hooks even while a program reads an NFQUEUE. If kptrace is killed, the queued packets are dropped
     #[arg(long)]
     pub force_hooks: bool,
-    /// As --trace-rules, although the kernel could warn, or log each traced packet
+    /// Trace rules even where that could make the kernel warn, or log each traced packet
     #[arg(long, conflicts_with = "read_only")]
     pub force_rule_trace: bool,
 }
