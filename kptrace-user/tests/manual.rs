@@ -11,9 +11,14 @@ const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const COMMANDS: [&str; 9] =
     ["why", "watch", "replay", "explain", "ports", "check", "manifest", "doctor", "completions"];
 /// Other programs' flags that the pages name by themselves.
-const OTHER_FLAGS: &str = "@@FLAGS@@";
+const OTHER_FLAGS: &str =
+    "--ctorigdstport --dport --iptables-localhost-nodeports --kubelets --permanent --random-fully --symptom --url";
 /// What looks like a cause's code, and is something else.
-const OTHER_WORDS: &str = "@@WORDS@@";
+const OTHER_WORDS: &str = "apt-get bridge-nf-call-iptables current-context ebtables-legacy firewall-cmd iptables-save kube-dns
+    kube-system kubectl-kptrace proxy-url kptrace-ebpf kptrace-user silent-master firewalld-iptables block-list drop-report
+    drop-functions drop-reasons leftover-table rule-text rule-trace port-unreachable
+    node-port health-check-node-port host-port kube-proxy-metrics kube-proxy-health service-port target-port port-shared
+    ephemeral-overlap fact-changes udp-fact kptrace-recording kptrace-cluster-recording kptrace-flight-recording";
 
 fn pages() -> Vec<(PathBuf, String)> {
     let files =

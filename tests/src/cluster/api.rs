@@ -8,8 +8,9 @@ use crate::{host::Host, wait};
 
 pub(super) const PORT: u16 = 8001;
 
-/// The namespaces that exist without anyone making them, and so the ones that the lab uses.
-const NAMESPACES: [&str; 3] = ["default", "kube-system", "shop"];
+/// The manual's examples have this namespace. It is made when it is first used.
+const SHOP: &str = "shop";
+const NAMESPACES: [&str; 3] = ["default", "kube-system", SHOP];
 const LABEL: &str = "kptrace-lab";
 
 #[derive(Clone, Copy)]
@@ -51,16 +52,24 @@ impl Api {
         if !NAMESPACES.contains(&namespace) {
             bail!("the lab has only the namespaces {NAMESPACES:?}, not {namespace}");
         }
+        if namespace == SHOP {
+            let shop = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": SHOP}});
+            self.apply_at(&format!("/api/v1/namespaces/{SHOP}"), &shop)?;
+        }
         let path = format!("{}/{name}", kind.collection(namespace));
-        let apply = request(Method::Patch, &format!("{path}?fieldManager=lab&force=true"))
-            .with_header("Content-Type", "application/apply-patch+yaml");
-        self.send(apply.with_body(object.to_string()))?;
+        self.apply_at(&path, &object)?;
         if let Some(status) = status {
             let patch = request(Method::Patch, &format!("{path}/status"))
                 .with_header("Content-Type", "application/merge-patch+json");
             self.send(patch.with_body(json!({"status": status}).to_string()))?;
         }
         Ok(())
+    }
+
+    fn apply_at(&self, path: &str, object: &Value) -> Result<()> {
+        let apply = request(Method::Patch, &format!("{path}?fieldManager=lab&force=true"))
+            .with_header("Content-Type", "application/apply-patch+yaml");
+        self.send(apply.with_body(object.to_string()))
     }
 
     pub(super) fn delete_everything(&self) -> Result<()> {

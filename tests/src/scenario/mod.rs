@@ -218,6 +218,8 @@ impl Scenario {
         let (node, command) = (lab.node(self.watch.on), fix["command"].as_str().context("the fix has no command")?);
         let works = Sees::greeting(if self.connect.udp.is_some() { dns::POD } else { DASHBOARD });
         node.sh(command).context("the fix failed")?;
+        // A lookup that has sent its last ARP request would fail the next connection too.
+        node.sh("ip neighbour flush nud incomplete")?;
         self.connect.expect(lab, &works).with_context(|| format!("`{command}` did not fix it"))?;
         self.after_fix
             .iter()

@@ -119,13 +119,15 @@ fn the_reader_leaves() -> Result<()> {
 fn the_disk_fills() -> Result<()> {
     const KNOCKS: u64 = 100;
     let host = lone_host()?;
-    host.sh("for disk in ~/one ~/two; do mkdir $disk; mount -t tmpfs -o size=16k small $disk; done")?;
+    host.sh("mkdir ~/one ~/two; mount -t tmpfs -o size=16k small ~/one; mount -t tmpfs -o size=1m small ~/two")?;
     let mut printing = watch_in_shell(&host, "--output json > ~/one/output.json")?;
     printing.wait_for_stderr(READY)?;
     let mut recording = Watch::start(&host, &with_port(&["--no-api", "--write", "/run/lab/two/watch.kpt"]))?;
-    // A burst alone may fill the disk with one batch of events, of which a replay can judge none.
+    let replay = || Output::of(&watch::replay(&host, &["/run/lab/two/watch.kpt", "--output", "json"])?);
     knock(&host, 1)?;
     recording.wait_until(|output| output.only_attempt().map(drop))?;
+    wait::until("the attempt to be on the disk", || Ok(replay().ok().filter(|it| !it.attempts().is_empty())))?;
+    host.sh("! cat /dev/zero > ~/two/filler")?;
     knock(&host, KNOCKS - 1)?;
     let is_told = |process: &Process| process.stderr_text().contains("No space left on device");
     ensure!(printing.wait()?.code() == Some(1) && is_told(&printing), "{}", printing.log());
@@ -142,7 +144,7 @@ fn the_disk_fills() -> Result<()> {
     output.require_schema()?;
     ensure!(output.records.iter().any(|record| record["observations"].as_u64() > Some(0)), "the loss is not counted");
 
-    let replayed = Output::of(&watch::replay(&host, &["/run/lab/two/watch.kpt", "--output", "json"])?)?;
+    let replayed = replay()?;
     ensure!(!replayed.attempts().is_empty(), "nothing before the cut was replayed");
     require_one_warning(&replayed, "cut short")
 }

@@ -32,9 +32,9 @@ fn explains_the_silent_master() -> Result<()> {
     ])?;
 
     lab.connect(Node::Master1.node_port(), &Sees::Timeout)?;
-    terminal.wait_for(&["kube-system/kubernetes-dashboard", "Failed 1", "KUBE-FORWARD", "✗ FORWARD", "Fix"])?;
+    terminal.wait_for(&["kube-system/kubernetes-dashboard", "Failed 1", "KUBE-FORWARD", "Fix"])?;
     terminal.tmux("resize-window -x 200 -y 50")?;
-    terminal.wait_for(&["ENDPOINT", "CLIENT", "▶ -P FORWARD DROP", "Undo"])?;
+    terminal.wait_for(&["ENDPOINT", "CLIENT", "✗ FORWARD", "▶ -P FORWARD DROP", "Undo"])?;
 
     terminal.tmux("send-keys s")?;
     terminal.wait_for(&["Saved kptrace-"])?;

@@ -20,10 +20,10 @@ pub fn draw(context: Context, area: Rect, buffer: &mut Buffer) {
         Column::text("TIME"),
         Column::text("NODE").cut_to(10),
         Column::text("OUTCOME"),
-        Column::number("TOOK").dispensable(1),
+        Column::number("TOOK").dispensable(2),
         Column::text("CLIENT").cut_to(21),
         Column::text("DESTINATION").dispensable(3),
-        Column::text("RESULT").cut_to(13).dispensable(2),
+        Column::text("RESULT").cut_to(13).dispensable(1),
     ];
     let cells = |row: &Row| {
         let report = &row.example;
