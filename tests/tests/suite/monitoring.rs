@@ -93,7 +93,9 @@ fn query(lab: &Lab, expression: &str) -> Result<Vec<Value>> {
     let request = minreq::get("http://127.0.0.1:9090/api/v1/query").with_param("query", expression);
     // It refuses connections, and then answers 404 and 503, until it has started.
     let response = lab.client().in_network(|| Ok(request.with_timeout(wait::PATIENCE.as_secs()).send().ok()))?;
-    let Some(response) = response.filter(|response| ![404, 503].contains(&response.status_code)) else { return Ok(Vec::new()) };
+    let Some(response) = response.filter(|response| ![404, 503].contains(&response.status_code)) else {
+        return Ok(Vec::new());
+    };
     let answer: Value = serde_json::from_slice(response.as_bytes())?;
     answer["data"]["result"].as_array().cloned().with_context(|| format!("{expression} gave {answer}"))
 }
