@@ -9,6 +9,7 @@ mod keys;
 mod merge;
 mod overhead;
 mod ports;
+mod recordings;
 mod scale;
 mod soak;
 mod start;
@@ -22,7 +23,7 @@ use anyhow::{Result, ensure};
 
 type Benchmark = (&'static str, fn() -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 15] = [
+const BENCHMARKS: [Benchmark; 16] = [
     ("start", start::run),
     ("drop-report", drop_report::run),
     ("overhead", overhead::run),
@@ -32,6 +33,7 @@ const BENCHMARKS: [Benchmark; 15] = [
     ("flood", flood::run),
     ("udp", udp::run),
     ("established", overhead::established::run),
+    ("recordings", recordings::run),
     ("keys", keys::run),
     ("explain", explain::run),
     ("ports", ports::run),

@@ -21,7 +21,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::tools::{Spread, Stream, builds, cpu_time, forget_closed_connections};
 
-const NODE_PORT: u16 = 30100;
+pub const NODE_PORT: u16 = 30100;
 const CONNECTIONS: u32 = 20_000;
 const A_SECOND: u32 = 5000;
 const SAMPLES: usize = 3;
@@ -58,7 +58,7 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-fn serve(lab: &mut Lab) -> Result<Vec<Acceptor>> {
+pub fn serve(lab: &mut Lab) -> Result<Vec<Acceptor>> {
     let name = |node: Node| format!("busy{}", node.number());
     for node in Node::ALL {
         lab.apply_pod(Pod { name: name(node), app: "busy".into(), node, serves: false, ..Pod::default() })?;
