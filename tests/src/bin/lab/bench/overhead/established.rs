@@ -18,6 +18,8 @@ use crate::bench::tools::Echo;
 
 const SAMPLES: usize = 5;
 const ROUNDS: usize = 3;
+/// Both use connections that are open already. The diagnosis of a new one would be charged to them too.
+const WORKS: [Work; 2] = [Work::PingPong, Work::Bulk];
 /// The first fits, and the second is past the limit.
 const OPEN: [usize; 2] = [100_000, 140_000];
 
@@ -30,6 +32,7 @@ pub fn run() -> Result<()> {
 fn time() -> Result<()> {
     let mut lab = Lab::start(Mode::IptablesNft)?;
     let routes: Vec<_> = Route::all(&mut lab)?.into_iter().skip(2).collect();
+    let mut streams = super::connect(&routes)?;
     let (own, selected) = (watch::binary()?.display().to_string(), [0, 1].map(|it| Echo::NODE_PORT + it));
     let watch =
         |binary: &str, ports: &str| format!("{binary} watch --no-hooks --failures --output json --port {ports}");
@@ -42,20 +45,20 @@ fn time() -> Result<()> {
         ("Not selected", watch(&own, "9")),
     ];
     tracers.extend(env::var("KPTRACE_BEFORE").map(|before| ("Not selected, the other build", watch(&before, "9"))));
-    let mut added = vec![vec![Vec::new(); routes.len() * Work::ALL.len()]; tracers.len()];
+    let mut added = vec![vec![Vec::new(); routes.len() * WORKS.len()]; tracers.len()];
     for _ in 0..SAMPLES {
         let (mut untraced, mut traced) = (Fastest::default(), vec![Fastest::default(); tracers.len()]);
         for _ in 0..ROUNDS {
-            untraced.lower_to(costs(&routes, None)?);
+            untraced.lower_to(costs(&routes, &mut streams, &WORKS, None)?);
             for ((_, command), fastest) in tracers.iter().zip(&mut traced) {
-                fastest.lower_to(costs(&routes, Some(&start(&lab, command)?))?);
+                fastest.lower_to(costs(&routes, &mut streams, &WORKS, Some(&start(&lab, command)?))?);
                 thread::sleep(Duration::from_millis(100));
             }
         }
         super::add_sample(&mut added, traced, &untraced);
     }
     println!("Percent of processor time added, median of {SAMPLES} (quartiles)");
-    super::print(&routes, tracers.iter().map(|(name, _)| name.to_string()).collect(), &added);
+    super::print(&routes, &WORKS, tracers.iter().map(|(name, _)| name.to_string()).collect(), &added);
     Ok(())
 }
 

@@ -54,19 +54,20 @@ impl Fastest {
 pub fn run() -> Result<()> {
     let mut lab = Lab::start(Mode::IptablesNft)?;
     let routes = Route::all(&mut lab)?;
+    let mut streams = connect(&routes)?;
     let mut added = vec![vec![Vec::new(); routes.len() * Work::ALL.len()]; Tracer::ALL.len()];
     for _ in 0..SAMPLES {
         let (mut untraced, mut traced) = (Fastest::default(), vec![Fastest::default(); Tracer::ALL.len()]);
         for _ in 0..ROUNDS {
-            untraced.lower_to(costs(&routes, None)?);
+            untraced.lower_to(costs(&routes, &mut streams, &Work::ALL, None)?);
             for (tracer, fastest) in Tracer::ALL.iter().zip(&mut traced) {
-                fastest.lower_to(tracer.during(&lab, |process| costs(&routes, process))?);
+                fastest.lower_to(tracer.during(&lab, |process| costs(&routes, &mut streams, &Work::ALL, process))?);
             }
         }
         add_sample(&mut added, traced, &untraced);
     }
     println!("Percent of processor time added, median of {SAMPLES} (quartiles)");
-    print(&routes, Tracer::ALL.map(Tracer::name).into(), &added);
+    print(&routes, &Work::ALL, Tracer::ALL.map(Tracer::name).into(), &added);
     Ok(())
 }
 
@@ -79,30 +80,41 @@ fn add_sample(added: &mut [Vec<Vec<f64>>], traced: Vec<Fastest>, untraced: &Fast
     }
 }
 
-fn print(routes: &[Route], tracers: Vec<String>, added: &[Vec<Vec<f64>>]) {
+fn print(routes: &[Route], works: &[Work], tracers: Vec<String>, added: &[Vec<Vec<f64>>]) {
     for (index, route) in routes.iter().enumerate() {
-        println!("\n| {} | {} |\n|---|---|---|---|", route.name, Work::ALL.map(Work::name).join(" | "));
+        let names: Vec<_> = works.iter().map(|work| work.name()).collect();
+        println!("\n| {} | {} |\n|---|{}", route.name, names.join(" | "), "---|".repeat(works.len()));
         for (tracer, samples) in tracers.iter().zip(added) {
-            let own = &samples[index * Work::ALL.len()..][..Work::ALL.len()];
+            let own = &samples[index * works.len()..][..works.len()];
             let cells: Vec<_> = own.iter().map(|samples| Spread::of(samples.clone()).to_string()).collect();
             println!("| {tracer} | {} |", cells.join(" | "));
         }
     }
 }
 
-/// The seconds for a batch of each work on each route, with a share of what the tracer's process uses.
-fn costs(routes: &[Route], tracer: Option<&Process>) -> Result<Vec<f64>> {
-    let mut streams =
+/// The client's and the server's end of a connection on each route.
+fn connect(routes: &[Route]) -> Result<Vec<(TcpStream, TcpStream)>> {
+    let streams =
         routes.iter().map(|route| route.client.in_network(|| route.echo.connect())).collect::<Result<Vec<_>>>()?;
     streams.iter().try_for_each(|(client, _)| client.set_nodelay(true))?;
-    let mut fastest = vec![[Duration::MAX; Work::ALL.len()]; routes.len()];
+    Ok(streams)
+}
+
+/// The seconds for a batch of each work on each route, with a share of what the tracer's process uses.
+fn costs(
+    routes: &[Route],
+    streams: &mut [(TcpStream, TcpStream)],
+    works: &[Work],
+    tracer: Option<&Process>,
+) -> Result<Vec<f64>> {
+    let mut fastest = vec![vec![Duration::MAX; works.len()]; routes.len()];
     let used = || tracer.map_or(Ok(Duration::ZERO), cpu_time);
     let (used_before, started) = (used()?, Instant::now());
     for _ in 0..TURNS {
-        for ((route, (client, server)), fastest) in routes.iter().zip(&mut streams).zip(&mut fastest) {
+        for ((route, (client, server)), fastest) in routes.iter().zip(&mut *streams).zip(&mut fastest) {
             route.client.in_network(|| {
                 stay_on_one_processor()?;
-                for (work, fastest) in Work::ALL.into_iter().zip(fastest) {
+                for (work, fastest) in works.iter().zip(fastest) {
                     for _ in 0..BATCHES {
                         *fastest = work.time_batch(route, client, server)?.min(*fastest);
                     }
