@@ -200,12 +200,12 @@ impl Tracer {
         let traced = self.rules.as_mut().map(|rules| rules.read(started)).transpose();
         let traced = traced.context("cannot read the rule trace")?.unwrap_or_default();
         let (mut count, mut read_up_to) = (0, started);
-        while let Some((time, input)) = self.probes.read() {
+        while let Some((time, input)) = self.probes.read()? {
             give(input);
             count += 1;
             if count == BATCH {
                 read_up_to = time.min(started);
-                self.probes.drain_ring();
+                self.probes.drain_ring()?;
                 break;
             }
         }

@@ -1,16 +1,10 @@
 //! Answers the engine's questions about the node on threads of their own, so that tracing never
 //! waits for netlink, `/proc` or another program.
 
-use std::{
-    io,
-    sync::{
-        Arc,
-        mpsc::{self, Receiver, RecvTimeoutError},
-    },
-    thread,
-    time::Duration,
-};
+use std::{io, sync::Arc, thread, time::Duration};
 
+// The standard library's bounded channel would take the memory for a full queue at once.
+use flume::{Receiver, RecvTimeoutError, Sender};
 use linux::{
     facts::Reader,
     rulebook::{legacy, pace},
@@ -25,13 +19,13 @@ use crate::commands::watch::Event;
 const QUEUE: usize = 8192;
 
 pub struct Lookups {
-    quick: mpsc::SyncSender<Need>,
-    slow: mpsc::SyncSender<Need>,
-    rules: mpsc::SyncSender<Need>,
-    printing: mpsc::SyncSender<Need>,
-    verdicts: mpsc::SyncSender<Need>,
-    translations: mpsc::SyncSender<Need>,
-    counters: mpsc::SyncSender<Need>,
+    quick: Sender<Need>,
+    slow: Sender<Need>,
+    rules: Sender<Need>,
+    printing: Sender<Need>,
+    verdicts: Sender<Need>,
+    translations: Sender<Need>,
+    counters: Sender<Need>,
 }
 
 impl Lookups {
@@ -39,7 +33,7 @@ impl Lookups {
     pub fn start(events: &Events, has_counted: oneshot::Sender<()>) -> io::Result<Self> {
         let cache = Arc::default();
         let spawn = |name: &str, has_counted| {
-            let (sender, needs) = mpsc::sync_channel(QUEUE);
+            let (sender, needs) = flume::bounded(QUEUE);
             let (events, reader) = (events.clone(), Reader::sharing(Arc::clone(&cache)));
             thread::Builder::new()
                 .name(name.into())

@@ -48,6 +48,8 @@ const REPLY_QUIET: Duration = Duration::from_millis(50);
 const MAX_QUIET: Duration = Duration::from_secs(130);
 /// Past this many held observations, attempts are evicted: they close early, and little of them is kept.
 const MAX_OBSERVATIONS: usize = 32_000;
+/// So are the oldest failures past this many, whose reports take more memory than the events of a single SYN.
+const MAX_FAILURES: usize = 2200;
 
 pub struct Engine {
     start: Start,
@@ -62,6 +64,8 @@ pub struct Engine {
     /// Attempts that wait for facts.
     waiting: BTreeSet<AttemptId>,
     has_new_facts: bool,
+    /// How many failures have been reported since the open ones were last counted.
+    new_failures: usize,
     store: Store,
     losses: Losses,
     /// The kernel selects more than these, since it cannot know which pod a SYN will be sent to.
@@ -117,6 +121,7 @@ impl Engine {
             timers: BinaryHeap::new(),
             waiting: BTreeSet::new(),
             has_new_facts: false,
+            new_failures: 0,
             store: Store::new(start.namespace),
             losses: Losses::default(),
             pods: Vec::new(),
@@ -284,6 +289,7 @@ impl Engine {
             self.schedule(id);
         }
         self.review_connections();
+        self.evict_old_failures();
         self.make_room();
         self.flows.close_due(now, &mut self.records);
         self.needs.extend(self.store.take_renewals());
@@ -366,6 +372,7 @@ impl Engine {
                 if progress.report.as_ref().is_some_and(|earlier| earlier.tells_same_story(&report)) {
                     return;
                 }
+                self.new_failures += usize::from(report.cause.is_some());
                 let report: &Arc<Report> = progress.report.insert(report.into());
                 if is_udp {
                     let closed_early = self.flows.add(id, attempt, report, &mut self.records);
@@ -407,6 +414,19 @@ impl Engine {
         Some(result)
     }
 
+    fn evict_old_failures(&mut self) {
+        if self.new_failures < MAX_FAILURES / 8 {
+            return;
+        }
+        self.new_failures = 0;
+        let has_failed = |it: &Progress| it.due.is_none() && it.report.as_ref().is_some_and(|it| it.cause.is_some());
+        let failed: Vec<_> = self.open.iter().filter(|(_, progress)| has_failed(progress)).map(|(id, _)| *id).collect();
+        for &id in &failed[..failed.len().saturating_sub(MAX_FAILURES)] {
+            self.evict(id);
+        }
+        self.forget_closed();
+    }
+
     /// Attempts that worked go first. Those not yet reported go last, since they would lack their facts or their fate.
     fn make_room(&mut self) {
         if self.assembler.observations() <= MAX_OBSERVATIONS {
@@ -423,6 +443,10 @@ impl Engine {
             }
             self.evict(id);
         }
+        self.forget_closed();
+    }
+
+    fn forget_closed(&mut self) {
         self.waiting.retain(|id| self.open.contains_key(id));
         self.timers.retain(|Reverse((_, id))| self.open.contains_key(id));
     }

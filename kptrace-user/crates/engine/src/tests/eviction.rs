@@ -59,6 +59,16 @@ fn a_syn_that_is_dropped_again_is_no_new_attempt_and_no_new_record() {
 }
 
 #[test]
+fn only_so_many_failures_stay_open_for_their_next_syn() {
+    for (others, stays_open) in [(2000, true), (3000, false)] {
+        let (closed, totals) = closings(&crowded("silent-master", others));
+        let [only] = &closed[..] else { panic!("{closed:?}") };
+        assert_eq!(only.syns > 1, stays_open);
+        assert_eq!(totals, (u64::from(others) + 1, u64::from(others) + 1, Loss::default()));
+    }
+}
+
+#[test]
 fn an_attempt_that_is_judged_before_its_time_is_counted() {
     let (_, (attempts, _, lost)) = closings(&crowded("no-reply", 3000));
     assert_eq!(attempts, 3001);

@@ -47,8 +47,7 @@ fn failed_connect(bytes: &[u8]) -> Option<FailedConnect> {
 }
 
 fn event(bytes: &[u8], drop_reasons: &HashMap<u32, SmolStr>) -> Option<PacketEvent> {
-    // The ring buffer aligns its records.
-    let event: &Event = bytemuck::try_from_bytes(bytes).ok()?;
+    let event: &Event = &bytemuck::try_pod_read_unaligned(bytes).ok()?;
     let hook = Hook::ALL.get(usize::from(event.hook)).copied();
     let headers = event.headers.get(..event.headers_length as usize)?;
     let tuple = self::tuple(&event.packet.flow)?;

@@ -2,6 +2,7 @@
 //! of it when this process ends, however it ends.
 
 mod addresses;
+mod backlog;
 mod btf;
 mod connect;
 mod connections;
@@ -16,7 +17,7 @@ mod syscall;
 mod trial;
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::HashMap,
     os::fd::{AsFd, AsRawFd, OwnedFd, RawFd},
 };
 
@@ -37,6 +38,7 @@ use model::{
 use smol_str::SmolStr;
 
 use self::{
+    backlog::Backlog,
     connect::ConnectProbes,
     connections::Connections,
     kernel::{Cast, Kernel},
@@ -51,9 +53,6 @@ pub use trial::verify;
 
 /// Built from `kptrace-ebpf` by `cargo xtask ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("kptrace.bpf.o");
-
-/// The packet events of about 13,000 dropped SYNs.
-const MAX_BACKLOG: usize = 1 << 16;
 
 /// The drop probe comes first, so that no SYN is followed whose drop would be missed.
 const TRACEPOINTS: [(&str, &str); 3] =
@@ -77,8 +76,7 @@ pub struct TunnelPorts {
 }
 
 pub struct Probes {
-    /// Packet events that have left the ring buffer and are still to be read.
-    backlog: VecDeque<(Moment, Input)>,
+    backlog: Backlog,
     pub filter: Filter,
     pub connects: ConnectProbes,
     events: RingBuf<MapData>,
@@ -115,7 +113,7 @@ impl Probes {
             lost: maps.take("LOST")?.try_into()?,
             drop_reasons: kernel.drop_reasons.clone(),
             connections: Connections::new(&mut maps)?,
-            backlog: VecDeque::new(),
+            backlog: Backlog::default(),
             brackets,
             tracepoints,
         })
@@ -131,33 +129,31 @@ impl Probes {
     }
 
     /// The next packet event or failed `connect()`, with its moment, if one is waiting.
-    pub fn read(&mut self) -> Option<(Moment, Input)> {
-        while let Some((time, input)) = self.backlog.pop_front().or_else(|| self.read_ring()) {
+    pub fn read(&mut self) -> Result<Option<(Moment, Input)>> {
+        loop {
+            let decoded = match self.backlog.pop()? {
+                Some(record) => decode::input(record, &self.drop_reasons),
+                None => {
+                    let Some(record) = self.events.next() else { return Ok(None) };
+                    decode::input(&record, &self.drop_reasons)
+                }
+            };
+            let Some((time, input)) = decoded else { continue };
+            log::debug!("from the probes: {input:?}");
             if self.brackets.is_some() || !matches!(&input, Input::Packet(event) if event.place.is_in_hook()) {
-                return Some((time, input));
+                return Ok(Some((time, input)));
             }
         }
-        self.backlog.shrink_to_fit();
-        None
     }
 
     /// Makes room in the ring buffer for a burst. Unlike a larger ring, this takes memory only while it lasts.
-    pub fn drain_ring(&mut self) {
-        while self.backlog.len() < MAX_BACKLOG
-            && let Some(event) = self.read_ring()
+    pub fn drain_ring(&mut self) -> Result<()> {
+        while !self.backlog.is_full()
+            && let Some(record) = self.events.next()
         {
-            self.backlog.push_back(event);
+            self.backlog.push(&record)?;
         }
-    }
-
-    fn read_ring(&mut self) -> Option<(Moment, Input)> {
-        while let Some(event) = self.events.next() {
-            if let Some(event) = decode::input(&event, &self.drop_reasons) {
-                log::debug!("from the probes: {:?}", event.1);
-                return Some(event);
-            }
-        }
-        None
+        Ok(())
     }
 
     /// What has been lost since the start.
