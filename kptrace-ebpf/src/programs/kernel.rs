@@ -127,9 +127,9 @@ impl Buffer {
     /// Tells this buffer from others. The verifier allows no arithmetic on a pointer, except to subtract another.
     #[inline(always)]
     pub fn number(self) -> u64 {
-        let mut number = self.0;
+        let (mut number, other) = (self.0, (&raw const LAYOUT).addr());
         // SAFETY: It only subtracts one register from another.
-        unsafe { core::arch::asm!("{} -= {}", inout(reg) number, in(reg) &raw const LAYOUT, options(nomem, pure)) };
+        unsafe { core::arch::asm!("{} -= {}", inout(reg) number, in(reg) other, options(nomem, pure)) };
         number
     }
 
