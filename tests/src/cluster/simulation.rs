@@ -142,8 +142,10 @@ impl Plan {
     }
 
     fn be_agent(&self, index: usize, mut exec: Exec) -> Result<()> {
+        // An agent that works understands every request. Another release is of the first edition.
+        let edition = if self.nodes[index] == Conduct::Works { u32::MAX } else { 0 };
         let hello = |protocol: u32, version: &str| {
-            format!("{}\n", json!({"hello": {"protocol": protocol, "version": version}}))
+            format!("{}\n", json!({"hello": {"protocol": protocol, "version": version, "edition": edition}}))
         };
         match self.nodes[index] {
             Conduct::Works => exec.send(STDOUT, &hello(1, env!("CARGO_PKG_VERSION")))?,
