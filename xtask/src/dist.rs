@@ -91,7 +91,7 @@ fn control(architecture: Architecture, size: u64) -> String {
     format!(
         "Package: kptrace\nVersion: {VERSION}\nArchitecture: {}\nMaintainer: The kptrace authors\n\
          Installed-Size: {}\nSuggests: iptables, nftables\nSection: net\nPriority: optional\n\
-         Description: explains what a Kubernetes node did with a TCP SYN\n \
+         Description: explains why traffic to a Kubernetes Service fails\n \
          It names the Service, the rule and the cause of a failed connection,\n and says how to fix it.\n",
         architecture.debian_name(),
         size.div_ceil(1024)
