@@ -104,8 +104,10 @@ pub fn escape(text: &str) -> String {
     let text = text.trim();
     for (index, character) in text.char_indices() {
         let (before, rest) = text.split_at(index);
-        let starts_block = before.is_empty() && "-+=".contains(character)
-            || !before.is_empty() && before.bytes().all(|byte| byte.is_ascii_digit()) && ".)".contains(character);
+        let numbers_a_list = !before.is_empty()
+            && before.bytes().all(|byte| byte.is_ascii_digit())
+            && matches!(rest.as_bytes(), [b'.' | b')'] | [b'.' | b')', b' ', ..]);
+        let starts_block = before.is_empty() && "-+=".contains(character) || numbers_a_list;
         let starts_link = rest.starts_with("://") || character == '.' && before.to_ascii_lowercase().ends_with("www");
         if "\\`*_[]<>&|#~@$".contains(character) || starts_block || starts_link {
             escaped.push('\\');
@@ -113,4 +115,14 @@ pub fn escape(text: &str) -> String {
         escaped.push(character);
     }
     escaped
+}
+
+#[cfg(test)]
+mod tests {
+    use super::escape;
+
+    #[test]
+    fn a_number_is_escaped_only_where_it_would_start_a_list() {
+        assert_eq!(["1. a", "12)", "0.09 ms", "10.32.2.2"].map(escape), [r"1\. a", r"12\)", "0.09 ms", "10.32.2.2"]);
+    }
 }
