@@ -1,4 +1,4 @@
-//! kptrace explains what a Kubernetes node did with a TCP SYN, why, and how to fix it.
+//! kptrace explains why traffic to a Kubernetes Service fails, and how to fix it.
 //!
 //! The library is the command-line program, and [`run`] is all of its public surface. Programs
 //! should use `kptrace watch --output json`.

@@ -25,7 +25,7 @@ use wire::protocol::locate;
 
 use self::elsewhere::{Errand, OnNodes, Place};
 
-/// Explains what a Kubernetes node did with a TCP SYN, why, and how to fix it.
+/// Explains why traffic to a Kubernetes Service fails, and how to fix it.
 #[derive(Parser)]
 #[command(name = "kptrace", version, max_term_width = 110)]
 struct Cli {
