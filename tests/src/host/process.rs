@@ -66,6 +66,13 @@ impl Process {
         })
     }
 
+    /// As [`Self::wait`], with the moment of the exit. That one looks too seldom to time a process by.
+    pub fn wait_timed(&mut self) -> Result<(ExitStatus, Instant)> {
+        self.child.wait()?;
+        let ended = Instant::now();
+        Ok((self.wait()?, ended))
+    }
+
     /// Waits for a line of stderr that contains `text`.
     pub fn wait_for_stderr(&mut self, text: &str) -> Result<Line> {
         wait::until(&format!("`{text}` on stderr"), || {

@@ -27,8 +27,8 @@ pub fn run() -> Result<()> {
             for _ in 0..RUNS {
                 let started = Instant::now();
                 let mut process = lab.master1().spawn(watch::kptrace()?.args([command, "--output", "json"]))?;
-                let status = process.wait()?;
-                samples.push(milliseconds(started.elapsed()));
+                let (status, ended) = process.wait_timed()?;
+                samples.push(milliseconds(ended - started));
                 let lines: Vec<Value> =
                     process.stdout_text().lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
                 let found = lines.iter().filter(|line| line[field] == good && line["notes"] == json!([])).count();

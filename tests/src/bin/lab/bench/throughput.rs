@@ -14,6 +14,7 @@ use kptrace_lab::{
         Mode,
         objects::{Pod, Service},
     },
+    host::command,
     load::{self, Acceptor},
     network::plan::Node,
 };
@@ -47,9 +48,12 @@ pub fn run() -> Result<()> {
         let (node, path) = (lab.master1(), lab.master1().file("recording"));
         sample(&lab, &binary, "--failures --write ~/recording")?;
         let replay = |_| {
+            let script = format!("taskset -c 0 {} replay ~/recording --output json > /dev/null", binary.display());
             let started = Instant::now();
-            node.sh(&format!("taskset -c 0 {} replay ~/recording --output json > /dev/null", binary.display()))?;
-            Ok(f64::from(CONNECTIONS) / started.elapsed().as_secs_f64())
+            let mut process = node.spawn(command("sh")?.args(["-c", &script]))?;
+            let (status, ended) = process.wait_timed()?;
+            ensure!(status.success(), "the replay failed\n{}", process.log());
+            Ok(f64::from(CONNECTIONS) / (ended - started).as_secs_f64())
         };
         let rates = Spread::of((0..5).map(replay).collect::<Result<_>>()?);
         println!("| {name} | {} | {rates} |", fs::metadata(&path)?.len() / u64::from(CONNECTIONS));
