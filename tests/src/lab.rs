@@ -201,7 +201,7 @@ impl Lab {
         slices.try_for_each(|slice| self.api().apply(Kind::EndpointSlice, slice))
     }
 
-    fn api(&self) -> &Api {
+    pub fn api(&self) -> &Api {
         &self.control_plane.as_ref().expect("the lab is not being dropped").api
     }
 }

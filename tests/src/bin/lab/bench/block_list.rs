@@ -5,7 +5,7 @@ use std::{fs, thread, time::Duration};
 use anyhow::Result;
 use kptrace_lab::{
     Lab,
-    cluster::{Mode, objects::Service},
+    cluster::{Mode, api::Kind, objects::Service},
     load::{RawSyns, paced},
     network::plan::Node,
     wait,
@@ -56,12 +56,9 @@ fn add_service(lab: &mut Lab) -> Result<()> {
     };
     let mut slice = service.slices(&[]).remove(0);
     slice["endpoints"] = (0..ENDPOINTS).map(|at| json!({"addresses": [format!("10.32.2.{}", 100 + at)]})).collect();
+    lab.api().apply(Kind::Service, service.object())?;
+    lab.api().apply(Kind::EndpointSlice, slice)?;
     let node = lab.master1();
-    fs::write(
-        node.file("many.json"),
-        json!({"apiVersion": "v1", "kind": "List", "items": [service.object(), slice]}).to_string(),
-    )?;
-    node.sh("kubectl create --validate=false -f ~/many.json")?;
     wait::until("kube-proxy's rules", || Ok(node.sh("iptables-save -t nat | grep -q 10.32.2.199").ok()))?;
     lab.freeze(Node::Master1)
 }
