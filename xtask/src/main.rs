@@ -3,6 +3,7 @@
 #[path = "../../tests/src/cache.rs"]
 mod cache;
 mod checks;
+mod debian;
 mod dist;
 mod ebpf;
 mod image;

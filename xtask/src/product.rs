@@ -9,7 +9,11 @@ use std::{
 use anyhow::{Context, Result, bail};
 use xshell::{Shell, cmd};
 
-use crate::install;
+use crate::{
+    cache,
+    debian::{self, Release},
+    install,
+};
 
 #[derive(Clone, Copy)]
 pub enum Profile {
@@ -46,15 +50,26 @@ pub fn static_binary(sh: &Shell, architecture: Architecture) -> Result<PathBuf> 
     if architecture == Architecture::own()? {
         install::debian(sh, &[("musl-gcc", "musl-tools")])?;
     } else {
-        // The C in TLS's cryptography needs only headers, so a compiler for glibc serves for musl.
+        // Debian's cross compiler is for glibc. With musl's headers in place of its own, it serves for musl.
         let (compiler, package) =
             (format!("{name}-linux-gnu-gcc"), format!("crossbuild-essential-{}", architecture.debian_name()));
         install::debian(sh, &[(&compiler, &package)])?;
         let linker = format!("CARGO_TARGET_{}_UNKNOWN_LINUX_MUSL_LINKER", name.to_uppercase());
-        cargo = cargo.env("TARGET_CC", compiler).env(linker, "rust-lld");
+        let (musl, builtin) =
+            (musl_headers(sh, architecture)?, cmd!(sh, "{compiler} -print-file-name=include").read()?);
+        let flags = format!("-nostdinc -isystem {} -isystem {builtin}", musl.display());
+        cargo = cargo.env("TARGET_CC", compiler).env("TARGET_CFLAGS", flags).env(linker, "rust-lld");
     }
     cargo.run()?;
     Ok(target_directory()?.join(target).join("dist/kptrace"))
+}
+
+fn musl_headers(sh: &Shell, architecture: Architecture) -> Result<PathBuf> {
+    let name = architecture.rust_name();
+    let prefix = debian::once(sh, cache::prefix("musl", name)?, |scratch, prefix| {
+        Release::open(sh, "bookworm", architecture, scratch)?.unpack(sh, &["musl-dev"], &[], prefix)
+    })?;
+    Ok(prefix.join(format!("usr/include/{name}-linux-musl")))
 }
 
 /// Cargo's target directory, wherever it is configured to be: xtask itself was built into it.

@@ -8,8 +8,12 @@ use std::{
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use super::debian::{self, Release};
-use crate::{cache, install};
+use crate::{
+    cache,
+    debian::{self, Release, once},
+    install,
+    product::Architecture,
+};
 
 /// A kernel series, and the Debian release that has it.
 #[derive(Clone, Copy)]
@@ -34,7 +38,7 @@ impl Kernel {
     pub fn install(self, sh: &Shell) -> Result<PathBuf> {
         let prefix = once(sh, cache::prefix("linux", self.series)?, |scratch, prefix| {
             eprintln!("Fetching Linux {} from Debian {}", self.series, self.codename);
-            let release = Release::open(sh, self.codename, scratch)?;
+            let release = Release::open(sh, self.codename, Architecture::X86_64, scratch)?;
             let package = release.first_dependency(sh, "linux-image-amd64")?;
             let version = package.strip_prefix("linux-image-").context("the kernel's package has an odd name")?;
             let modules = MODULES.iter().map(|directory| format!("*/kernel/{directory}/*"));
@@ -55,7 +59,7 @@ impl Kernel {
 /// Returns the prefix of the `nft` that Debian 11's nodes have.
 pub fn old_nft(sh: &Shell) -> Result<PathBuf> {
     once(sh, cache::prefix("nftables", DEBIAN_11.codename)?, |scratch, prefix| {
-        Release::open(sh, DEBIAN_11.codename, scratch)?.unpack(
+        Release::open(sh, DEBIAN_11.codename, Architecture::X86_64, scratch)?.unpack(
             sh,
             &["nftables", "libnftables1", "libnftnl11"],
             &[],
@@ -72,19 +76,6 @@ pub fn qemu(sh: &Shell) -> Result<PathBuf> {
     once(sh, cache::prefix("qemu", "x86")?, |scratch, prefix| {
         debian::unpack_with_dependencies(sh, "qemu-system-x86", scratch, prefix)
     })
-}
-
-/// Has `fill` make a directory, given one for scratch files. One that was cut short is never used.
-fn once(sh: &Shell, prefix: PathBuf, fill: impl FnOnce(&Path, &Path) -> Result<()>) -> Result<PathBuf> {
-    if !prefix.exists() {
-        let scratch = prefix.with_added_extension("partial");
-        sh.remove_path(&scratch)?;
-        let unfinished = sh.create_dir(scratch.join("prefix"))?;
-        fill(&scratch, &unfinished)?;
-        fs::rename(unfinished, &prefix)?;
-        sh.remove_path(scratch)?;
-    }
-    Ok(prefix)
 }
 
 fn make_initrd(sh: &Shell, prefix: &Path) -> Result<()> {

@@ -1,6 +1,5 @@
 //! Runs the lab's tests on Debian's kernels. The suite boots the machine; this fetches its parts.
 
-mod debian;
 mod images;
 
 use std::{path::PathBuf, thread};

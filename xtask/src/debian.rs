@@ -1,25 +1,33 @@
 //! Fetches Debian packages and unpacks them, without installing them or touching apt's own state.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 use xshell::{Cmd, Shell, cmd};
+
+use crate::product::Architecture;
 
 const MIRROR: &str = "http://deb.debian.org/debian";
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
 /// The package list of one Debian release. apt checks its signature, and each package against it.
 pub struct Release {
+    architecture: &'static str,
     directory: PathBuf,
 }
 
 impl Release {
     /// `directory` is for apt's files and the downloads.
-    pub fn open(sh: &Shell, codename: &str, directory: &Path) -> Result<Self> {
+    pub fn open(sh: &Shell, codename: &str, architecture: Architecture, directory: &Path) -> Result<Self> {
+        let architecture = architecture.debian_name();
         sh.create_dir(directory.join("lists/partial"))?;
-        let source = format!("deb [arch=amd64 signed-by={KEYRING} target=Packages] {MIRROR} {codename} main\n");
+        let source =
+            format!("deb [arch={architecture} signed-by={KEYRING} target=Packages] {MIRROR} {codename} main\n");
         sh.write_file(directory.join("sources.list"), source)?;
-        let release = Self { directory: directory.into() };
+        let release = Self { architecture, directory: directory.into() };
         let updated = release.apt(sh, "apt-get").args(["update", "--error-on=any"]).run();
         updated.with_context(|| format!("cannot list the packages of Debian {codename}"))?;
         Ok(release)
@@ -27,7 +35,7 @@ impl Release {
 
     /// The package that a metapackage stands for.
     pub fn first_dependency(&self, sh: &Shell, package: &str) -> Result<String> {
-        let record = self.apt(sh, "apt-cache").args(["show", &format!("{package}:amd64")]).read()?;
+        let record = self.apt(sh, "apt-cache").args(["show", &format!("{package}:{}", self.architecture)]).read()?;
         let name = record.lines().find_map(|line| line.strip_prefix("Depends: ")?.split([' ', ',']).next());
         Ok(name.with_context(|| format!("{package} depends on nothing"))?.into())
     }
@@ -48,7 +56,7 @@ impl Release {
             "Dir::Cache::pkgcache=pkgcache.bin".into(),
             "Dir::Etc::SourceParts=-".into(),
             "Dir::State::status=/dev/null".into(),
-            "APT::Architecture=amd64".into(),
+            format!("APT::Architecture={}", self.architecture),
             "APT::Sandbox::User=root".into(),
             "Acquire::GzipIndexes=false".into(),
         ];
@@ -67,6 +75,19 @@ pub fn unpack_with_dependencies(sh: &Shell, package: &str, downloads: &Path, pre
     };
     download().or_else(|_| cmd!(sh, "apt-get update -qq").run().and_then(|()| download()))?;
     unpack_all(sh, downloads, &[], prefix)
+}
+
+/// Has `fill` make a directory, given one for scratch files. One that was cut short is never used.
+pub fn once(sh: &Shell, prefix: PathBuf, fill: impl FnOnce(&Path, &Path) -> Result<()>) -> Result<PathBuf> {
+    if !prefix.exists() {
+        let scratch = prefix.with_added_extension("partial");
+        sh.remove_path(&scratch)?;
+        let unfinished = sh.create_dir(scratch.join("prefix"))?;
+        fill(&scratch, &unfinished)?;
+        fs::rename(unfinished, &prefix)?;
+        sh.remove_path(scratch)?;
+    }
+    Ok(prefix)
 }
 
 fn unpack_all(sh: &Shell, downloads: &Path, patterns: &[String], prefix: &Path) -> Result<()> {
