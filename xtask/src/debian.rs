@@ -90,7 +90,7 @@ pub fn once(sh: &Shell, prefix: PathBuf, fill: impl FnOnce(&Path, &Path) -> Resu
     Ok(prefix)
 }
 
-fn unpack_all(sh: &Shell, downloads: &Path, patterns: &[String], prefix: &Path) -> Result<()> {
+pub fn unpack_all(sh: &Shell, downloads: &Path, patterns: &[String], prefix: &Path) -> Result<()> {
     const UNPACK: &str = r#"dpkg-deb --fsys-tarfile "$0" | tar --extract --wildcards "$@""#;
     sh.create_dir(prefix)?;
     for package in sh.read_dir(downloads)?.iter().filter(|path| path.extension().is_some_and(|end| end == "deb")) {

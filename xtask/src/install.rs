@@ -1,14 +1,17 @@
 //! Installs missing tools: Debian's with apt-get, the rest under `~/.cache/kptrace`.
 
 use std::{
-    env, fs,
+    env,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use xshell::{Shell, cmd};
 
-use crate::cache;
+use crate::{
+    cache,
+    debian::{once, unpack_all},
+};
 
 const BPF_LINKER_VERSION: &str = "0.13.0";
 const ETCD_VERSION: &str = "3.4.16";
@@ -34,19 +37,13 @@ pub fn debian(sh: &Shell, wanted: &[(&str, &str)]) -> Result<()> {
 
 /// Unpacks Debian packages that would start a service if they were installed.
 pub fn unpacked(sh: &Shell, prefix: &Path, packages: &[&str]) -> Result<()> {
-    if prefix.exists() {
-        return Ok(());
-    }
-    let (downloads, partial) = (sh.create_temp_dir()?, prefix.with_extension("partial"));
-    let _there = sh.push_dir(downloads.path());
-    let download = || cmd!(sh, "apt-get download -qq {packages...}").run();
-    download().or_else(|_| cmd!(sh, "apt-get update -qq").run().and_then(|()| download()))?;
-    sh.remove_path(&partial)?;
-    sh.create_dir(&partial)?;
-    for package in sh.read_dir(".")? {
-        cmd!(sh, "dpkg-deb --extract {package} {partial}").run()?;
-    }
-    Ok(fs::rename(partial, prefix)?)
+    let fill = |downloads: &Path, prefix: &Path| {
+        let _there = sh.push_dir(downloads);
+        let download = || cmd!(sh, "apt-get download -qq {packages...}").run();
+        download().or_else(|_| cmd!(sh, "apt-get update -qq").run().and_then(|()| download()))?;
+        unpack_all(sh, downloads, &[], prefix)
+    };
+    once(sh, prefix.into(), fill).map(drop)
 }
 
 /// What a lab needs without Kubernetes.
