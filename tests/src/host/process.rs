@@ -5,10 +5,10 @@ use std::{
     process::{Child, ExitStatus},
     sync::{Arc, Mutex},
     thread::{self, JoinHandle},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::Host;
@@ -68,7 +68,11 @@ impl Process {
 
     /// As [`Self::wait`], with the moment of the exit. That one looks too seldom to time a process by.
     pub fn wait_timed(&mut self) -> Result<(ExitStatus, Instant)> {
-        self.child.wait()?;
+        let started = Instant::now();
+        while self.child.try_wait()?.is_none() {
+            ensure!(started.elapsed() < wait::PATIENCE, "the process did not exit in {:?}", wait::PATIENCE);
+            thread::sleep(Duration::from_millis(1));
+        }
         let ended = Instant::now();
         Ok((self.wait()?, ended))
     }
