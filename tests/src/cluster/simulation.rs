@@ -142,10 +142,13 @@ impl Plan {
     }
 
     fn be_agent(&self, index: usize, mut exec: Exec) -> Result<()> {
-        // An agent that works understands every request. Another release is of the first edition.
-        let edition = if self.nodes[index] == Conduct::Works { u32::MAX } else { 0 };
         let hello = |protocol: u32, version: &str| {
-            format!("{}\n", json!({"hello": {"protocol": protocol, "version": version, "edition": edition}}))
+            let mut hello = json!({"protocol": protocol, "version": version});
+            // An agent that works understands every request. The first release names no edition.
+            if self.nodes[index] == Conduct::Works {
+                hello["edition"] = u32::MAX.into();
+            }
+            format!("{}\n", json!({"hello": hello}))
         };
         match self.nodes[index] {
             Conduct::Works => exec.send(STDOUT, &hello(1, env!("CARGO_PKG_VERSION")))?,
